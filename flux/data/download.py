@@ -1,0 +1,65 @@
+"""Downloads a file so that it arrives whole and checked, or not at all."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+TIMEOUT_SECONDS = 20.0
+CHUNK_BYTES = 1 << 16
+
+
+def fetch(urls: Iterable[str], file: Path, check: Callable[[bytes], None]) -> None:
+    """Save as `file` the first answer for which `check` raises no ValueError."""
+    from http.client import HTTPException
+
+    failures = []
+    for url in urls:
+        try:
+            content = _receive(url, label=file.name)
+            check(content)
+        except (OSError, HTTPException, ValueError) as error:
+            failures.append(f"  {url}: {str(error).strip()}")
+        else:
+            _write_atomically(file, content)
+            return
+    heading = f"Could not download {file.name}:"
+    advice = f"Try again later, or get the file another way and put it in {file.parent}."
+    raise ConnectionError("\n".join([heading, *failures, advice]))
+
+
+def _receive(url: str, label: str) -> bytes:
+    from urllib.error import HTTPError
+    from urllib.request import urlopen
+
+    from tqdm import tqdm
+
+    try:
+        response = urlopen(url, timeout=TIMEOUT_SECONDS)
+    except HTTPError as error:
+        error.close()  # It holds the connection open.
+        raise
+
+    content = bytearray()
+    size = response.length
+    # disable=None hides the bar unless stderr is a terminal.
+    with response, tqdm(desc=label, total=size, unit="B", unit_scale=True, disable=None) as bar:
+        while chunk := response.read(CHUNK_BYTES):
+            content += chunk
+            bar.update(len(chunk))
+    if size is not None and len(content) < size:
+        raise ConnectionError(f"the connection closed after {len(content):,} of {size:,} bytes")
+    return bytes(content)
+
+
+def _write_atomically(file: Path, content: bytes) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    # Not tempfile, whose files only their owner can read: data folders are often shared.
+    partial = file.with_name(f".{file.name}.{os.urandom(8).hex()}.part")
+    try:
+        with partial.open("xb") as stream:
+            stream.write(content)
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(file)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,1 +1,102 @@
+"""Flux.jl for Python: plain NumPy differentiates, and training steps compile to native code.
+
+What this module and ``flux.data`` export is the public API. All else may change.
+"""
+
+from flux import data
+from flux.data.encoding import onecold, onehot, onehotbatch
+from flux.data.loader import DataLoader
+from flux.devices.compiling import compile
+from flux.devices.explaining import explain
+from flux.devices.placement import cpu, device_of, gpu
+from flux.errors import LostGradientError, NonFiniteError, ShapeError
+from flux.functional.activations import identity, logsoftmax, relu, sigmoid, softmax
+from flux.functional.initialisers import glorot_uniform
+from flux.functional.reshaping import flatten
+from flux.layers.containers import Chain
+from flux.layers.dense import Dense
+from flux.layers.dropout import Dropout
+from flux.losses import crossentropy, logitcrossentropy, mse
+from flux.ops.onehot import OneHotArray
+from flux.ops.random import seed
+from flux.optim.rules import Adam, Descent
+from flux.optim.state import adjust, setup
+from flux.optim.updating import update
+from flux.tracker.checking import gradcheck
+from flux.tracker.classic import back, param
+from flux.tracker.custom import custom_gradient
+from flux.tracker.gradients import detach, gradient, pullback, withgradient
+from flux.tracker.tape import TrackedArray
+from flux.training.callbacks import throttle
+from flux.training.history import History
+from flux.training.inference import predict
+from flux.training.loop import train
+from flux.training.step import train_step
+from flux.tree.buffer import Buffer
+from flux.tree.flat import destructure, restructure
+from flux.tree.layer import Layer
+from flux.tree.modes import freeze, is_training, testmode, thaw, trainmode
+from flux.tree.parameters import fmap, params
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "Adam",
+    "Buffer",
+    "Chain",
+    "DataLoader",
+    "Dense",
+    "Descent",
+    "Dropout",
+    "History",
+    "Layer",
+    "LostGradientError",
+    "NonFiniteError",
+    "OneHotArray",
+    "ShapeError",
+    "TrackedArray",
+    "adjust",
+    "back",
+    "compile",
+    "cpu",
+    "crossentropy",
+    "custom_gradient",
+    "data",
+    "destructure",
+    "detach",
+    "device_of",
+    "explain",
+    "flatten",
+    "fmap",
+    "freeze",
+    "glorot_uniform",
+    "gpu",
+    "gradcheck",
+    "gradient",
+    "identity",
+    "is_training",
+    "logitcrossentropy",
+    "logsoftmax",
+    "mse",
+    "onecold",
+    "onehot",
+    "onehotbatch",
+    "param",
+    "params",
+    "predict",
+    "pullback",
+    "relu",
+    "restructure",
+    "seed",
+    "setup",
+    "sigmoid",
+    "softmax",
+    "testmode",
+    "thaw",
+    "throttle",
+    "train",
+    "train_step",
+    "trainmode",
+    "update",
+    "withgradient",
+]

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from flux.data.download import fetch
 from flux.data.idx import damaged, read_idx, unpack
+from flux.folders import cache_root
 
 __all__ = ["mnist", "mnist_sample"]
 
@@ -64,10 +65,7 @@ def mnist_sample() -> tuple[Split, Split]:
 
 
 def _default_roots() -> list[Path]:
-    from platformdirs import user_cache_dir
-
-    cache = Path(os.environ.get("FLUX_CACHE") or user_cache_dir("flux"), "data")
-    parents = [os.environ.get("FLUX_DATA"), cache]
+    parents = [os.environ.get("FLUX_DATA"), cache_root() / "data"]
     return [Path(parent, "mnist").expanduser() for parent in parents if parent]
 
 

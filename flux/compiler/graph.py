@@ -1,0 +1,129 @@
+"""The recorded graph. Equal computations share one node, so a graph is compared by identity."""
+
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flux.ops.elementwise import Elementwise
+from flux.ops.primitive import DType, Primitive, Typed
+from flux.tree.leaves import Array, Shape
+
+
+@dataclass(frozen=True)
+class Input(Primitive):
+    """The array with this ordinal among a run's arrays, with its strides in elements."""
+
+    ordinal: int
+    strides: Shape
+
+
+@dataclass(frozen=True)
+class Number(Primitive):
+    """The Python number with this ordinal among a run's numbers."""
+
+    ordinal: int
+
+
+@dataclass(frozen=True)
+class RuleSlot(Primitive):
+    """Marks where a user's derivative, kept outside the graph, applies to the first operand."""
+
+    ordinal: int
+
+    def value(self, result: Array, *operands: Array) -> Array:
+        return result
+
+    decompose = value
+
+    def infer(self, *args: Typed) -> tuple[Shape, DType]:
+        return args[0].shape, args[0].dtype
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Node:
+    primitive: Primitive
+    args: tuple["Node", ...]
+    shape: Shape
+    dtype: DType
+    weak: bool = False
+    """Whether it is a Python number, which takes on the dtype of the array beside it."""
+    live: bool = False
+    """Whether a gradient flows from it to a parameter of the training step."""
+
+    @staticmethod
+    def of(primitive: Primitive, *args: "Node") -> "Node":
+        shape, dtype = primitive.infer(*args)
+        numbers_only = isinstance(primitive, Elementwise) and all(arg.weak for arg in args)
+        flows = primitive.differentiable and dtype.kind in "fc" and any(arg.live for arg in args)
+        return Node(primitive, args, shape, dtype, numbers_only and dtype.kind in "fi", flows)
+
+    def __repr__(self) -> str:
+        return f"{self.primitive!r} -> {self.dtype}{list(self.shape)}"
+
+
+Table = dict[tuple[Any, ...], Node]
+"""Every node that a function has recorded, by its primitive and operands."""
+
+
+class Write(NamedTuple):
+    """Overwrites an input with a value of its shape and dtype."""
+
+    target: Node
+    value: Node
+
+
+Writes = tuple[tuple[Write, ...], ...]
+"""Writes in bundles of one shape, such as a parameter and its optimiser state."""
+
+
+class Graph(NamedTuple):
+    """What one run must do. Nothing is written unless all ``checks`` pass."""
+
+    nodes: list[Node]
+    """Everything that the rest depends on, each after its operands."""
+    outputs: tuple[Node, ...]
+    checks: tuple[Node, ...]
+    writes: Writes
+
+
+def ancestors(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
+    """List ``roots`` and what they depend on, each after its operands, stopping at ``known``."""
+    order: dict[Node, None] = {}
+    pending = [(root, False) for root in roots][::-1]
+    while pending:
+        node, is_ready = pending.pop()
+        if is_ready:
+            order[node] = None
+        elif node not in order and node not in known:
+            pending.append((node, True))
+            pending += [(arg, False) for arg in reversed(node.args)]
+    return list(order)
+
+
+def evaluate(
+    nodes: Iterable[Node], values: dict[Node, Any], arrays: Sequence[Array], numbers: Sequence[Any]
+) -> None:
+    """Compute ``nodes`` on NumPy, into ``values``."""
+    with np.errstate(all="ignore"):
+        for node in nodes:
+            primitive = node.primitive
+            if isinstance(primitive, Input):
+                values[node] = arrays[primitive.ordinal]
+            elif isinstance(primitive, Number):
+                values[node] = numbers[primitive.ordinal]
+            else:
+                value = np.asarray(primitive.value(*[values[arg] for arg in node.args]))
+                values[node] = value.item() if node.weak else value
+
+
+def interpret(graph: Graph, arrays: Sequence[Array], numbers: Sequence[Any]) -> list[Array]:
+    """Run ``graph`` on NumPy. Unlike a kernel, this raises the error of a check that fails."""
+    values: dict[Node, Any] = {}
+    evaluate(graph.nodes, values, arrays, numbers)
+    outputs = [np.array(values[node], order="C") for node in graph.outputs]
+    staged = [(values[w.target], np.array(values[w.value])) for ws in graph.writes for w in ws]
+    for target, value in staged:
+        target[...] = value
+    return outputs

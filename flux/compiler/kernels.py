@@ -1,0 +1,81 @@
+"""A kernel as every device sees it: a loop over a shape, strided operands, and lines of C.
+
+In the lines, ``aN`` is operand N's pointer and ``oN`` its offset at the present element. They
+may set ``bad`` to report a failed check. The device supplies these, and the loops.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from flux.ops.primitive import DType
+from flux.tree.leaves import Shape
+
+C_TYPES: dict[DType, str] = {
+    np.dtype(bool): "u8",
+    **{np.dtype(f"f{size}"): f"f{8 * size}" for size in (4, 8)},
+    **{np.dtype(f"{kind}{size}"): f"{kind}{8 * size}" for kind in "iu" for size in (1, 2, 4, 8)},
+}
+"""How an element is spelt in memory. Each device's prelude defines these names."""
+
+
+def value_type(dtype: DType) -> str:
+    """Spell a value in a register, where a byte-wide truth value would only slow the loop."""
+    return "i32" if dtype.kind == "b" else C_TYPES[dtype]
+
+
+def literal(number: float) -> str:
+    if math.isinf(number):
+        return "INFINITY" if number > 0 else "-INFINITY"
+    return f"({int(number) + 1}LL - 1)" if number < 0 else f"{int(number)}ULL"
+
+
+class Operand(NamedTuple):
+    dtype: DType | None
+    """``None`` for a counter, which has an offset but no memory."""
+    strides: Shape
+
+
+class Fold(NamedTuple):
+    """Combines ``value`` over the axes on which the kernel's ``target`` has no stride."""
+
+    value: str
+    combine: str
+    start: str
+    accumulator: str
+
+
+class Product(NamedTuple):
+    """Operands 0 and 1 are multiplied as matrices, and the lines see the result as ``product``."""
+
+    depth: int
+    """The length of the inner axis. Their last two strides are for their own rows and columns."""
+
+
+class Kernel(NamedTuple):
+    shape: Shape
+    operands: tuple[Operand, ...]
+    setup: tuple[str, ...]
+    """Lines that are the same for every element, to run once."""
+    body: tuple[str, ...]
+    target: int | None = None
+    """The operand that a fold or a scatter adds into: several elements may meet there."""
+    fold: Fold | None = None
+    product: Product | None = None
+
+    def with_merged_axes(self) -> "Kernel":
+        """Return the same kernel over as few axes as its strides allow, and at least one."""
+        axes: list[tuple[int, list[int]]] = []
+        for axis, size in enumerate(self.shape):
+            strides = [operand.strides[axis] for operand in self.operands]
+            if axes and axes[-1][1] == [size * stride for stride in strides]:
+                axes[-1] = axes[-1][0] * size, strides
+            elif size > 1:
+                axes.append((size, strides))
+        axes = axes or [(1, [0] * len(self.operands))]
+        operands = tuple(
+            Operand(operand.dtype, tuple(strides[i] for _, strides in axes))
+            for i, operand in enumerate(self.operands)
+        )
+        return self._replace(shape=tuple(size for size, _ in axes), operands=operands)

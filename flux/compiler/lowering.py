@@ -1,0 +1,141 @@
+"""From fused groups to a program: every value gets a place, and every group a step."""
+
+import numpy as np
+
+from flux.compiler.fusion import Group, fuse
+from flux.compiler.graph import Graph, Input, Node, Number
+from flux.compiler.kernels import C_TYPES
+from flux.compiler.program import Home, LibraryCall, Program, Ref, Step, Storage
+from flux.compiler.writer import KernelWriter, name_of
+from flux.ops.reductions import Reduce
+from flux.ops.shapes import Layout, Slice, View
+
+
+def lower(graph: Graph) -> Program:
+    return _Lowering(graph).run()
+
+
+class _Lowering:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.groups, self.stored, self.inline = fuse(graph)
+        self.steps: list[Step] = []
+        self.places: dict[Node, Ref] = {}
+        self.outputs = [
+            Ref.fresh(Home.OUTPUT, node.shape, node.dtype, i)
+            for i, node in enumerate(graph.outputs)
+        ]
+        self.output_of = dict(zip(graph.outputs, self.outputs, strict=True))
+
+    def run(self) -> Program:
+        for group in self.groups:
+            if group.is_library_call:
+                self.call_library(group)
+            elif not group.writes and 0 not in group.shape:
+                self.steps.append(
+                    self.kernel(group, KernelWriter(group.shape, self.locate, self.inline))
+                )
+        for node, output in zip(self.graph.outputs, self.outputs, strict=True):
+            if (place := self.locate(node)) != output:
+                self.steps += self.copy(place, output)
+        targets = {self.locate(w.target).storage for bundle in self.graph.writes for w in bundle}
+        # Writing these may add steps that save old values, and those must run before any write.
+        writes = [step for g in self.groups if g.writes for step in self.write(g, targets)]
+        return Program(self.steps + writes, self.outputs)
+
+    def locate(self, node: Node) -> Ref:
+        """Return where ``node`` is stored, first computing it if it is a view or inline."""
+        views = []
+        while node not in self.places and isinstance(node.primitive, View):
+            views.append((node, node.primitive))
+            node = node.args[0]
+        place = self.places.get(node) or self.materialise(node)
+        for node, view in reversed(views):
+            if view.layout(place.layout) is None:
+                place = self.compacted(place)
+            layout = view.layout(place.layout)
+            assert layout is not None
+            place = self.places[node] = place.seen_as(layout)
+        return place
+
+    def materialise(self, node: Node) -> Ref:
+        primitive = node.primitive
+        if isinstance(primitive, Input):
+            layout = Layout(node.shape, primitive.strides)
+            self.places[node] = Ref(Storage(Home.INPUT, primitive.ordinal), node.dtype, layout)
+        elif isinstance(primitive, Number):
+            self.places[node] = Ref.fresh(Home.NUMBER, (), node.dtype, primitive.ordinal)
+        else:
+            assert node in self.inline
+            writer = KernelWriter(node.shape, self.locate, self.inline)
+            writer.store(self.allocate(node), writer.value(node))
+            self.steps.append(writer.finish(name_of(node)))
+        return self.places[node]
+
+    def allocate(self, node: Node) -> Ref:
+        if node not in self.places:
+            place = self.output_of.get(node) or Ref.fresh(Home.TEMPORARY, node.shape, node.dtype)
+            self.places[node] = place
+        return self.places[node]
+
+    def compacted(self, source: Ref) -> Ref:
+        dense = Ref.fresh(Home.TEMPORARY, source.layout.shape, source.dtype)
+        self.steps += self.copy(source, dense)
+        return dense
+
+    def copy(self, source: Ref, target: Ref) -> list[Step]:
+        if 0 in target.layout.shape:
+            return []
+        if source.dtype not in C_TYPES:
+            return [LibraryCall("copy", np.asarray, (False,), (source, target))]
+        writer = KernelWriter(target.layout.shape, self.locate, self.inline)
+        writer.store(target, writer.load(source))
+        return [writer.finish()]
+
+    def call_library(self, group: Group) -> None:
+        node = group.anchor
+        assert node is not None
+        refs = (*map(self.locate, node.args), self.allocate(node))
+        weak = tuple(arg.weak for arg in node.args)
+        name = f"{name_of(node)} over {node.shape}"
+        self.steps.append(LibraryCall(name, node.primitive.value, weak, refs))
+
+    def kernel(self, group: Group, writer: KernelWriter) -> Step:
+        if group.product is not None:
+            writer.multiply(group.product)
+        members = group.members[::-1]
+        for node in members:
+            writer.compute(node)
+        anchor, piece = group.anchor, group.piece
+        if anchor is not None and piece is not None:
+            whole = self.allocate(anchor)
+            value = None if piece.operand is None else writer.value(anchor.args[piece.operand])
+            writer.store(whole.seen_as(Slice(piece.place).layout(whole.layout)), value, piece.adds)
+        elif anchor is not None and isinstance(anchor.primitive, Reduce):
+            writer.reduce(anchor, anchor.primitive, self.allocate(anchor))
+        elif anchor is not None:
+            writer.scatter(anchor, self.allocate(anchor))
+        results = [(self.allocate(n), writer.value(n)) for n in members if n in self.stored]
+        results += [(self.locate(w.target), writer.value(w.value)) for w in group.writes]
+        for place, value in results:
+            writer.store(place, value)
+        return writer.finish(
+            "write" if group.writes else name_of(anchor) if anchor and piece else ""
+        )
+
+    def write(self, group: Group, targets: set[Storage]) -> list[Step]:
+        own = {self.locate(write.target) for write in group.writes}
+
+        def locate_old(node: Node) -> Ref:
+            """Locate the value that ``node`` had before any write."""
+            place = self.locate(node)
+            return self.compacted(place) if place.storage in targets and place not in own else place
+
+        if 0 in group.shape:
+            return []
+        if all(place.dtype in C_TYPES for place in own):
+            return [self.kernel(group, KernelWriter(group.shape, locate_old, self.inline))]
+        pairs = [
+            (self.compacted(self.locate(w.value)), self.locate(w.target)) for w in group.writes
+        ]
+        return [step for source, target in pairs for step in self.copy(source, target)]

@@ -1,0 +1,112 @@
+"""What the compiler hands to a device: steps over storages, and where the temporaries lie."""
+
+import bisect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+from flux.compiler.kernels import Kernel
+from flux.ops.primitive import DType
+from flux.ops.shapes import Broadcast, Layout
+from flux.tree.leaves import Array, Shape
+
+ALIGNMENT = 64
+
+
+class Home(Enum):
+    INPUT = "input"
+    NUMBER = "number"
+    OUTPUT = "output"
+    TEMPORARY = "temporary"
+
+
+@dataclass(eq=False)
+class Storage:
+    home: Home
+    ordinal: int = 0
+    nbytes: int = 0
+
+
+class Ref(NamedTuple):
+    """An array as a place in a storage."""
+
+    storage: Storage
+    dtype: DType
+    layout: Layout
+
+    @staticmethod
+    def fresh(home: Home, shape: Shape, dtype: DType, ordinal: int = 0) -> "Ref":
+        storage = Storage(home, ordinal, math.prod(shape) * dtype.itemsize)
+        return Ref(storage, dtype, Layout.dense(shape))
+
+    def seen_as(self, layout: Layout) -> "Ref":
+        return Ref(self.storage, self.dtype, layout)
+
+    def spread(self, shape: Shape) -> "Ref":
+        return self.seen_as(Broadcast(shape).layout(self.layout))
+
+
+class Launch(NamedTuple):
+    """Runs a kernel. It has a ref for each operand that has memory."""
+
+    name: str
+    kernel: Kernel
+    refs: tuple[Ref, ...]
+
+
+class LibraryCall(NamedTuple):
+    """Calls NumPy on all but the last ref, and stores the result in the last."""
+
+    name: str
+    function: Callable[..., Array]
+    weak: tuple[bool, ...]
+    refs: tuple[Ref, ...]
+
+
+Step = Launch | LibraryCall
+
+
+class Program(NamedTuple):
+    """Steps to run in order, up to the first failed check. Those that write inputs come last."""
+
+    steps: list[Step]
+    outputs: list[Ref]
+
+
+def plan_memory(uses: list[list[Storage]]) -> tuple[dict[Storage, int], int]:
+    """Give each temporary an offset in one arena, reusing space once its last step is done.
+
+    ``uses`` holds the storages of each step. Returns the offsets and the arena's size.
+    """
+    last_use = {storage: i for i, storages in enumerate(uses) for storage in storages}
+    offsets: dict[Storage, int] = {}
+    taken: list[tuple[int, int]] = []  # sorted spans
+    size = 0
+    for i, storages in enumerate(uses):
+        temporaries = [s for s in dict.fromkeys(storages) if s.home is Home.TEMPORARY]
+        for storage in temporaries:
+            if storage not in offsets:
+                start = offsets[storage] = _first_gap(taken, _padded(storage))
+                bisect.insort(taken, (start, start + _padded(storage)))
+                size = max(size, start + _padded(storage))
+        for storage in temporaries:
+            if last_use[storage] == i:
+                del taken[bisect.bisect_left(taken, (offsets[storage], 0))]
+    return offsets, size
+
+
+def _padded(storage: Storage) -> int:
+    return -(-max(storage.nbytes, 1) // ALIGNMENT) * ALIGNMENT
+
+
+def _first_gap(taken: list[tuple[int, int]], nbytes: int) -> int:
+    if len(taken) > 256:  # a long loop keeps thousands alive; searching would be quadratic
+        return taken[-1][1]
+    start = 0
+    for begins, ends in taken:
+        if begins - start >= nbytes:
+            break
+        start = ends
+    return start

@@ -1,0 +1,254 @@
+"""Arrays that compute nothing, and only note what is done to them."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any
+from weakref import ref
+
+import numpy as np
+
+from flux.compiler.graph import (
+    Input,
+    Node,
+    Number,
+    RuleSlot,
+    Table,
+    Writes,
+    ancestors,
+    evaluate,
+)
+from flux.ops.capture import capture
+from flux.ops.primitive import Box, DType, Operands, Primitive, Trace, as_array
+from flux.ops.surface import NumpySurface
+from flux.ops.views import derive_again, living_views
+from flux.tree.leaves import Array, Scope, Shape
+
+_current: ContextVar["Recording | None"] = ContextVar("recording", default=None)
+current_recording = _current.get
+
+
+class RecordedArray(NumpySurface):
+    """An array inside a compiled function. Its ``_value`` is ``None`` until a plan has run.
+
+    Python may ask for its numbers at any time, and after the call it acts as a plain array.
+    """
+
+    __slots__ = ()
+    _node: Node
+    _trace: "Recording"
+
+    @property
+    def shape(self) -> Shape:
+        return self._node.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._node.dtype
+
+    def _unwrapped(self) -> Array:
+        if self._trace.open:
+            view = np.asarray(self._trace.value_of(self._node)).view()
+            view.flags.writeable = False  # a write to it would not reach the graph
+            return view
+        if self._value is None:
+            raise RuntimeError("This array has no value: the compiled call that made it failed.")
+        return self._value
+
+    def _differentiated(self) -> bool:
+        return self._node.live and self._trace.differentiating
+
+    def _scope(self) -> Scope | None:
+        return self._trace if self._differentiated() else None
+
+    def _snapshot(self) -> Box:
+        return self._trace.box(self._node) if self._trace.open else super()._snapshot()
+
+
+class Recording(Trace):
+    """One call of a compiled function: its inputs, and the graph that it makes of them.
+
+    Every array and number is an input, so the graph depends on shapes and control flow alone.
+    """
+
+    __slots__ = (
+        "_token",
+        "arrays",
+        "boxes",
+        "checks",
+        "differentiating",
+        "flush",
+        "is_rehearsal",
+        "known",
+        "nodes",
+        "numbers",
+        "rules",
+        "sources",
+        "table",
+    )
+
+    def __init__(self, table: Table, flush: Callable[["Recording", Writes], None] | None) -> None:
+        """``flush`` runs what is recorded so far. A training step has none: it is run whole."""
+        self.level, self.open = -1, True
+        self.table = table
+        self.flush = flush
+        self.differentiating = flush is None
+        self.is_rehearsal = False  # if so, nothing of the user's is written
+        self.arrays: list[Array] = []
+        self.numbers: list[float] = []
+        self.nodes: list[Node] = []  # in the order of the program, with repeats
+        self.checks: list[Node] = []
+        self.rules: list[Primitive] = []
+        self.boxes: list[ref[Any]] = []
+        self.sources: dict[int, RecordedArray] = {}
+        self.known: dict[Node, Any] = {}
+
+    def __enter__(self) -> "Recording":
+        self._token = _current.set(self)
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: Any) -> None:
+        _current.reset(self._token)
+        if failure is not None:
+            self._salvage()
+        self.close()
+        self.differentiating = False
+        # An array that outlives the call still points here, and must not keep the rest alive.
+        del self.table, self.flush, self.arrays, self.numbers, self.nodes, self.checks
+        del self.rules, self.boxes, self.sources, self.known, self._token
+
+    def apply(self, primitive: Primitive, args: Operands) -> Array:
+        if not self.open:
+            return super().apply(primitive, args)
+        parts: list[Any] = [primitive]
+        for arg in args:
+            if not isinstance(arg, Box):
+                is_number = type(arg) is float or (type(arg) is int and abs(arg) < 2**63)
+                parts.append(self._number(arg) if is_number else self._captured(arg, args))
+            elif arg._trace is self:
+                parts.append(arg._node)
+            elif arg._trace.level > self.level:
+                return arg._trace.apply(primitive, args)
+            else:  # another thread's
+                parts.append(self._captured(arg._concrete(), args))
+        if primitive.per_call:
+            if not (self.differentiating and any(node.live for node in parts[1:])):
+                return self.box(parts[1])
+            parts[0] = RuleSlot(len(self.rules))
+            self.rules.append(primitive)
+        key = tuple(parts)
+        node = self.table.get(key) or self.table.setdefault(key, Node.of(*key))
+        self.nodes.append(node)
+        if primitive.is_check:
+            self.checks.append(node)
+        box = RecordedArray(None, node, self)
+        self.boxes.append(ref(box))
+        return box
+
+    def create(self, like: Box, primitive: Primitive, args: Operands) -> Array:
+        return self.apply(primitive, args)
+
+    def box(self, node: Node) -> RecordedArray:
+        box = RecordedArray(None, node, self)
+        self.boxes.append(ref(box))
+        return box
+
+    def adopt(self, box: Box) -> None:
+        if self.open:
+            box._value = None
+            self.boxes.append(ref(box))
+
+    def borrow(self, array: Array, live: bool = False) -> RecordedArray:
+        """Return the recorded form of one of the call's own arrays, which is not copied."""
+        box = self.sources.get(id(array))
+        if box is None:
+            self.arrays.append(array)
+            node = self.input_node(len(self.arrays) - 1, live)
+            box = self.sources[id(array)] = RecordedArray(array, node, self)
+        return box
+
+    def input_node(self, ordinal: int, live: bool = False) -> Node:
+        array = self.arrays[ordinal]
+        key = (ordinal, array.shape, array.strides, array.dtype, live, array.flags.aligned)
+        node = self.table.get(key)
+        if node is None:
+            size = array.itemsize
+            if not (array.dtype.isnative and array.flags.aligned) or any(s % size for s in key[2]):
+                self.arrays[ordinal] = as_array(array).copy()  # kernels cannot read it as it is
+                return self.input_node(ordinal, live)
+            primitive = Input(ordinal, tuple(stride // size for stride in array.strides))
+            node = self.table.setdefault(
+                key, Node(primitive, (), array.shape, array.dtype, False, live)
+            )
+        return node
+
+    def number_node(self, ordinal: int) -> Node:
+        kind = type(self.numbers[ordinal])
+        node = self.table.get((ordinal, kind))
+        if node is None:
+            node = Node(Number(ordinal), (), (), np.dtype(kind), weak=True)
+            node = self.table.setdefault((ordinal, kind), node)
+        return node
+
+    def value_of(self, node: Node) -> Any:
+        """Compute a value that Python has asked for, on NumPy, and leave the graph whole."""
+        evaluate(ancestors([node], self.known), self.known, self.arrays, self.numbers)
+        return self.known[node]
+
+    def in_order(self, roots: Iterable[Node]) -> list[Node]:
+        """List what ``roots`` depend on, in the order in which the program made it."""
+        position = {node: i for i, node in enumerate(dict.fromkeys(self.nodes))}
+        return sorted(ancestors(roots), key=lambda node: position.get(node, -1))
+
+    def unresolved(self) -> list[RecordedArray]:
+        """List the arrays that Python still holds and that have no value yet."""
+        return [
+            box
+            for reference in self.boxes
+            if (box := reference()) is not None and box._trace is self and box._value is None
+        ]
+
+    def is_source(self, box: Box) -> bool:
+        return self.open and self.sources.get(id(box._value)) is box
+
+    def rebind(self, box: Box, new: Array) -> None:
+        if not self.is_source(box) or box._node.live:
+            return super().rebind(box, new)
+        if self.flush is None or not box._value.flags.writeable:
+            raise ValueError("assignment destination is read-only: write into a .copy() of it")
+        self.flush(self, ())  # all that was recorded so far must see the old values
+        value = np.asarray(new)  # raises if a gradient would be lost
+        if not self.is_rehearsal:
+            box._value[...] = self.arrays[box._node.primitive.ordinal][...] = value
+        return None
+
+    def commit(self, writes: Writes) -> None:
+        """Run what is recorded so far, and with it ``writes`` into borrowed arrays."""
+        assert self.flush is not None
+        families = [(box, living_views(box)) for box in self.sources.values() if box._links]
+        self.flush(self, writes)
+        for source, views in families:
+            derive_again(source, views)
+
+    def restart(self, resolved: list[RecordedArray]) -> None:
+        """Go on after a plan has run: the arrays that it ``resolved`` become inputs."""
+        for box in resolved:
+            self.arrays.append(box._value)
+            box._node = self.input_node(len(self.arrays) - 1)
+        self.nodes, self.checks, self.boxes, self.known = [], [], [], {}
+
+    def _number(self, number: float) -> Node:
+        self.numbers.append(number)
+        return self.number_node(len(self.numbers) - 1)
+
+    def _captured(self, x: Any, args: Operands) -> Node:
+        if type(x) in (int, complex):  # too wide to pass as a number, so give it its dtype now
+            x = np.asarray(x, np.result_type(x, *(a.dtype for a in args if hasattr(a, "dtype"))))
+        self.arrays.append(capture(x))
+        return self.input_node(len(self.arrays) - 1)
+
+    def _salvage(self) -> None:
+        """Give values to the arrays that outlive a failed call, as eager code would have."""
+        for box in self.unresolved():
+            with suppress(Exception):  # this one is at or after the failure
+                box._value = np.array(self.value_of(box._node))

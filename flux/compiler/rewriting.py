@@ -1,0 +1,53 @@
+"""Passes that replay a graph through its primitives: to differentiate it, and to simplify it."""
+
+from collections.abc import Sequence
+
+from flux.compiler.graph import Graph, Node, RuleSlot, Write, Writes
+from flux.compiler.recording import RecordedArray, Recording
+from flux.tracker.gradients import backward_from
+from flux.tracker.tape import Tape
+from flux.tree.leaves import Array
+
+
+def differentiate(recording: Recording, loss: Node, sources: Sequence[Node]) -> list[Array | None]:
+    """Record the backward pass of a recorded ``loss``, with the same engine that eager code uses."""
+    recording.differentiating = False
+    tape = Tape()
+    try:
+        tracked = {node: tape.watch(recording.box(node)) for node in sources}
+        for node in recording.in_order([loss]):
+            if node.live and node not in tracked:
+                primitive = node.primitive
+                if isinstance(primitive, RuleSlot):
+                    primitive = recording.rules[primitive.ordinal]
+                args = (tracked[a] if a in tracked else recording.box(a) for a in node.args)
+                tracked[node] = primitive(*args)
+        grads = backward_from(tape, tracked.get(loss))
+        return [grads.get(tracked[node]._node) for node in sources]
+    finally:
+        tape.release()
+
+
+def simplify(recording: Recording, outputs: tuple[Node, ...], writes: Writes) -> Graph:
+    """Return what the outputs, checks and writes need, in primitives that have kernels.
+
+    Dead code is dropped, and equal computations merge as they are recorded again.
+    """
+    checks = tuple(recording.checks)
+    written = [node for bundle in writes for write in bundle for node in write]
+    nodes = recording.in_order([*outputs, *checks, *written])
+    recording.nodes = []
+    boxes: dict[Node, RecordedArray] = {}
+    for node in nodes:
+        args = [boxes[arg] for arg in node.args]
+        if node.primitive.decompose is not None:
+            boxes[node] = node.primitive.decompose(*args)
+        else:
+            boxes[node] = recording.apply(node.primitive, args) if args else recording.box(node)
+    new = {node: box._node for node, box in boxes.items()}
+    return Graph(
+        recording.in_order(new[node] for node in (*outputs, *checks, *written)),
+        tuple(new[node] for node in outputs),
+        tuple(new[node] for node in checks),
+        tuple(tuple(Write(w.target, new[w.value]) for w in bundle) for bundle in writes),
+    )

@@ -1,0 +1,164 @@
+"""C for a kernel that maps, folds or scatters.
+
+Every such kernel is the same nest. Outermost, tasks share the axes that the result keeps. Within
+that run the folded axes. Innermost is one axis, the lanes, in blocks for the compiler to
+vectorise. A fold with few results is also cut into parts, which a second phase combines.
+"""
+
+import math
+import re
+
+from flux.compiler.kernels import Fold, Kernel
+from flux.devices.cpu.building import Function
+from flux.devices.cpu.source import (
+    MOST_TASKS,
+    Lines,
+    Routine,
+    block,
+    ceil_div,
+    loop,
+    offset,
+    offsets,
+    pointers,
+    round_up,
+    unravel,
+    vector_loop,
+)
+
+_VECTOR = 16
+_TASK_WORK = 100_000
+"""Elements times lines. With less, waking another thread costs more than it saves."""
+_COSTLY = re.compile(r"\b(exp|log|tanh)\(")
+
+
+def render_loops(kernel: Kernel) -> Routine:
+    return _Nest(kernel).routine()
+
+
+class _Nest:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        shape = kernel.shape
+        strides = (
+            (1,) * len(shape) if kernel.target is None else kernel.operands[kernel.target].strides
+        )
+        self.folded = [axis for axis, step in enumerate(strides) if step == 0]
+        costly = sum(len(_COSTLY.findall(line)) for line in kernel.body)
+        work = math.prod(shape) * (len(kernel.body) + 8 * costly + 2)
+        tasks = max(1, min(MOST_TASKS, work // _TASK_WORK))
+
+        self.lane = self._lane_axis(bool(costly))
+        self.width = self._lane_width(tasks)
+        counts = dict(enumerate(shape)) | {self.lane: ceil_div(shape[self.lane], self.width)}
+        self.kept_counts = {a: n for a, n in counts.items() if a not in self.folded}
+        self.folded_counts = {a: n for a, n in counts.items() if a in self.folded}
+        self.results = math.prod(self.kept_counts.values())
+        self.rounds = math.prod(self.folded_counts.values())
+
+        self.per_task = ceil_div(self.results, tasks)
+        self.chunks = ceil_div(self.results, self.per_task)
+        self.per_part = ceil_div(self.rounds, tasks // self.chunks if kernel.fold else 1)
+        self.parts = ceil_div(self.rounds, self.per_part)
+
+    def _lane_axis(self, is_costly: bool) -> int:
+        """Choose the innermost axis, unless it is too short and a strided one pays better."""
+        shape = self.kernel.shape
+        last = len(shape) - 1
+        if shape[last] >= _VECTOR or not (is_costly or (self.kernel.fold and last in self.folded)):
+            return last
+        return max((axis for axis, size in enumerate(shape) if size >= _VECTOR), default=last)
+
+    def _lane_width(self, tasks: int) -> int:
+        length = self.kernel.shape[self.lane]
+        if self.kernel.fold:
+            return min(length, _VECTOR if self.lane in self.folded else 4 * _VECTOR)
+        if self.lane in self.folded:
+            return length
+        is_strided = self.lane < len(self.kernel.shape) - 1
+        rows = math.prod(self.kernel.shape) // length
+        pieces = ceil_div(length, 4 * _VECTOR) if is_strided else ceil_div(tasks, rows)
+        return min(length, round_up(ceil_div(length, pieces), _VECTOR))
+
+    def routine(self) -> Routine:
+        kernel, fold = self.kernel, self.kernel.fold
+        head = ["int bad = 0;", *pointers(enumerate(kernel.operands)), *kernel.setup]
+        each = self._elements() if fold is None else self._fold(fold)
+        chunk = f"task % {self.chunks}" if self.parts > 1 else "task"
+        results = self._span("result", chunk, self.per_task, self.results, self._place(each))
+        body = block(
+            "int KERNEL(char **args, i64 task, char *scratch)", head, results, ["return bad;"]
+        )
+        function = Function("\n".join(body))
+        if self.parts == 1:
+            return Routine(function, (self.chunks,))
+        partials = self.parts * self.results * self.width
+        return Routine(function, (self.parts * self.chunks, self.chunks), 8 * partials)
+
+    def _place(self, inside: Lines) -> Lines:
+        return [*unravel("result", self.kept_counts), *inside]
+
+    def _elements(self, last: Lines | None = None, part: str = "0") -> Lines:
+        """Return the loops over the folded axes and the lanes, around the kernel's lines."""
+        kernel = self.kernel
+        inside = [
+            *offsets(enumerate(kernel.operands), self._indices()),
+            *kernel.body,
+            *(last or []),
+        ]
+        collides = kernel.fold is None and self.lane in self.folded  # a scatter may repeat an index
+        lanes = loop("lane", 0, "lanes", inside) if collides else vector_loop("lanes", inside)
+        lines = [*unravel("round", self.folded_counts), self._lanes(), *lanes]
+        return (
+            self._span("round", part, self.per_part, self.rounds, lines) if self.folded else lines
+        )
+
+    def _fold(self, fold: Fold) -> Lines:
+        kind, width = fold.accumulator, self.width
+        start = [
+            f"{kind} total[{width}];",
+            *loop("lane", 0, width, [f"total[lane] = {fold.start};"]),
+        ]
+        if self.parts == 1:
+            return [*start, *self._elements(self._add(fold, fold.value)), *self._store(fold)]
+        count = sum(operand.dtype is not None for operand in self.kernel.operands)
+        partial = f"(({kind} *)args[{count}])[(part * {self.results} + result) * {width} + lane]"
+        first_phase = block(
+            f"if (task < {self.parts * self.chunks})",
+            [f"const i64 part = task / {self.chunks};"],
+            self._elements(self._add(fold, fold.value), "part"),
+            loop("lane", 0, width, [f"{partial} = total[lane];"]),
+            ["continue;"],
+        )
+        second_phase = loop("part", 0, self.parts, loop("lane", 0, width, self._add(fold, partial)))
+        return [*start, *first_phase, *second_phase, *self._store(fold)]
+
+    def _add(self, fold: Fold, value: str, into: str = "total[lane]") -> Lines:
+        return [
+            f"const {fold.accumulator} so_far = {into}, next = {value};",
+            f"{into} = {fold.combine.format('so_far', 'next')};",
+        ]
+
+    def _store(self, fold: Fold) -> Lines:
+        target = self.kernel.target
+        assert target is not None
+        element = f"a{target}[{offset(self._indices(), self.kernel.operands[target].strides)}]"
+        if self.lane not in self.folded:
+            return block("", [self._lanes()], vector_loop("lanes", [f"{element} = total[lane];"]))
+        across = loop("lane", 1, self.width, self._add(fold, "total[lane]", into="total[0]"))
+        return [*across, f"{element} = total[0];"]
+
+    def _indices(self) -> list[str]:
+        indices = [f"i{axis}" for axis in range(len(self.kernel.shape))]
+        indices[self.lane] = f"(i{self.lane} * {self.width} + lane)"
+        return indices
+
+    def _lanes(self) -> str:
+        length, width = self.kernel.shape[self.lane], self.width
+        count = f"least({width}, {length} - i{self.lane} * {width})" if length % width else width
+        return f"const i64 lanes = {count};"
+
+    @staticmethod
+    def _span(name: str, share: str, size: int, total: int, inside: Lines) -> Lines:
+        if size >= total:
+            return loop(name, 0, total, inside)
+        return loop(name, f"{share} * {size}", f"least({share} * {size} + {size}, {total})", inside)

@@ -1,0 +1,187 @@
+/* Runs a plan's steps, and shares the tasks of each among a pool of threads.
+ *
+ * The pool is our own because OpenMP's and BLAS's spinning threads ruin each other's speed.
+ * A kernel's tasks depend on shapes alone, so results do not depend on who runs which.
+ */
+
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <time.h>
+
+#define MOST_THREADS 256
+#define SPIN_NS 100000   /* covers the Python between two steps */
+#define YIELD_NS 2000000 /* after this long without work, a worker sleeps */
+#define OWN_LINE _Alignas(128)
+
+typedef int (*kernel_fn)(char **args, int64_t task, char *scratch);
+
+/* The start of every run's frame. Arrays and numbers follow, one word each. */
+struct frame {
+    int64_t threads, scratch_bytes, data_offset;
+    char *scratch, *arena;
+    int64_t words[];
+};
+
+enum base { ARRAY, NUMBER, ARENA, ADDRESS };
+
+struct step {
+    kernel_fn kernel;
+    int64_t first_task, tasks, count;
+    struct { int64_t base, word, offset; } args[];
+};
+
+static struct {
+    OWN_LINE atomic_long epoch;
+    kernel_fn kernel;
+    char **args;
+    OWN_LINE atomic_long unfinished;
+    atomic_int bad;
+    OWN_LINE atomic_int busy, sleepers;
+    int64_t threads, scratch_bytes;
+    atomic_long size; /* the caller and the workers that did start */
+    pthread_mutex_t lock;
+    pthread_cond_t wake;
+    /* Each thread's next task and its end, in one word. A thread keeps to the same share from
+       step to step, so its data stays in its cache, and takes from others when it runs out. */
+    struct { OWN_LINE _Atomic uint64_t span; } shares[MOST_THREADS];
+} pool;
+
+static void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+static int64_t now_ns(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000000LL + time.tv_nsec;
+}
+
+/* Owners take from the front and others from the back. Returns -1 if the share is spent. */
+static int64_t claim(int64_t share, int is_owner) {
+    _Atomic uint64_t *word = &pool.shares[share].span;
+    uint64_t span = atomic_load(word);
+    for (;;) {
+        const uint64_t next = span >> 32, end = span & 0xffffffff;
+        if (next >= end) return -1;
+        if (atomic_compare_exchange_weak(word, &span, is_owner ? span + (1ULL << 32) : span - 1))
+            return is_owner ? next : end - 1;
+    }
+}
+
+static void work(int64_t self, char *scratch) {
+    const int64_t size = atomic_load(&pool.size);
+    int64_t done = 0, task;
+    for (int64_t i = 0; i < size; i++)
+        /* The job cannot change while a claimed task is unfinished, so it is read only now. */
+        for (; (task = claim((self + i) % size, i == 0)) >= 0; done++)
+            if (pool.kernel(pool.args, task, scratch)) atomic_store(&pool.bad, 1);
+    if (done) atomic_fetch_sub(&pool.unfinished, done);
+}
+
+static void await_job(long seen) {
+    const int64_t start = now_ns();
+    for (int64_t waited = 0; waited < YIELD_NS; waited = now_ns() - start) {
+        for (int i = 0; i < 64; i++, relax())
+            if (atomic_load(&pool.epoch) != seen) return;
+        if (waited > SPIN_NS) sched_yield();
+    }
+    pthread_mutex_lock(&pool.lock);
+    atomic_fetch_add(&pool.sleepers, 1);
+    while (atomic_load(&pool.epoch) == seen) pthread_cond_wait(&pool.wake, &pool.lock);
+    atomic_fetch_sub(&pool.sleepers, 1);
+    pthread_mutex_unlock(&pool.lock);
+}
+
+static void *worker(void *self) {
+    char *scratch = aligned_alloc(128, pool.scratch_bytes);
+    while (scratch) {
+        const long seen = atomic_load(&pool.epoch);
+        work((intptr_t)self, scratch);
+        await_job(seen);
+    }
+    return NULL;
+}
+
+/* A forked child has none of the threads, and starts its own when it needs them. */
+static void forget_workers(void) {
+    pool.threads = pool.size = pool.busy = pool.sleepers = 0;
+    for (int i = 0; i < MOST_THREADS; i++) pool.shares[i].span = 0;
+}
+
+__attribute__((constructor)) static void survive_fork(void) {
+    pthread_atfork(NULL, NULL, forget_workers);
+}
+
+static void start_workers(const struct frame *frame) {
+    pthread_mutex_init(&pool.lock, NULL);
+    pthread_cond_init(&pool.wake, NULL);
+    pool.threads = frame->threads < MOST_THREADS ? frame->threads : MOST_THREADS;
+    pool.scratch_bytes = frame->scratch_bytes;
+    pthread_t thread;
+    for (pool.size = 1; pool.size < pool.threads; pool.size++) {
+        if (pthread_create(&thread, NULL, worker, (void *)(intptr_t)pool.size)) break;
+        pthread_detach(thread);
+    }
+}
+
+static int run_shared(const struct step *step, char **args, const struct frame *frame) {
+    if (!pool.threads) start_workers(frame);
+    const int64_t size = pool.size;
+    pool.kernel = step->kernel;
+    pool.args = args;
+    atomic_store_explicit(&pool.bad, 0, memory_order_relaxed);
+    atomic_store_explicit(&pool.unfinished, step->tasks, memory_order_relaxed);
+    for (int64_t i = 0; i < size; i++) {
+        const uint64_t next = step->first_task + (step->tasks * i + size - 1) / size;
+        const uint64_t end = step->first_task + (step->tasks * (i + 1) + size - 1) / size;
+        atomic_store_explicit(&pool.shares[i].span, next << 32 | end, memory_order_release);
+    }
+    atomic_fetch_add(&pool.epoch, 1);
+    if (atomic_load(&pool.sleepers)) {
+        pthread_mutex_lock(&pool.lock);
+        pthread_cond_broadcast(&pool.wake);
+        pthread_mutex_unlock(&pool.lock);
+    }
+    work(0, frame->scratch);
+    for (int64_t spins = 0; atomic_load(&pool.unfinished); spins++)
+        if (spins < 4096) relax(); else sched_yield();
+    return atomic_load(&pool.bad);
+}
+
+static int run_step(const struct step *step, const struct frame *frame) {
+    char *args[step->count + 1];
+    for (int64_t i = 0; i < step->count; i++) {
+        const int64_t *word = &frame->words[step->args[i].word];
+        uintptr_t base = 0;
+        switch (step->args[i].base) {
+        case ARRAY: base = *(uintptr_t *)(*word + frame->data_offset); break; /* of an ndarray */
+        case NUMBER: base = (uintptr_t)word; break;
+        case ARENA: base = (uintptr_t)frame->arena; break;
+        }
+        args[i] = (char *)(base + step->args[i].offset);
+    }
+    int bad = 0;
+    /* If another Python thread has the pool, this one does its own work. */
+    if (step->tasks > 1 && frame->threads > 1 && !atomic_exchange(&pool.busy, 1)) {
+        bad = run_shared(step, args, frame);
+        atomic_store(&pool.busy, 0);
+    } else {
+        for (int64_t i = 0; i < step->tasks; i++)
+            bad |= step->kernel(args, step->first_task + i, frame->scratch);
+    }
+    return bad;
+}
+
+/* Runs steps up to one with no kernel. Returns 1, at once, if a check fails. */
+int KERNEL(const struct step *step, const struct frame *frame) {
+    for (; step->kernel; step = (const struct step *)&step->args[step->count])
+        if (run_step(step, frame)) return 1;
+    return 0;
+}

@@ -1,0 +1,74 @@
+"""Pieces of C that every generated function shares."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from flux.compiler.kernels import C_TYPES, Operand
+from flux.devices.cpu.building import Function
+
+Lines = list[str]
+
+MOST_TASKS = 64
+SCRATCH_BYTES = 4 * 2**20
+"""What each thread may use within one task."""
+
+
+class Routine(NamedTuple):
+    """A kernel, ready to build. After its operands it may take a workspace."""
+
+    function: Function
+    phases: tuple[int, ...]
+    """The number of tasks in each phase. A phase ends before the next begins."""
+    workspace_bytes: int = 0
+    driver: Function | None = None
+    """For a matrix product: what runs the tasks, and calls ``function`` on each block."""
+    geometry: tuple[int, ...] = ()
+
+
+def block(head: str, *parts: Iterable[str]) -> Lines:
+    return [f"{head} {{".lstrip(), *(f"    {line}" for part in parts for line in part), "}"]
+
+
+def loop(name: str, start: object, stop: object, *parts: Iterable[str]) -> Lines:
+    return block(f"for (i64 {name} = {start}; {name} < {stop}; {name}++)", *parts)
+
+
+def vector_loop(stop: object, *parts: Sequence[str]) -> Lines:
+    """Return a loop over ``lane``, with the promise that its rounds are independent."""
+    is_checked = any(line.startswith("bad |=") for part in parts for line in part)
+    pragma = "#pragma omp simd" + (" reduction(|:bad)" if is_checked else "")
+    return [pragma, *loop("lane", 0, stop, *parts)]
+
+
+def pointers(operands: Iterable[tuple[int, Operand]]) -> Iterator[str]:
+    in_memory = ((i, C_TYPES[o.dtype]) for i, o in operands if o.dtype is not None)
+    for position, (i, element) in enumerate(in_memory):
+        yield f"{element} *const a{i} = ({element} *)args[{position}];"
+
+
+def offset(indices: Iterable[str], strides: Iterable[int]) -> str:
+    pairs = zip(indices, strides, strict=True)
+    return " + ".join(i if step == 1 else f"{i} * {step}" for i, step in pairs if step) or "0"
+
+
+def offsets(operands: Iterable[tuple[int, Operand]], indices: Sequence[str]) -> Lines:
+    return [f"const i64 o{i} = {offset(indices, operand.strides)};" for i, operand in operands]
+
+
+def unravel(flat: str, counts: dict[int, int]) -> Lines:
+    """Split the counter ``flat`` into an index ``iN`` for each axis N in ``counts``."""
+    lines, sizes = [], list(counts.values())
+    for place, (axis, count) in enumerate(counts.items()):
+        inner = math.prod(sizes[place + 1 :])
+        index = flat + (f" / {inner}" if inner > 1 else "") + (f" % {count}" if place else "")
+        lines.append(f"const i64 i{axis} = {index};")
+    return lines
+
+
+def ceil_div(length: int, block: int) -> int:
+    return -(-length // block)
+
+
+def round_up(length: int, unit: int) -> int:
+    return ceil_div(length, unit) * unit

@@ -1,0 +1,111 @@
+"""Finding a C compiler, and learning from it what this processor offers."""
+
+import functools
+import importlib.util
+import logging
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+_FLAGS = (
+    *("-O2", "-fPIC", "-shared", "-pipe", "-w", "-fopenmp-simd", "-fno-strict-aliasing"),
+    # Results must be NumPy's: no fused or reordered arithmetic, and integers that wrap.
+    *("-ffp-contract=off", "-fwrapv", "-fno-math-errno", "-fno-trapping-math"),
+)
+
+
+class Target(NamedTuple):
+    """The vector unit that kernels are shaped for."""
+
+    vector_bytes: int = 16
+    registers: int = 16
+
+
+class Toolchain(NamedTuple):
+    command: tuple[str, ...]
+    identity: str
+    """The compiler's predefined macros, which name its version and the processor's features."""
+    target: Target
+
+    @property
+    def is_sanitising(self) -> bool:
+        return any(flag.startswith("-fsanitize=") for flag in self.command)
+
+    def build(self, source: Path, library: Path, flags: tuple[str, ...]) -> None:
+        command = [*self.command, str(source), "-o", str(library), *flags]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        if result.returncode:
+            raise BuildError(f"{self.command[0]} said: {result.stderr.strip()[:600]}")
+
+
+class BuildError(Exception):
+    """The compiler is there, but could not make a library that loads."""
+
+
+@functools.cache
+def find_toolchain() -> Toolchain | None:
+    """Return the first compiler that works. With none, say once how to get the speed."""
+    chosen = os.environ.get("FLUX_CC")
+    if chosen == "none":
+        return None
+    for compiler in [shlex.split(chosen)] if chosen else _candidates():
+        if toolchain := _probe(compiler):
+            return toolchain
+    if chosen:
+        raise RuntimeError(
+            f"FLUX_CC names {chosen!r}, which does not run as a C compiler with these FLUX_CFLAGS. "
+            "Name gcc or clang, unset it, or set it to 'none' to run on NumPy."
+        )
+    logging.getLogger("flux").warning(
+        "flux found no C compiler, so steps run on NumPy. For native speed, install gcc or "
+        "clang, or run: pip install ziglang"
+    )
+    return None
+
+
+def thread_count() -> int:
+    """Return how many cores this process may use, or fewer if ``OMP_NUM_THREADS`` says so."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    wanted = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(int(wanted), cores) or cores if wanted.isdigit() else cores
+
+
+def _candidates() -> Iterator[list[str]]:
+    if os.name != "posix":  # the runtime needs POSIX threads
+        return
+    if os.environ.get("CC"):
+        yield shlex.split(os.environ["CC"])
+    yield from (["cc"], ["gcc"], ["clang"])
+    if importlib.util.find_spec("ziglang"):
+        yield [sys.executable, "-m", "ziglang", "cc", "-g0"]
+
+
+def _probe(compiler: list[str]) -> Toolchain | None:
+    extra = shlex.split(os.environ.get("FLUX_CFLAGS", ""))
+    is_aimed = any(flag.startswith(("-march=", "-mcpu=")) for flag in extra)
+    for native in [[]] if is_aimed else (["-march=native"], ["-mcpu=native"], []):
+        try:
+            command = [*compiler, *native, *extra, "-dM", "-E", "-x", "c", os.devnull]
+            probe = subprocess.run(command, capture_output=True, text=True, check=False)
+        except OSError:
+            return None
+        if probe.returncode == 0 and "__GNUC__" in probe.stdout:
+            target = _target(probe.stdout)
+            wide = ["-mprefer-vector-width=512"] if target.vector_bytes == 64 else []
+            macros = "".join(sorted(probe.stdout.splitlines()))
+            return Toolchain((*compiler, *_FLAGS, *native, *wide, *extra), macros, target)
+    return None
+
+
+def _target(macros: str) -> Target:
+    known = {
+        "__AVX512F__": Target(64, 32),
+        "__AVX__": Target(32, 16),
+        "__aarch64__": Target(16, 32),
+    }
+    return next((target for name, target in known.items() if f" {name} " in macros), Target())

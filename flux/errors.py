@@ -1,0 +1,13 @@
+"""The errors that a program may want to catch by name."""
+
+
+class ShapeError(ValueError):
+    """An array's shape does not fit the layer or loss that received it."""
+
+
+class LostGradientError(TypeError):
+    """A value whose gradient is being taken was about to become a plain array or number."""
+
+
+class NonFiniteError(FloatingPointError):
+    """A loss or gradient holds NaN or infinity. The step that met it changed nothing."""

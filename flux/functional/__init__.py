@@ -1,0 +1,1 @@
+"""Functions that layers are made of, written in plain NumPy calls."""

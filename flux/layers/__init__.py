@@ -1,0 +1,1 @@
+"""Layers: a few fields and a call each."""

@@ -1,0 +1,91 @@
+"""The fully connected layer."""
+
+from typing import Any
+
+import numpy as np
+
+from flux.errors import ShapeError
+from flux.functional.activations import Activation, as_floats, identity
+from flux.functional.initialisers import Initialiser, glorot_uniform
+from flux.ops.elementwise import cast
+from flux.ops.onehot import OneHotArray
+from flux.ops.primitive import as_array
+from flux.tree.layer import Layer, describe
+from flux.tree.leaves import Array
+from flux.tree.parameters import LayerShapeError
+
+
+class Dense(Layer):
+    """``act(x @ weight + bias)``, on the last axis of ``x``.
+
+    ``Dense(in, out, act)`` draws a ``weight`` of shape ``(in, out)`` from ``init``, and
+    ``Dense(weight, bias, act)`` keeps the arrays that it is given, so they can be tied.
+    ``bias`` is true for zeros, false for none, or an array. Inputs are cast to the weight's dtype.
+    """
+
+    def __init__(
+        self,
+        inputs: int | Array,
+        outputs: int | Array = None,
+        /,
+        act: Activation = identity,
+        bias: bool | Array = True,
+        init: Initialiser = glorot_uniform,
+    ) -> None:
+        if np.ndim(inputs) == 0:
+            self.weight = _drawn(init, inputs, outputs)
+        else:
+            self.weight, bias = as_floats(inputs), bias if outputs is None else outputs
+        if self.weight.ndim != 2:
+            raise ShapeError(f"Dense needs a weight of shape (in, out), not {self.weight.shape}.")
+        if not callable(act):
+            raise TypeError(f"act must be a function, such as flux.relu, but is {act!r}.")
+        self.bias = _bias_for(self.weight, bias)
+        self.act = act
+
+    def __call__(self, x: Array) -> Array:
+        x, weight = as_array(x), self.weight
+        if x.shape[-1:] != weight.shape[:1]:
+            raise LayerShapeError(_complaint(weight.shape[0], x.shape), self)
+        if x.dtype != weight.dtype and x.dtype.kind != "c" and not isinstance(x, OneHotArray):
+            x = cast(x, weight.dtype)
+        y = x @ weight
+        return self.act(y if self.bias is None else y + self.bias)
+
+    def __repr__(self) -> str:
+        if self.weight is None:  # in the gradient of a frozen layer
+            return super().__repr__()
+        act = "" if self.act is identity else f", {describe(self.act)}"
+        bias = ", bias=False" if self.bias is None else ""
+        return "{}({}, {}{}{})".format(type(self).__name__, *self.weight.shape, act, bias)
+
+
+def _drawn(init: Initialiser, *shape: Any) -> Array:
+    if not all(isinstance(size, int | np.integer) and size >= 0 for size in shape):
+        raise TypeError(
+            f"Dense needs its input and output sizes, as in Dense(784, 32), not {shape}."
+        )
+    weight = as_floats(init(*shape))
+    if weight.shape != shape:
+        raise ShapeError(f"init{shape} must return an array of that shape, not {weight.shape}.")
+    return weight
+
+
+def _bias_for(weight: Array, bias: Any) -> Array | None:
+    if bias is None or isinstance(bias, bool | np.bool_):
+        return np.zeros(weight.shape[-1], weight.dtype) if bias else None
+    bias = as_array(bias)
+    if bias.shape != weight.shape[-1:]:
+        raise ShapeError(f"The bias must have shape {weight.shape[-1:]}, not {bias.shape}.")
+    return cast(bias, weight.dtype)
+
+
+def _complaint(features: int, given: tuple[int, ...]) -> str:
+    hint = ""
+    if len(given) > 2 and np.prod(given[1:]) == features:
+        hint = " Put flux.flatten before it."
+    elif len(given) == 2 and given[0] == features:
+        hint = " The batch is the first axis, so transpose it."
+    elif len(given) == 1 and features == 1:
+        hint = " Add an axis of features, with x[:, None]."
+    return f"needs inputs of shape (..., {features}) but got {given}.{hint}"

@@ -1,0 +1,1 @@
+"""The primitives, and NumPy's operators and functions written in them."""

@@ -1,0 +1,83 @@
+"""Primitives that raise on bad numbers. A kernel sets a flag instead, which stops the plan."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from flux.errors import NonFiniteError
+from flux.ops.elementwise import Pointwise
+from flux.ops.primitive import DType, Typed
+from flux.tree.leaves import Array
+
+INDEX = np.dtype(np.int64)
+
+
+@dataclass(frozen=True)
+class CheckIndex(Pointwise):
+    """Integers as positions in ``range(size)``. Indices may count from the end; labels not."""
+
+    size: int
+    labels: bool = False
+    differentiable = False
+    is_check = True
+
+    def value(self, index: Array) -> Array:
+        index = np.asarray(index)
+        lowest, highest = (index.min(), index.max()) if index.size else (0, -1)
+        if lowest < self._start or highest >= self.size:
+            raise IndexError(self._complaint(lowest if lowest < self._start else highest))
+        index = index.astype(INDEX)
+        return index if lowest >= 0 else np.where(index < 0, index + self.size, index)
+
+    def signature(self, *args: Typed) -> tuple[DType, ...]:
+        return args[0].dtype if args[0].dtype == np.uint64 else INDEX, INDEX
+
+    def expression(self, dtypes: tuple[DType, ...]) -> str | None:
+        # A bad index becomes 0, so that the rest of the kernel stays within its arrays.
+        code = f"{self.failure()} ? 0 : {{0}} < 0 ? {{0}} + {self.size} : {{0}}"
+        return code if dtypes[0] == INDEX else None
+
+    def failure(self) -> str:
+        return f"(({{0}} < {self._start}) | ({{0}} >= {self.size}))"
+
+    @property
+    def _start(self) -> int:
+        return 0 if self.labels else -self.size
+
+    def _complaint(self, culprit: int) -> str:
+        if self.labels:
+            return (
+                f"Label {culprit} is out of range for {self.size} classes. "
+                f"Labels must run from 0 to {self.size - 1}."
+            )
+        return f"index {culprit} is out of bounds for an axis of size {self.size}"
+
+
+class NonFinite(NonFiniteError):
+    """Raised by ``CheckFinite``, for a caller who can say what ``subject`` stands for."""
+
+    def __init__(self, subject: int | None) -> None:
+        super().__init__(subject)
+        self.subject = subject
+
+
+@dataclass(frozen=True)
+class CheckFinite(Pointwise):
+    subject: int | None
+    differentiable = False
+    is_check = True
+
+    def value(self, x: Array) -> Array:
+        finite = np.isfinite(x)
+        if not finite.all():
+            raise NonFinite(self.subject)
+        return finite
+
+    def signature(self, *args: Typed) -> tuple[DType, ...]:
+        return args[0].dtype, np.dtype(bool)
+
+    def expression(self, dtypes: tuple[DType, ...]) -> str | None:
+        return "1" if dtypes[0].kind == "f" else None
+
+    def failure(self) -> str:
+        return "!(fabs({0}) < INFINITY)"

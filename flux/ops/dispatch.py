@@ -1,0 +1,112 @@
+"""Where a NumPy call on one of our arrays goes: to primitives, to NumPy itself, or to an error."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from flux.errors import LostGradientError
+from flux.ops import numpy_math, numpy_shapes
+from flux.ops.elementwise import UFUNCS, cast
+from flux.ops.functions import FUNCTIONS, Unsupported
+from flux.ops.indexing import setitem
+from flux.ops.primitive import Box, as_array, as_operand, concrete, is_differentiated
+from flux.ops.products import matmul
+from flux.tree.leaves import Array
+from flux.tree.walking import map_leaves
+
+_CALLS: dict[np.ufunc, Callable[..., Array]] = {
+    **UFUNCS,
+    np.matmul: matmul,
+    np.power: numpy_math.power,
+}
+_REDUCTIONS: dict[np.ufunc, Any] = {
+    np.add: np.sum,
+    np.multiply: np.prod,
+    np.maximum: np.max,
+    np.minimum: np.min,
+}
+_CREATORS = {np.zeros, np.ones, np.empty, np.full, np.eye, np.identity, np.arange}
+
+# These have no gradient to lose: their results are piecewise constant.
+_STEPWISE = {
+    *(np.allclose, np.isclose, np.array_equal, np.array_equiv, np.isposinf, np.isneginf),
+    *(np.argsort, np.argpartition, np.argwhere, np.nanargmax, np.nanargmin, np.searchsorted),
+    *(np.nonzero, np.flatnonzero, np.count_nonzero, np.digitize, np.round, np.around),
+    *(np.array2string, np.array_repr, np.array_str),
+}
+
+
+def call_function(like: Box, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    version, how = FUNCTIONS.get(function), ""
+    if version is not None:
+        try:
+            if version.accepts(args, kwargs):
+                return version.call(*args, **kwargs)
+            extra = sorted(kwargs.keys() - version.keywords)
+            how = f"with {extra[0]}=" if extra else "with so many positional arguments"
+        except Unsupported as reason:
+            how = str(reason)
+    elif function in (np.array, np.asarray):
+        return numpy_shapes.array_like(like, *args, **kwargs)
+    elif function in _CREATORS:
+        return numpy_shapes.array_like(like, function(*args, **kwargs))
+    name = f"{function.__module__}.{function.__name__} {how}".replace("numpy", "np", 1).strip()
+    return call_numpy(function, args, kwargs, None if function in _STEPWISE else name)
+
+
+def call_ufunc(ufunc: np.ufunc, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if method == "__call__" and ufunc in _CALLS and kwargs.keys() <= {"out", "dtype"}:
+        args = tuple(map(as_operand, args))
+        if kwargs.get("dtype") is not None:
+            args = tuple(cast(as_array(arg), kwargs["dtype"]) for arg in args)
+        result = _CALLS[ufunc](*args)
+        return store(result, kwargs["out"][0]) if "out" in kwargs else result
+    if method == "reduce" and ufunc in _REDUCTIONS:
+        given = {name: value for name, value in kwargs.items() if name != "dtype" or value}
+        return _REDUCTIONS[ufunc](*args, **{"axis": 0, **given})
+    if method == "at" and isinstance(args[0], Box):  # NumPy lets it write to read-only memory
+        raise TypeError(
+            f"np.{ufunc.__name__}.at cannot write into a tracked or recorded array. "
+            "Use item assignment, or a plain np.array(flux.detach(x))."
+        )
+    name = ufunc.__name__ + ("" if method == "__call__" else f".{method}")
+    if ufunc in _CALLS and method == "__call__":
+        name += f" with {min(kwargs.keys() - {'out', 'dtype'})}="
+    return call_numpy(getattr(ufunc, method), args, kwargs, name)
+
+
+def call_numpy(function: Any, args: Any, kwargs: dict[str, Any], name: str | None) -> Any:
+    """Call NumPy on the plain numbers. With a ``name``, refuse if that would lose a gradient."""
+
+    def unbox(leaf: Any) -> Any:
+        if name is not None and is_differentiated(leaf):
+            raise LostGradientError(
+                f"flux cannot differentiate {name}. Give it a derivative with "
+                "flux.custom_gradient, or pass flux.detach(x) if no gradient should flow."
+            )
+        return concrete(leaf)
+
+    args, kwargs = map_leaves(unbox, (args, kwargs))
+    return function(*args, **kwargs)
+
+
+def store(result: Array, target: Array) -> Array:
+    """Write the result of an in-place operation into ``target``, by NumPy's rules."""
+    if not np.can_cast(result.dtype, target.dtype, "same_kind"):
+        raise TypeError(f"Cannot store a result of dtype {result.dtype} in place in {target.dtype}")
+    if np.broadcast_shapes(result.shape, target.shape) != target.shape:
+        raise ValueError(
+            f"Cannot store a result of shape {result.shape} in place in {target.shape}"
+        )
+    if isinstance(target, Box):
+        setitem(target, ..., result)
+    elif is_differentiated(result):
+        raise LostGradientError(
+            "Updating a plain array in place with a tracked value would lose its gradient. "
+            "Write a = a + x, not a += x, or start from np.zeros_like(x). For a Buffer, "
+            "assign: b.value = b.value + x."
+        )
+    else:
+        target[...] = concrete(result)
+    return target

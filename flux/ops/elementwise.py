@@ -1,0 +1,307 @@
+"""Primitives that act on each element alone: value, kernel expression and derivative."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from flux.ops.primitive import NUMBERS, DType, Operands, Primitive, Typed
+from flux.tree.leaves import Array, Shape
+
+Rule = Callable[..., Array | None]
+"""Takes the gradient, the result and the operands; returns one operand's gradient."""
+
+
+class Pointwise(Primitive):
+    """A primitive whose operands broadcast, and whose kernel is one C expression."""
+
+    __slots__ = ()
+
+    def signature(self, *args: Typed) -> tuple[DType, ...]:
+        """Return the dtype to which each operand is cast, then the result's."""
+        raise NotImplementedError
+
+    def expression(self, dtypes: tuple[DType, ...]) -> str | None:
+        """Return C for this signature, with ``{0}``, ``{1}`` for the operands, if there is any."""
+        raise NotImplementedError
+
+    def failure(self) -> str:
+        """Return, for a check, the C condition under which it fails."""
+        raise NotImplementedError
+
+    def infer(self, *args: Typed) -> tuple[Shape, DType]:
+        return np.broadcast_shapes(*(arg.shape for arg in args)), self.signature(*args)[-1]
+
+
+class Elementwise(Pointwise):
+    """A row of the table below. It promotes dtypes as the ufunc ``like`` does."""
+
+    def __init__(
+        self,
+        value: Callable[..., Array],
+        code: str | None,
+        *rules: Rule,
+        kinds: str = "f",
+        like: np.ufunc | None = None,
+        reads_operands: bool = True,
+    ) -> None:
+        self.value = value
+        self.name = value.__name__.strip("_")
+        self.code = code
+        self.kinds = kinds  # of the dtypes for which the code is right
+        self.rules = rules
+        self.like: Any = like or value
+        self.differentiable = bool(rules)
+        self.reads_operands = reads_operands
+        if isinstance(value, np.ufunc):
+            UFUNCS[value] = self
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def signature(self, *args: Typed) -> tuple[DType, ...]:
+        if all(arg.weak for arg in args):
+            given: list[Any] = [arg.dtype for arg in args]
+        else:
+            given = [type(promoted_as(arg)) if arg.weak else arg.dtype for arg in args]
+        return self.like.resolve_dtypes((*given, None))  # type: ignore[no-any-return]
+
+    def expression(self, dtypes: tuple[DType, ...]) -> str | None:
+        uniform = len(set(dtypes[:-1])) == 1
+        return self.code if uniform and dtypes[0].kind in self.kinds else None
+
+    def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array | None:
+        return self.rules[i](g, out, *args)
+
+
+class Where(Pointwise):
+    value = staticmethod(np.where)
+
+    def signature(self, *args: Typed) -> tuple[DType, ...]:
+        dtype = np.result_type(*map(promoted_as, args[1:]))
+        return np.dtype(bool), dtype, dtype, dtype
+
+    def expression(self, dtypes: tuple[DType, ...]) -> str:
+        return "{0} ? {1} : {2}"
+
+    def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array | None:
+        if i == 0:
+            return None
+        return where(args[0], g, 0) if i == 1 else where(args[0], 0, g)
+
+
+@dataclass(frozen=True)
+class Cast(Pointwise):
+    dtype: DType
+    reads_operands = False
+
+    def value(self, x: Array) -> Array:
+        return np.asarray(x).astype(self.dtype)
+
+    def signature(self, *args: Typed) -> tuple[DType, ...]:
+        return args[0].dtype, self.dtype
+
+    def expression(self, dtypes: tuple[DType, ...]) -> str | None:
+        # C leaves the conversion of NaN, or of a huge float, to an integer undefined.
+        return None if dtypes[0].kind == "f" and self.dtype.kind in "iu" else "{0}"
+
+    def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
+        return g
+
+
+@dataclass(frozen=True)
+class Copy(Primitive):
+    differentiable: bool = True
+    reads_operands = False
+
+    def value(self, x: Array) -> Array:
+        return x.copy()
+
+    def infer(self, *args: Typed) -> tuple[Shape, DType]:
+        return args[0].shape, args[0].dtype
+
+    def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
+        return g
+
+    def decompose(self, x: Array) -> Array:
+        return x
+
+
+def promoted_as(arg: Typed) -> Any:
+    """Return what NumPy's promotion should see: a Python number if weak, else the dtype."""
+    return arg.dtype.type(0).item() if arg.weak else arg.dtype
+
+
+def cast(x: Array, dtype: Any) -> Array:
+    return x if x.dtype == dtype else Cast(np.dtype(dtype))(x)
+
+
+def _chain(g: Array, slope: Array) -> Array:
+    product = g * slope
+    probe = np.vdot(product, product)  # the cheapest way to ask whether there is any NaN
+    return product if probe == probe else np.where((g == 0) | (slope == 0), 0, product)
+
+
+def times(g: Array, slope: Array) -> Array:
+    """Multiply by a slope so that zero absorbs: a branch not taken adds nothing, not NaN."""
+    if type(slope) in (float, int) and 0 < abs(slope) < math.inf:
+        return g * slope
+    return chain(g, slope)
+
+
+def over(g: Array, divisor: Array) -> Array:
+    is_zero = type(divisor) in NUMBERS and divisor == 0
+    return times(g, math.inf if is_zero else 1 / divisor)
+
+
+def _relu(x: Array) -> Array:
+    return np.maximum(x, 0)
+
+
+def _sigmoid(x: Array) -> Array:
+    small = np.exp(-np.abs(x))
+    return np.where(x >= 0, 1, small) / (1 + small)
+
+
+def _shift(x: Array, peak: Array) -> Array:
+    if np.isfinite(peak).all():
+        return x - peak
+    with np.errstate(invalid="ignore"):
+        return np.where(x == np.inf, 0, x - peak)
+
+
+def _same(g: Array, *_: Array) -> Array:
+    return g
+
+
+def _power_base(g: Array, out: Array, x: Array, y: Array) -> Array:
+    return times(g, times(x ** (y - 1), y))
+
+
+def _power_exponent(g: Array, out: Array, x: Array, y: Array) -> Array:
+    return times(g, times(out, np.log(x)))
+
+
+def _share(g: Array, wins: Array, ties: Array) -> Array:
+    return where(wins, g, where(ties, g * 0.5, 0))
+
+
+def _absolute(g: Array, out: Array, x: Array) -> Array:
+    return times(g, over(np.conjugate(x), out) if x.dtype.kind == "c" else np.sign(x))
+
+
+def _sign(g: Array, out: Array, x: Array) -> Array | None:
+    if x.dtype.kind != "c":
+        return None
+    return over(g - np.conjugate(g * out * out), 2 * np.abs(x))
+
+
+UFUNCS: dict[np.ufunc, Elementwise] = {}
+"""Each NumPy ufunc that has a row below."""
+
+ALL, REAL, WHOLE = "fiub", "fiu", "iub"
+LN2, LN10 = math.log(2), math.log(10)
+row = Elementwise
+
+where = Where()
+copy = Copy()
+stop_gradient = Copy(differentiable=False)
+
+# fmt: off
+chain = row(_chain, "({0} == 0) | ({1} == 0) ? 0 : {0} * {1}",
+            lambda g, out, x, y: times(g, y), lambda g, out, x, y: times(g, x), like=np.multiply)
+
+add = row(np.add, "{0} + {1}", _same, _same, kinds=REAL, reads_operands=False)
+subtract = row(np.subtract, "{0} - {1}", _same, lambda g, out, x, y: -g,
+               kinds=REAL, reads_operands=False)
+multiply = row(np.multiply, "{0} * {1}", *chain.rules, kinds=ALL)
+divide = row(np.divide, "{0} / {1}",
+             lambda g, out, x, y: over(g, y), lambda g, out, x, y: times(g, -out / y))
+power = row(np.power, "pow({0}, {1})", _power_base, _power_exponent)
+row(np.remainder, None, _same, lambda g, out, x, y: times(g, -(x // y)))
+row(np.negative, "-{0}", lambda g, out, x: -g, kinds=REAL)
+row(np.positive, "{0}", _same, kinds=REAL)
+row(np.absolute, "fabs({0})", _absolute)
+row(np.fabs, "fabs({0})", _absolute)
+row(np.sign, "{0} > 0 ? 1 : {0} < 0 ? -1 : {0} == 0 ? 0 : {0}", _sign, kinds="fi")
+row(np.conjugate, "{0}", lambda g, out, x: np.conjugate(g), kinds=REAL)
+real = row(np.real, "{0}", _same, like=np.absolute)
+imag = row(np.imag, None, lambda g, out, x: g * -1j, like=np.absolute)
+
+square = row(np.square, "{0} * {0}", lambda g, out, x: times(g, 2 * x), kinds=REAL)
+sqrt = row(np.sqrt, "sqrt({0})", lambda g, out, x: times(g, 0.5 / out))
+row(np.cbrt, "cbrt({0})", lambda g, out, x: over(g, 3 * out * out))
+row(np.reciprocal, "1 / {0}", lambda g, out, x: times(g, -out * out))
+row(np.hypot, "hypot({0}, {1})",
+    lambda g, out, x, y: times(g, over(x, out)), lambda g, out, x, y: times(g, over(y, out)))
+
+row(np.exp, "exp({0})", lambda g, out, x: times(g, out))
+row(np.exp2, "exp2({0})", lambda g, out, x: times(g, out * LN2))
+row(np.expm1, "expm1({0})", lambda g, out, x: times(g, np.exp(x)))
+row(np.log, "log({0})", lambda g, out, x: over(g, x))
+row(np.log2, "log2({0})", lambda g, out, x: over(g, x * LN2))
+row(np.log10, "log10({0})", lambda g, out, x: over(g, x * LN10))
+row(np.log1p, "log1p({0})", lambda g, out, x: over(g, 1 + x))
+row(np.logaddexp, "({0} > {1} ? {0} : {1}) + log1p(exp({0} == {1} ? 0 : -fabs({0} - {1})))",
+    lambda g, out, x, y: times(g, sigmoid(x - y)), lambda g, out, x, y: times(g, sigmoid(y - x)))
+
+row(np.sin, "sin({0})", lambda g, out, x: times(g, np.cos(x)))
+row(np.cos, "cos({0})", lambda g, out, x: times(g, -np.sin(x)))
+row(np.tan, "tan({0})", lambda g, out, x: times(g, 1 + out * out))
+row(np.arcsin, "asin({0})", lambda g, out, x: over(g, np.sqrt((1 - x) * (1 + x))))
+row(np.arccos, "acos({0})", lambda g, out, x: over(g, -np.sqrt((1 - x) * (1 + x))))
+row(np.arctan, "atan({0})", lambda g, out, x: over(g, 1 + x * x))
+row(np.arctan2, "atan2({0}, {1})",
+    lambda g, out, y, x: times(g, over(x, x * x + y * y)),
+    lambda g, out, y, x: times(g, over(-y, x * x + y * y)))
+row(np.sinh, "sinh({0})", lambda g, out, x: times(g, np.cosh(x)))
+row(np.cosh, "cosh({0})", lambda g, out, x: times(g, np.sinh(x)))
+row(np.tanh, "tanh({0})", lambda g, out, x: times(g, 1 - out * out))
+row(np.arcsinh, "asinh({0})", lambda g, out, x: over(g, np.sqrt(x * x + 1)))
+row(np.arccosh, "acosh({0})", lambda g, out, x: over(g, np.sqrt(x - 1) * np.sqrt(x + 1)))
+row(np.arctanh, "atanh({0})", lambda g, out, x: over(g, (1 - x) * (1 + x)))
+
+maximum = row(np.maximum, "({0} > {1}) | ({0} != {0}) ? {0} : {1}",
+              lambda g, out, x, y: _share(g, x > y, x == y),
+              lambda g, out, x, y: _share(g, y > x, x == y), kinds=ALL)
+minimum = row(np.minimum, "({0} < {1}) | ({0} != {0}) ? {0} : {1}",
+              lambda g, out, x, y: _share(g, x < y, x == y),
+              lambda g, out, x, y: _share(g, y < x, x == y), kinds=ALL)
+
+relu = row(_relu, "{0} <= 0 ? 0 : {0}", lambda g, out, x: chain(g, out > 0),
+           kinds=REAL, like=np.positive)
+sigmoid = row(_sigmoid, "({0} >= 0 ? 1 : exp(-fabs({0}))) / (1 + exp(-fabs({0})))",
+              lambda g, out, x: times(g, out * (1 - out)), like=np.exp)
+# x - peak, for a softmax: it does not depend on the peak, and infinite entries share its mass.
+shift = row(_shift, "{0} == INFINITY ? 0 : {0} - {1}", _same, lambda *_: None,
+            like=np.subtract, reads_operands=False)
+
+# These are piecewise constant, so their results are not tracked.
+row(np.floor, "floor({0})")
+row(np.ceil, "ceil({0})")
+row(np.trunc, "trunc({0})")
+row(np.rint, "rint({0})")
+row(np.floor_divide, None)
+row(np.equal, "{0} == {1}", kinds=ALL)
+row(np.not_equal, "{0} != {1}", kinds=ALL)
+row(np.less, "{0} < {1}", kinds=ALL)
+row(np.less_equal, "{0} <= {1}", kinds=ALL)
+row(np.greater, "{0} > {1}", kinds=ALL)
+row(np.greater_equal, "{0} >= {1}", kinds=ALL)
+row(np.isnan, "{0} != {0}", kinds=ALL)
+row(np.isinf, "fabs({0}) == INFINITY")
+row(np.isfinite, "fabs({0}) < INFINITY")
+row(np.signbit, None)
+row(np.logical_and, "({0} != 0) & ({1} != 0)", kinds=ALL)
+row(np.logical_or, "({0} != 0) | ({1} != 0)", kinds=ALL)
+row(np.logical_xor, "({0} != 0) ^ ({1} != 0)", kinds=ALL)
+row(np.logical_not, "{0} == 0", kinds=ALL)
+row(np.bitwise_and, "{0} & {1}", kinds=WHOLE)
+row(np.bitwise_or, "{0} | {1}", kinds=WHOLE)
+row(np.bitwise_xor, "{0} ^ {1}", kinds=WHOLE)
+row(np.invert, "!{0}", kinds="b")
+row(np.left_shift, None)
+row(np.right_shift, None)
+# fmt: on

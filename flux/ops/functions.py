@@ -1,0 +1,43 @@
+"""The table of NumPy functions that have a version written in primitives."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Unsupported(Exception):
+    """Raised by a version of a NumPy function that does not cover the arguments given."""
+
+
+class Version(NamedTuple):
+    call: Callable[..., Any]
+    positions: float
+    keywords: frozenset[str]
+
+    def accepts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        return len(args) <= self.positions and kwargs.keys() <= self.keywords
+
+
+FUNCTIONS: dict[Any, Version] = {}
+
+
+def implements(*originals: Any) -> Callable[[F], F]:
+    """Enter the decorated function as the version of each NumPy function in ``originals``."""
+
+    def enter(f: F) -> F:
+        code = f.__code__
+        positions = float("inf") if code.co_flags & inspect.CO_VARARGS else code.co_argcount
+        keywords = frozenset(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+        FUNCTIONS.update(dict.fromkeys(originals, Version(f, positions, keywords)))
+        return f
+
+    return enter
+
+
+def only_defaults(**arguments: Any) -> None:
+    """Give up on a call that sets any of these arguments."""
+    for name, value in arguments.items():
+        if value is not None:
+            raise Unsupported(f"with {name}=")

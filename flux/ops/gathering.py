@@ -1,0 +1,122 @@
+"""Primitives that read or write at positions held in arrays, all checked beforehand."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from flux.ops.elementwise import where
+from flux.ops.primitive import DType, Operands, Primitive, Typed, create
+from flux.ops.shapes import Iota, reshape
+from flux.tree.leaves import Array, Shape
+
+
+class Rows(NamedTuple):
+    """A gradient that is zero outside some rows. Many are merged into one array at the end."""
+
+    indices: Operands
+    values: Array
+
+
+@dataclass(frozen=True)
+class Gather(Primitive):
+    """``table[i, j, ...]``: index arrays, which broadcast together, address the leading axes."""
+
+    def value(self, table: Array, *indices: Array) -> Array:
+        return table[tuple(map(np.asarray, indices))]
+
+    def infer(self, *args: Typed) -> tuple[Shape, DType]:
+        table, *indices = args
+        picked = np.broadcast_shapes(*(index.shape for index in indices))
+        return picked + table.shape[len(indices) :], table.dtype
+
+    def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Rows:
+        return Rows(args[1:], g)
+
+
+@dataclass(frozen=True)
+class ScatterAdd(Primitive):
+    """Zeros, with each row of the first operand added at its index: the adjoint of a gather."""
+
+    shape: Shape
+
+    def value(self, rows: Array, *indices: Array) -> Array:
+        total = np.zeros(self.shape, rows.dtype)
+        np.add.at(total, indices, rows)
+        return total
+
+    def infer(self, *args: Typed) -> tuple[Shape, DType]:
+        return self.shape, args[0].dtype
+
+    def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
+        return gather(g, *args[1:])
+
+
+@dataclass(frozen=True)
+class Put(Primitive):
+    """A copy of a vector with ``values`` stored at ``positions``. Of repeats, the last wins."""
+
+    def value(self, x: Array, values: Array, positions: Array) -> Array:
+        result = x.copy()
+        result[positions] = values
+        return result
+
+    def infer(self, *args: Typed) -> tuple[Shape, DType]:
+        return args[0].shape, args[0].dtype
+
+    def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
+        x, _, positions = args
+        if i == 0:
+            return put(g, np.zeros((), g.dtype), positions)
+        order = np.arange(positions.size)
+        winners = gather(put(np.zeros(x.shape, np.int64), order, positions), positions) == order
+        return where(winners, gather(g, positions), 0)
+
+
+@dataclass(frozen=True)
+class Pick(Primitive):
+    """From each row of a matrix, the entry that its label names."""
+
+    def value(self, x: Array, labels: Array) -> Array:
+        return x[np.arange(len(x)), labels]
+
+    def infer(self, *args: Typed) -> tuple[Shape, DType]:
+        return args[1].shape, args[0].dtype
+
+    def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
+        return Place(args[0].shape[1])(g, args[1])
+
+    def decompose(self, x: Array, labels: Array) -> Array:
+        return gather(x, create(x, Iota(labels.shape)), labels)
+
+
+@dataclass(frozen=True)
+class Place(Primitive):
+    """Rows of zeros, each with one value at its label: the adjoint of ``Pick``.
+
+    Unlike a scatter it is elementwise, so it fuses into the gradient of a softmax.
+    """
+
+    classes: int
+
+    def value(self, values: Array, labels: Array) -> Array:
+        rows = np.zeros((len(values), self.classes), values.dtype)
+        rows[np.arange(len(values)), labels] = values
+        return rows
+
+    def infer(self, *args: Typed) -> tuple[Shape, DType]:
+        return (*args[0].shape, self.classes), args[0].dtype
+
+    def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
+        return pick(g, args[1])
+
+    def decompose(self, values: Array, labels: Array) -> Array:
+        column = (math.prod(labels.shape), 1)
+        hits = create(values, Iota((self.classes,))) == reshape(labels, column)
+        return where(hits, reshape(values, column), 0)
+
+
+gather = Gather()
+put = Put()
+pick = Pick()

@@ -1,0 +1,241 @@
+"""NumPy's functions that reshape, join, split and create arrays, written in primitives."""
+
+import math
+import operator
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from flux.ops import elementwise, shapes
+from flux.ops.elementwise import Cast, cast
+from flux.ops.functions import Unsupported, implements
+from flux.ops.indexing import getitem
+from flux.ops.primitive import Box, as_array, as_operand, create
+from flux.ops.shapes import Broadcast, Concatenate, Reshape, Transpose
+from flux.ops.views import view_of
+from flux.tree.leaves import Array, Shape
+
+
+def _as_shape(shape: Any) -> Shape:
+    is_many = isinstance(shape, tuple | list) or np.ndim(shape) > 0
+    return tuple(map(operator.index, shape if is_many else (shape,)))
+
+
+def _long_axes(shape: Shape) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+@implements(np.reshape)
+def reshape(a: Array, shape: Any = None, order: str = "C", *, newshape: Any = None) -> Array:
+    wanted = _as_shape(newshape if shape is None else shape)
+    if order == "F":
+        return transpose(reshape(transpose(a), wanted[::-1]))
+    if order != "C":
+        raise Unsupported(f"with order={order!r}")
+    size, known = math.prod(a.shape), math.prod([n for n in wanted if n != -1])
+    new = tuple([size // known if n == -1 and known else n for n in wanted])
+    if math.prod(new) != size or wanted.count(-1) > 1 or min(new, default=0) < 0:
+        raise ValueError(f"cannot reshape array of size {size} into shape {wanted}")
+    view = Reshape(new)
+    return view_of(a, view, None if _long_axes(new) == _long_axes(a.shape) else view.value)
+
+
+@implements(np.ravel)
+def ravel(a: Array) -> Array:
+    return view_of(a, Reshape((a.size,)), np.ravel)
+
+
+@implements(np.transpose)
+def transpose(a: Array, axes: Sequence[int] | None = None) -> Array:
+    order = tuple(range(a.ndim))[::-1] if axes is None else normalize_axis_tuple(axes, a.ndim)
+    if len(order) != a.ndim:
+        raise ValueError(f"axes {axes} don't match an array of shape {a.shape}")
+    return view_of(a, Transpose(order))
+
+
+@implements(np.swapaxes)
+def swapaxes(a: Array, axis1: int, axis2: int) -> Array:
+    first, second = normalize_axis_tuple((axis1, axis2), a.ndim, allow_duplicate=True)
+    swap = {first: second, second: first}
+    return transpose(a, [swap.get(axis, axis) for axis in range(a.ndim)])
+
+
+@implements(np.matrix_transpose)
+def matrix_transpose(x: Array) -> Array:
+    return swapaxes(x, -1, -2)
+
+
+@implements(np.moveaxis)
+def moveaxis(a: Array, source: Any, destination: Any) -> Array:
+    sources, places = (normalize_axis_tuple(axes, a.ndim) for axes in (source, destination))
+    moved = dict(zip(places, sources, strict=True))
+    rest = (axis for axis in range(a.ndim) if axis not in sources)
+    return transpose(a, [moved[place] if place in moved else next(rest) for place in range(a.ndim)])
+
+
+def _hollow(a: Array) -> Array:
+    """Return a plain array of the same shape, with no memory, to ask NumPy about shapes."""
+    return np.broadcast_to(False, a.shape)
+
+
+@implements(np.expand_dims)
+def expand_dims(a: Array, axis: Any) -> Array:
+    return reshape(a, np.expand_dims(_hollow(a), axis).shape)
+
+
+@implements(np.squeeze)
+def squeeze(a: Array, axis: Any = None) -> Array:
+    return reshape(a, np.squeeze(_hollow(a), axis).shape)
+
+
+@implements(np.atleast_1d)
+def atleast_1d(a: Array) -> Array:
+    return _at_least(1, a)
+
+
+@implements(np.atleast_2d)
+def atleast_2d(a: Array) -> Array:
+    return _at_least(2, a)
+
+
+def _at_least(ndim: int, a: Array) -> Array:
+    a = as_array(a)
+    return a if a.ndim >= ndim else reshape(a, (1,) * (ndim - a.ndim) + a.shape)
+
+
+@implements(np.broadcast_to)
+def broadcast_to(array: Array, shape: Any) -> Array:
+    return view_of(array, Broadcast(_as_shape(shape)))
+
+
+@implements(np.flip)
+def flip(m: Array, axis: Any = None) -> Array:
+    axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
+    return m[tuple(slice(None, None, -1 if i in axes else 1) for i in range(m.ndim))]
+
+
+@implements(np.take)
+def take(a: Array, indices: Array, axis: int | None = None) -> Array:
+    a, indices = as_array(a), as_array(indices)
+    if axis is None:
+        a, axis = shapes.reshape(a, (a.size,)), 0
+    indices = cast(indices, np.int64) if indices.dtype.kind == "b" else indices
+    return getitem(a, (slice(None),) * normalize_axis_index(axis, a.ndim) + (indices,))
+
+
+@implements(np.take_along_axis)
+def take_along_axis(arr: Array, indices: Array, axis: int | None = -1) -> Array:
+    if axis is None:
+        return take(arr, indices)
+    if indices.ndim != arr.ndim:
+        raise ValueError("`indices` and `arr` must have the same number of dimensions")
+    key = list(np.indices(arr.shape, sparse=True))
+    key[normalize_axis_index(axis, arr.ndim)] = indices
+    return getitem(arr, tuple(key))
+
+
+@implements(np.concatenate)
+def concatenate(arrays: Sequence[Array], axis: int | None = 0, *, dtype: Any = None) -> Array:
+    arrays = list(map(as_array, arrays))
+    if axis is None:
+        arrays, axis = [shapes.reshape(a, (a.size,)) for a in arrays], 0
+    axis = normalize_axis_index(axis, arrays[0].ndim)
+    if len({(a.ndim, a.shape[:axis], a.shape[axis + 1 :]) for a in arrays}) > 1:
+        found = ", ".join(map(str, dict.fromkeys(a.shape for a in arrays)))
+        raise ValueError(f"shapes {found} must match on every axis but {axis} to be concatenated")
+    dtype = np.result_type(*{a.dtype for a in arrays}) if dtype is None else dtype
+    edges = tuple(accumulate((a.shape[axis] for a in arrays), initial=0))
+    return Concatenate(axis, edges)(*(cast(a, dtype) for a in arrays))
+
+
+@implements(np.stack)
+def stack(arrays: Sequence[Array], axis: int = 0, *, dtype: Any = None) -> Array:
+    arrays = list(map(as_array, arrays))
+    if len(found := dict.fromkeys(a.shape for a in arrays)) > 1:
+        raise ValueError(f"all arrays must have the same shape to be stacked, not {list(found)}")
+    shape = np.expand_dims(_hollow(arrays[0]), axis).shape
+    return concatenate([shapes.reshape(a, shape) for a in arrays], axis, dtype=dtype)
+
+
+@implements(np.hstack)
+def hstack(tup: Sequence[Array]) -> Array:
+    arrays = list(map(atleast_1d, tup))
+    return concatenate(arrays, 0 if arrays[0].ndim == 1 else 1)
+
+
+@implements(np.vstack)
+def vstack(tup: Sequence[Array]) -> Array:
+    return concatenate(list(map(atleast_2d, tup)), 0)
+
+
+@implements(np.column_stack)
+def column_stack(tup: Sequence[Array]) -> Array:
+    arrays = map(as_array, tup)
+    return concatenate([a if a.ndim > 1 else shapes.reshape(a, (a.size, 1)) for a in arrays], 1)
+
+
+@implements(np.array_split)
+def array_split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
+    before = (slice(None),) * normalize_axis_index(axis, ary.ndim)
+    if np.ndim(indices_or_sections) == 0:
+        parts = np.array_split(np.broadcast_to(False, ary.shape[axis]), indices_or_sections)
+        indices_or_sections = accumulate(map(len, parts[:-1]))
+    edges = (0, *indices_or_sections, None)
+    return [ary[(*before, slice(start, stop))] for start, stop in pairwise(edges)]
+
+
+@implements(np.split)
+def split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
+    np.split(_hollow(ary), indices_or_sections, axis)  # raises if the parts are unequal
+    return array_split(ary, indices_or_sections, axis)
+
+
+@implements(np.copy)
+def copy(a: Array) -> Array:
+    return elementwise.copy(a)
+
+
+@implements(np.astype)
+def astype(x: Array, dtype: Any, *, copy: bool = True) -> Array:
+    if np.dtype(dtype).kind not in "fiubc":
+        raise Unsupported(f"to {np.dtype(dtype)}")
+    return Cast(np.dtype(dtype))(x) if copy else cast(x, dtype)
+
+
+@implements(np.full_like)
+def full_like(a: Array, fill_value: Array, dtype: Any = None, *, shape: Any = None) -> Array:
+    fill, to_dtype = as_operand(fill_value), Cast(np.dtype(a.dtype if dtype is None else dtype))
+    fill = to_dtype(fill) if isinstance(fill, Box) else create(a, to_dtype, fill)
+    return copy(shapes.broadcast(fill, a.shape if shape is None else _as_shape(shape)))
+
+
+@implements(np.zeros_like, np.empty_like)
+def zeros_like(a: Array, dtype: Any = None, *, shape: Any = None) -> Array:
+    return full_like(a, 0, dtype, shape=shape)
+
+
+@implements(np.ones_like)
+def ones_like(a: Array, dtype: Any = None, *, shape: Any = None) -> Array:
+    return full_like(a, 1, dtype, shape=shape)
+
+
+def array_like(like: Box, nested: Any, dtype: Any = None) -> Array:
+    """``np.array(nested, like=like)``: stack nested lists of tracked and plain values."""
+    if isinstance(nested, list | tuple) and nested:
+        nested = stack([array_like(like, entry) for entry in nested])
+    array = as_array(nested)
+    to_dtype = Cast(array.dtype if dtype is None else np.dtype(dtype))
+    return to_dtype(array) if isinstance(array, Box) else create(like, to_dtype, array)
+
+
+implements(np.shape)(lambda a: a.shape)
+implements(np.ndim)(lambda a: a.ndim)
+implements(np.size)(lambda a, axis=None: np.size(_hollow(a), axis))
+implements(np.iscomplexobj)(lambda x: x.dtype.kind == "c")
+implements(np.isrealobj)(lambda x: x.dtype.kind != "c")
+implements(np.result_type)(
+    lambda *of: np.result_type(*(a.dtype if isinstance(a, Box) else a for a in of))
+)

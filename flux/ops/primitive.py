@@ -1,0 +1,183 @@
+"""Primitives, the boxes that they act on, and the traces that give a box its meaning."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+
+from flux.tree.leaves import Array, Scope, Shape, StandIn
+
+DType = np.dtype[Any]
+Operands = Sequence[Array]
+
+NUMBERS = (float, int, bool, complex)
+"""Matched by exact type, since ``np.float64`` is a ``float`` but promotes like an array."""
+
+
+class Typed(Protocol):
+    """What a shape rule knows of an operand. ``weak`` marks a Python number."""
+
+    shape: Shape
+    dtype: DType
+    weak: bool
+
+
+class Primitive:
+    """An operation that states its value, its shape rule and its derivative in one place.
+
+    Calling it hands the operands to the newest trace among them, or to NumPy if all are plain.
+    """
+
+    __slots__ = ()
+
+    differentiable: bool = True
+    reads_operands: bool = True
+    """Whether ``vjp`` needs the operands' numbers, and not just their shapes."""
+    is_check: bool = False
+    """Whether it can raise on bad numbers, and so must run even if its result is unused."""
+    per_call: ClassVar[bool] = False
+    """Whether it carries a user's function, and so differs on every call."""
+
+    decompose: Callable[..., Array] | None = None
+    """The same result in simpler primitives, which the compiler has kernels for."""
+
+    value: Callable[..., Array]
+    """The result on plain operands. It may be a view of one, and is never written to."""
+
+    def infer(self, *args: Typed) -> tuple[Shape, DType]:
+        """Return the result's shape and dtype, or raise what NumPy would."""
+        raise NotImplementedError
+
+    def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array | None:
+        """Return operand ``i``'s share of the gradient ``g``, written in primitives.
+
+        The backward pass undoes broadcasting and promotion, so a rule need not.
+        """
+        raise NotImplementedError
+
+    def __call__(self, *args: Array) -> Array:
+        for arg in args:
+            if isinstance(arg, Box):
+                return arg._trace.apply(self, args)
+        return self.value(*args)
+
+
+class Trace:
+    """Interprets primitives on its own boxes: by taping, recording or expanding them.
+
+    The trace of the highest level among the operands acts first. A closed trace outranks all
+    others and merely unwraps its boxes, so a box that outlives its call acts as its value.
+    """
+
+    __slots__ = ("level", "open")
+
+    def __init__(self, level: float) -> None:
+        self.level = level
+        self.open = True
+
+    def close(self) -> None:
+        self.level = math.inf
+        self.open = False
+
+    def apply(self, primitive: Primitive, args: Operands) -> Array:
+        own = (isinstance(arg, Box) and arg._trace is self for arg in args)
+        unwrapped = (a._unwrapped() if mine else a for a, mine in zip(args, own, strict=True))
+        return primitive(*map(as_operand, unwrapped))
+
+    def create(self, like: "Box", primitive: Primitive, args: Operands) -> Array:
+        """Apply ``primitive`` to plain operands, giving an array of the same kind as ``like``."""
+        return create(like._unwrapped(), primitive, *args)
+
+    def is_source(self, box: "Box") -> bool:
+        """Tell whether ``box`` is an array of the user's, which a write must reach."""
+        return False
+
+    def rebind(self, box: "Box", new: Array) -> None:
+        """Give ``box`` a new value, which may belong to a newer trace."""
+        if isinstance(new, Box):
+            box.__class__ = type(new)  # boxes share their slots, so one can become another
+            box._value, box._node, box._trace = new._value, new._node, new._trace
+            new._trace.adopt(box)
+        else:
+            box._value = new
+
+    def adopt(self, box: "Box") -> None:
+        """Learn of a box that was made by copying another."""
+
+
+class Box(StandIn):
+    """An array that belongs to a trace. The meaning of ``_value`` and ``_node`` is the trace's."""
+
+    __slots__ = ("__weakref__", "_links", "_node", "_trace", "_value")
+
+    def __init__(self, value: Array, node: Any, trace: Trace) -> None:
+        self._value = value
+        self._node = node
+        self._trace = trace
+        self._links: Any = None
+
+    @property
+    def shape(self) -> Shape:
+        return self._value.shape  # type: ignore[no-any-return]
+
+    @property
+    def dtype(self) -> DType:
+        return self._value.dtype  # type: ignore[no-any-return]
+
+    def _unwrapped(self) -> Array:
+        """Return what this box stands for, one level down."""
+        return self._value
+
+    def _concrete(self) -> Array:
+        """Return the numbers as NumPy holds them, whatever that does to a gradient."""
+        return concrete(self._unwrapped())
+
+    def _differentiated(self) -> bool:
+        return is_differentiated(self._value)
+
+    def _scope(self) -> Scope | None:
+        return self._value._scope() if isinstance(self._value, Box) else None
+
+    def _snapshot(self) -> "Box":
+        """Return a box with the present value, out of the reach of later assignments."""
+        twin = type(self)(self._value, self._node, self._trace)
+        self._trace.adopt(twin)
+        return twin
+
+
+def concrete(x: Array) -> Array:
+    return x._concrete() if isinstance(x, Box) else x
+
+
+def is_differentiated(x: Any) -> bool:
+    """Tell whether turning ``x`` into a plain array would lose a gradient."""
+    return isinstance(x, Box) and x._differentiated()
+
+
+def create(like: Array, primitive: Primitive, *args: Array) -> Array:
+    if isinstance(like, Box):
+        return like._trace.create(like, primitive, args)
+    return primitive(*args)
+
+
+def as_operand(x: Any) -> Array:
+    """Return ``x`` as a box, a Python number or a clean NumPy array."""
+    return x if isinstance(x, Box) or type(x) in NUMBERS else as_array(x)
+
+
+def as_array(x: Any) -> Array:
+    """Return ``x`` as a box or a NumPy array of numbers in the machine's byte order."""
+    if isinstance(x, Box):
+        return x
+    if type(x) is not np.ndarray:
+        if hasattr(x, "_mask") and isinstance(x, np.ma.MaskedArray):
+            raise TypeError("A masked array would lose its mask here. Use .filled(value).")
+        x = np.asarray(x)
+    dtype = x.dtype
+    if dtype.kind not in "fiubc":
+        raise TypeError(
+            f"Expected numbers but got an array of dtype {dtype}. Convert it first, "
+            "with np.asarray(x, dtype=np.float32)."
+        )
+    return x if dtype.isnative else x.astype(dtype.newbyteorder("="))

@@ -1,0 +1,68 @@
+"""The matrix product."""
+
+import math
+
+import numpy as np
+
+from flux.ops.elementwise import cast
+from flux.ops.primitive import DType, Operands, Primitive, Typed, as_array
+from flux.ops.reductions import Sum
+from flux.ops.shapes import Transpose, reshape
+from flux.tree.leaves import Array, Shape
+
+
+class MatMul(Primitive):
+    """The product of stacks of matrices, both of one dtype and of two or more axes."""
+
+    value = np.matmul
+
+    def infer(self, *args: Typed) -> tuple[Shape, DType]:
+        a, b = args
+        stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        return (*stack, a.shape[-2], b.shape[-1]), a.dtype
+
+    def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
+        return self(g, _flipped(args[1])) if i == 0 else self(_flipped(args[0]), g)
+
+    def decompose(self, a: Array, b: Array) -> Array:
+        """Multiply and sum where a register tile would be mostly empty, or has no kernel."""
+        (rows, inner), columns = a.shape[-2:], b.shape[-1]
+        is_thin = 1 in (rows, inner, columns) and a.dtype in (np.float32, np.float64)
+        if not (is_thin or a.dtype.kind in "iu"):
+            return self(a, b)
+        if inner == 1:
+            return a * b
+        terms = reshape(a, (*a.shape, 1)) * reshape(b, (*b.shape[:-2], 1, inner, columns))
+        return Sum((terms.ndim - 2,))(terms)
+
+
+product = MatMul()
+
+
+def _flipped(x: Array) -> Array:
+    if type(x) is np.ndarray:
+        return x.mT
+    return Transpose((*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))(x)
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """``a @ b``, with NumPy's rules for vectors and stacks."""
+    a, b = as_array(a), as_array(b)
+    left, right = a.shape, b.shape
+    if not left or not right or left[-1] != right[-2 if len(right) > 1 else 0]:
+        raise ValueError(f"matmul: shapes {left} and {right} do not share their inner dimension")
+    for operand in (a, b):
+        if hasattr(operand, "_matmul") and (result := operand._matmul(a, b)) is not None:
+            return result
+    if a.dtype != b.dtype:
+        dtype = np.promote_types(a.dtype, b.dtype)
+        a, b = cast(a, dtype), cast(b, dtype)
+    if len(left) == 2 == len(right):
+        return product(a, b)
+    if len(right) <= 2:  # one large product serves the whole stack
+        a = reshape(a, (math.prod(left[:-1]), left[-1]))
+        b = reshape(b, (right[0], math.prod(right[1:])))
+        return reshape(product(a, b), left[:-1] + right[1:])
+    if len(left) == 1:
+        return reshape(product(reshape(a, (1, *left)), b), right[:-2] + right[-1:])
+    return product(a, b)

@@ -1,0 +1,287 @@
+"""Primitives that move elements without changing them."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from flux.ops.primitive import DType, Operands, Primitive, Typed
+from flux.tree.leaves import Array, Shape
+
+Index = tuple[int | range | None, ...]
+"""A basic index, hashable and resolved: an entry for every axis, and ``None`` for a new one."""
+
+
+class Layout(NamedTuple):
+    """Where an array's elements lie in its memory, counted in elements."""
+
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    @staticmethod
+    def dense(shape: Shape) -> "Layout":
+        return Layout(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+
+
+class View(Primitive):
+    """A primitive whose result is its operand's memory, read in another order."""
+
+    __slots__ = ()
+    reads_operands = False
+
+    def layout(self, source: Layout) -> Layout | None:
+        """Return the result's layout, or ``None`` if strides cannot express it."""
+        raise NotImplementedError
+
+    def write_back(self, source: Array, new: Array) -> Array:
+        """Return what ``source`` becomes when this view of it is set to ``new``."""
+        raise NotImplementedError
+
+    def infer(self, *args: Typed) -> tuple[Shape, DType]:
+        layout = self.layout(Layout.dense(args[0].shape))
+        assert layout is not None
+        return layout.shape, args[0].dtype
+
+
+@dataclass(frozen=True)
+class Reshape(View):
+    shape: Shape
+
+    def value(self, x: Array) -> Array:
+        return x.reshape(self.shape)
+
+    def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
+        return reshape(g, args[0].shape)
+
+    def write_back(self, source: Array, new: Array) -> Array:
+        return reshape(new, source.shape)
+
+    def layout(self, source: Layout) -> Layout | None:
+        if 0 in self.shape:
+            return Layout.dense(self.shape)
+        # Peel the new axes, innermost first, off runs of evenly spaced elements.
+        runs = [run for run in zip(source.shape, source.strides, strict=True) if run[0] > 1]
+        strides, length, step = [], 1, 0
+        for size in reversed(self.shape):
+            while length % size:
+                outer_length, outer_step = runs.pop()
+                if length == 1:
+                    step = outer_step
+                elif outer_step != length * step:
+                    return None
+                length *= outer_length
+            strides.append(step)
+            length, step = length // size, step * size
+        return Layout(self.shape, tuple(reversed(strides)), source.offset)
+
+
+@dataclass(frozen=True)
+class Transpose(View):
+    axes: Shape
+
+    def value(self, x: Array) -> Array:
+        return x.transpose(self.axes)
+
+    def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
+        return self.write_back(args[0], g)
+
+    def write_back(self, source: Array, new: Array) -> Array:
+        return Transpose(tuple(map(self.axes.index, range(len(self.axes)))))(new)
+
+    def layout(self, source: Layout) -> Layout:
+        shape = tuple(source.shape[axis] for axis in self.axes)
+        return Layout(shape, tuple(source.strides[axis] for axis in self.axes), source.offset)
+
+
+@dataclass(frozen=True)
+class Broadcast(View):
+    shape: Shape
+
+    def value(self, x: Array) -> Array:
+        return np.broadcast_to(x, self.shape)
+
+    def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
+        return g
+
+    def write_back(self, source: Array, new: Array) -> Array:
+        raise ValueError("assignment destination is read-only: .copy() a broadcast array first")
+
+    def layout(self, source: Layout) -> Layout:
+        if np.broadcast_shapes(source.shape, self.shape) != self.shape:
+            raise ValueError(f"could not broadcast shape {source.shape} into shape {self.shape}")
+        kept = (step * (size > 1) for size, step in zip(source.shape, source.strides, strict=True))
+        added = (0,) * (len(self.shape) - len(source.shape))
+        return Layout(self.shape, (*added, *kept), source.offset)
+
+
+class Patch(NamedTuple):
+    """A gradient that is zero outside one slice. Many are merged into one array at the end."""
+
+    place: Index
+    values: Array
+
+
+@dataclass(frozen=True)
+class Slice(View):
+    index: Index
+
+    def value(self, x: Array) -> Array:
+        return x[numpy_key(self.index)]
+
+    def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Patch:
+        return Patch(self.index, g)
+
+    def write_back(self, source: Array, new: Array) -> Array:
+        return SetSlice(self.index)(source, new)
+
+    def layout(self, source: Layout) -> Layout:
+        shape, strides, offset = [], [], source.offset
+        steps = iter(source.strides)
+        for entry in self.index:
+            step = 0 if entry is None else next(steps)
+            if isinstance(entry, int):
+                offset += entry * step
+                continue
+            span = range(1) if entry is None else entry
+            shape.append(len(span))
+            strides.append(span.step * step)
+            offset += span.start * step if span else 0
+        return Layout(tuple(shape), tuple(strides), offset)
+
+
+class Piece(NamedTuple):
+    """One pass of an assembly: an operand, or else zeros, stored or added at a slice."""
+
+    place: Index
+    operand: int | None
+    adds: bool = False
+
+
+class Assembly(Primitive):
+    """A primitive that fills a new array slice by slice."""
+
+    __slots__ = ()
+    reads_operands = False
+
+    def pieces(self, shape: Shape) -> Iterator[Piece]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Unslice(Assembly):
+    """Zeros, with each operand added at its slice: the adjoint of slicing."""
+
+    shape: Shape
+    places: tuple[Index, ...]
+
+    def value(self, *patches: Array) -> Array:
+        total = np.zeros(self.shape, patches[0].dtype)
+        for place, patch in zip(self.places, patches, strict=True):
+            total[numpy_key(place)] += patch
+        return total
+
+    def infer(self, *args: Typed) -> tuple[Shape, DType]:
+        return self.shape, args[0].dtype
+
+    def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
+        return Slice(self.places[i])(g)
+
+    def pieces(self, shape: Shape) -> Iterator[Piece]:
+        yield Piece(whole(shape), None)
+        for operand, place in enumerate(self.places):
+            yield Piece(place, operand, adds=True)
+
+
+@dataclass(frozen=True)
+class SetSlice(Assembly):
+    """A copy of the first operand, with the second, of the same dtype, stored at a slice."""
+
+    index: Index
+
+    def value(self, x: Array, values: Array) -> Array:
+        result = np.array(x)
+        result[numpy_key(self.index)] = values
+        return result
+
+    def infer(self, *args: Typed) -> tuple[Shape, DType]:
+        region, dtype = Slice(self.index).infer(args[0])
+        Broadcast(region).infer(args[1])
+        return args[0].shape, dtype
+
+    def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
+        return self(g, np.zeros((), g.dtype)) if i == 0 else Slice(self.index)(g)
+
+    def pieces(self, shape: Shape) -> Iterator[Piece]:
+        yield Piece(whole(shape), 0)
+        yield Piece(self.index, 1)
+
+
+@dataclass(frozen=True)
+class Concatenate(Assembly):
+    """Operands of one dtype, joined along ``axis``, where they begin and end at ``edges``."""
+
+    axis: int
+    edges: Shape
+
+    def value(self, *arrays: Array) -> Array:
+        return np.concatenate(arrays, self.axis)
+
+    def infer(self, *args: Typed) -> tuple[Shape, DType]:
+        before, after = args[0].shape[: self.axis], args[0].shape[self.axis + 1 :]
+        return (*before, self.edges[-1], *after), args[0].dtype
+
+    def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
+        return Slice(along(g.shape, self.axis, range(self.edges[i], self.edges[i + 1])))(g)
+
+    def pieces(self, shape: Shape) -> Iterator[Piece]:
+        for operand, (start, stop) in enumerate(pairwise(self.edges)):
+            yield Piece(along(shape, self.axis, range(start, stop)), operand)
+
+
+@dataclass(frozen=True)
+class Iota(Primitive):
+    """Each element's position in row-major order."""
+
+    shape: Shape
+    differentiable = False
+
+    def value(self) -> Array:
+        return np.arange(math.prod(self.shape), dtype=np.int64).reshape(self.shape)
+
+    def infer(self, *args: Typed) -> tuple[Shape, DType]:
+        return self.shape, np.dtype(np.int64)
+
+
+def whole(shape: Shape) -> Index:
+    return tuple(map(range, shape))
+
+
+def along(shape: Shape, axis: int, entry: int | range) -> Index:
+    return (*whole(shape[:axis]), entry, *whole(shape[axis + 1 :]))
+
+
+def numpy_key(index: Index) -> tuple[int | slice | None, ...]:
+    return tuple(_as_slice(entry) if type(entry) is range else entry for entry in index)  # type: ignore[misc]
+
+
+def _as_slice(span: range) -> slice:
+    return slice(span.start, span.stop if span.stop >= 0 else None, span.step) if span else slice(0)
+
+
+def reshape(x: Array, shape: Shape) -> Array:
+    return x if x.shape == shape else Reshape(shape)(x)
+
+
+def broadcast(x: Array, shape: Shape) -> Array:
+    return x if x.shape == shape else Broadcast(shape)(x)
+
+
+def move_axes(x: Array, sources: Shape, start: int) -> Array:
+    """Move the axes ``sources``, in that order, to lie side by side from ``start``."""
+    rest = [axis for axis in range(x.ndim) if axis not in sources]
+    order = (*rest[:start], *sources, *rest[start:])
+    return x if order == tuple(range(x.ndim)) else Transpose(order)(x)

@@ -1,0 +1,168 @@
+"""Applying gradients: at once on NumPy, or as the last part of a compiled plan."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from flux.compiler.graph import Node, Write, Writes
+from flux.compiler.recording import RecordedArray, Recording, current_recording
+from flux.errors import LostGradientError, NonFiniteError, ShapeError
+from flux.ops.checks import CheckFinite, NonFinite
+from flux.ops.elementwise import cast, copy
+from flux.ops.primitive import Box, as_array, concrete, is_differentiated
+from flux.optim.rules import map_numbers
+from flux.optim.state import OptimiserState, Parameters, require_state, working_dtype
+from flux.tracker.classic import is_param
+from flux.tree.leaves import Array, Tree
+from flux.tree.parameters import all_parameters, counterparts, path_to, refuse_overlaps
+
+Gradients = dict[int, Array]
+"""By the position of their parameter."""
+
+
+def update(opt: OptimiserState, model: Tree, grads: Tree) -> None:
+    """Take one step of ``opt``'s rule, writing into the arrays of ``model``.
+
+    ``grads`` has the model's structure. A frozen parameter, or one whose gradient is ``None``, is
+    skipped. If any gradient is not finite, this raises and changes nothing.
+    """
+    require_state(opt)
+    if type(grads) is tuple and len(grads) == 1 and type(model) is not tuple:
+        raise TypeError(
+            "update got the whole tuple that gradient returns. Open it first: "
+            "(grads,) = flux.gradient(loss, model)."
+        )
+    parameters, paired = all_parameters(model), counterparts(model, grads)
+    found = {
+        i: as_array(paired[id(x)])
+        for i, (x, frozen) in enumerate(parameters)
+        if not frozen and paired[id(x)] is not None
+    }
+    if not found:
+        raise ValueError(
+            "There is nothing to update: every parameter is frozen or has no gradient."
+        )
+    for i, g in found.items():
+        x = parameters[i][0]
+        if g.shape != x.shape:
+            raise ShapeError(
+                f"{path_to(x, model)} has shape {x.shape} but its gradient has {g.shape}."
+            )
+    apply_gradients(opt, model, parameters, found)
+
+
+def apply_gradients(
+    opt: OptimiserState, model: Tree, parameters: Parameters, grads: Gradients, loss: Array = None
+) -> None:
+    opt._check_fits(model, parameters)
+    arrays = {i: parameters[i][0] for i in grads}
+    refuse_overlaps(model, [x for x, _ in parameters])
+    tracked = [*grads.values(), *(x for x in arrays.values() if not is_param(x))]
+    if any(map(is_differentiated, tracked)):
+        raise LostGradientError(
+            "update writes in place, so no gradient can flow through it. To differentiate a "
+            "step, build the new model with flux.fmap(lambda p, g: p - lr * g, model, grads)."
+        )
+    recording = current_recording()
+    try:
+        if recording is None or recording.flush is None or any(map(is_param, arrays.values())):
+            _update_now(opt, arrays, grads, loss)
+        else:
+            feed = feed_state(recording, opt, list(grads))
+            targets = {i: _borrowed(recording, x, model) for i, x in arrays.items()}
+            recording.commit(record_update(recording, opt, feed, targets, grads, loss))
+    except NonFinite as failure:
+        raise not_finite(failure, opt, model, parameters) from None
+    if recording is None or not recording.is_rehearsal:
+        opt._advance(list(grads))
+
+
+def not_finite(
+    failure: NonFinite, opt: OptimiserState, model: Tree, parameters: Parameters
+) -> NonFiniteError:
+    i = failure.subject
+    what = "The loss" if i is None else f"The gradient of {path_to(parameters[i][0], model)}"
+    return NonFiniteError(
+        f"{what} is NaN or infinite at step {opt.step + 1}, so that step was not taken: the model "
+        f"and the optimiser are as after step {opt.step}. Check the batch for NaN, or lower lr."
+    )
+
+
+def _update_now(
+    opt: OptimiserState, arrays: dict[int, Array], grads: Gradients, loss: Array
+) -> None:
+    with np.errstate(over="ignore"):
+        grads = {i: cast(concrete(g), working_dtype(arrays[i])) for i, g in grads.items()}
+    if loss is not None:
+        CheckFinite(None)(concrete(loss))
+    for i, g in grads.items():
+        CheckFinite(i)(g)
+    numbers = iter(opt._numbers())
+    rule = map_numbers(lambda _: next(numbers), opt.rule)
+    # All steps are found before any is taken, as a gradient may be a view of a parameter.
+    results = {
+        i: rule.apply(opt._slots[i], concrete(arrays[i]), g, opt._counts[i] + 1)
+        for i, g in grads.items()
+    }
+    for i, (slots, step) in results.items():
+        x = arrays[i]
+        x -= step
+        opt._slots[i] = tuple(np.asarray(slot, order="C") for slot in slots)
+
+
+class Feed(NamedTuple):
+    """Where an optimiser's slots and numbers begin among a recording's inputs."""
+
+    first_array: int
+    first_number: int
+
+
+def feed_state(recording: Recording, opt: OptimiserState, updated: list[int]) -> Feed:
+    """Make the state an input. This is all that a step has to do once its plan exists."""
+    feed = Feed(len(recording.arrays), len(recording.numbers))
+    for i in updated:
+        recording.arrays += opt._slots[i]
+    recording.numbers += opt._numbers()
+    recording.numbers += [opt._counts[i] + 1 for i in updated]
+    return feed
+
+
+def record_update(
+    recording: Recording,
+    opt: OptimiserState,
+    feed: Feed,
+    targets: dict[int, Node],
+    grads: Gradients,
+    loss: Array,
+) -> Writes:
+    slot_nodes = map(recording.input_node, range(feed.first_array, len(recording.arrays)))
+    numbers: Iterator[Array] = (
+        recording.box(recording.number_node(ordinal))
+        for ordinal in range(feed.first_number, len(recording.numbers))
+    )
+    rule = map_numbers(lambda _: next(numbers), opt.rule)
+    if loss is not None:
+        recording.apply(CheckFinite(None), (loss,))
+    bundles = []
+    for i, target in targets.items():
+        x, slots = recording.box(target), [recording.box(next(slot_nodes)) for _ in opt._slots[i]]
+        g = cast(recording.apply(copy, (grads[i],)), working_dtype(x))
+        CheckFinite(i)(g)
+        new_slots, step = rule.apply(tuple(slots), x, g, next(numbers))
+        pairs = zip((x, *slots), (x - step, *new_slots), strict=True)
+        bundles.append(tuple(Write(old._node, cast(new, old.dtype)._node) for old, new in pairs))
+    return tuple(bundles)
+
+
+def _borrowed(recording: Recording, x: Array, model: Tree) -> Node:
+    box = x if isinstance(x, Box) else recording.borrow(x)
+    if not (
+        isinstance(box, RecordedArray) and recording.is_source(box) and box._value.flags.behaved
+    ):
+        raise ValueError(
+            f"Inside flux.compile, update can write only to arrays that exist before the call, "
+            f"and {path_to(x, model)} is new or read-only. Pass the model as an argument, or "
+            "step it with flux.fmap(lambda p, g: p - lr * g, model, grads)."
+        )
+    return box._node

@@ -1,0 +1,1 @@
+"""Reverse-mode differentiation: tracked arrays, the backward pass and its entry points."""

@@ -1,0 +1,96 @@
+"""The backward pass."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from flux.ops.elementwise import cast, real
+from flux.ops.gathering import Rows, ScatterAdd
+from flux.ops.primitive import Box
+from flux.ops.reductions import unbroadcast
+from flux.ops.shapes import Patch, Unslice, broadcast, reshape
+from flux.tracker.tape import Node
+from flux.tree.leaves import Array
+
+
+def backpropagate(
+    newest_first: Iterable[Node], seeds: dict[Node, Array], keep: bool = False
+) -> dict[Node, Array]:
+    """Return the gradient of each source that the ``seeds`` reach.
+
+    Nodes are released on the way, unless ``keep`` is set. Complex gradients travel conjugated,
+    which lets one rule serve real and complex operands.
+    """
+    grads = {node: _conjugated(seed) for node, seed in seeds.items()}
+    sparse: defaultdict[Node, list[Any]] = defaultdict(list)
+    with np.errstate(all="ignore"):  # a branch that was not taken may overflow harmlessly
+        for node in newest_first:
+            if node in sparse:
+                grads[node] = _merged(node.out, grads.get(node), sparse.pop(node))
+            primitive = node.primitive
+            if primitive is None or node not in grads:
+                continue
+            g, out, args = grads.pop(node), node.out, node.args
+            for i, parent in node.parents:
+                share = primitive.vjp(i, g, out, args)
+                if share is None:
+                    continue
+                if isinstance(share, tuple):
+                    sparse[parent].append(share)
+                    continue
+                operand = args[i]
+                if share.shape != operand.shape:
+                    share = unbroadcast(share, operand.shape)
+                if share.dtype is not operand.dtype:
+                    share = _narrowed(share, operand.dtype)
+                grads[parent] = grads[parent] + share if parent in grads else share
+            if not keep:
+                node.release()
+    return {node: _conjugated(g) for node, g in grads.items()}
+
+
+def owned(g: Array, handed_out: set[int]) -> Array:
+    """Return a gradient as an array that its receiver may write to without changing another."""
+    if isinstance(g, Box):
+        return g._snapshot()
+    if type(g) is not np.ndarray or g.base is not None or id(g) in handed_out:
+        return np.array(g, order="C")
+    handed_out.add(id(g))
+    return g
+
+
+def _conjugated(g: Array) -> Array:
+    return np.conjugate(g) if g.dtype.kind == "c" else g
+
+
+def _narrowed(g: Array, dtype: Any) -> Array:
+    return cast(real(g) if g.dtype.kind == "c" and dtype.kind != "c" else g, dtype)
+
+
+def _merged(like: Array, total: Array | None, parts: list[Patch | Rows]) -> Array:
+    """Add up gradients of slices and gathers with one array of zeros, not one for each."""
+    shape = like.shape
+    dense = []
+    if patches := [part for part in parts if isinstance(part, Patch)]:
+        places, values = zip(*patches, strict=True)
+        dense.append(Unslice(shape, places)(*values))
+    by_depth = defaultdict(list)
+    for part in parts:
+        if isinstance(part, Rows):
+            by_depth[len(part.indices)].append(part)
+    for depth, gathers in by_depth.items():
+        columns = zip(*(_flattened(rows, shape[depth:]) for rows in gathers), strict=True)
+        dense.append(ScatterAdd(shape)(*(np.concatenate(c) if c[1:] else c[0] for c in columns)))
+    for part in dense:
+        total = part if total is None else total + part
+    return total
+
+
+def _flattened(rows: Rows, row_shape: tuple[int, ...]) -> list[Array]:
+    picked = rows.values.shape[: rows.values.ndim - len(row_shape)]
+    count = math.prod(picked)
+    indices = (reshape(broadcast(index, picked), (count,)) for index in rows.indices)
+    return [reshape(rows.values, (count, *row_shape)), *indices]

@@ -1,0 +1,111 @@
+"""The classic style: ``param`` marks an array, and ``back`` adds into its ``.grad``."""
+
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from flux.errors import LostGradientError
+from flux.ops.primitive import Box, as_array, is_differentiated
+from flux.tracker.backward import backpropagate, owned
+from flux.tracker.gradients import as_seed, loss_in
+from flux.tracker.tape import Node, Tape, TrackedArray
+from flux.tree.leaves import Array
+
+
+class _Param(Node):
+    __slots__ = ("grad",)
+
+    def __init__(self, value: Array) -> None:
+        super().__init__(None, value)
+        self.grad: Array | None = None
+
+
+class _ClassicTape(Tape):
+    """Always open, and below every ``gradient``. Its graphs live only as long as their results."""
+
+    def __init__(self) -> None:
+        self.level, self.open, self.nodes = 0, True, deque(maxlen=0)
+
+    def is_source(self, box: Box) -> bool:
+        return isinstance(box._node, _Param)
+
+    def follows(self, box: TrackedArray) -> bool:
+        return box._node.out is not None
+
+    def rebind(self, box: Box, new: Array) -> None:
+        if not self.is_source(box):
+            return super().rebind(box, new)
+        sources = _history(new._node) if self.owns(new) else None
+        if sources is None or any(isinstance(n, _Param) and n is not box._node for n in sources):
+            raise LostGradientError(
+                "Storing a tracked value into a param would lose that value's gradient. "
+                "Store flux.detach(value), or write into w.copy()."
+            )
+        box._value = box._node.out = new._value
+        return None
+
+    def duplicate(self, box: TrackedArray) -> Array:
+        return param(box._value) if self.is_source(box) else box.copy()
+
+    def pickled(self, box: TrackedArray) -> Any:
+        return (param, (box._value,)) if self.is_source(box) else None
+
+
+_TAPE = _ClassicTape()
+
+
+def param(x: Array) -> TrackedArray:
+    """Return a tracked copy of ``x``, whose ``.grad`` ``back`` will fill. Integers become floats."""
+    if is_differentiated(x):
+        raise LostGradientError(
+            "This value is tracked already. For a new, separate parameter, "
+            "use flux.param(flux.detach(x))."
+        )
+    array = as_array(np.asarray(x))
+    value = array.astype(array.dtype if array.dtype.kind in "fc" else np.float64)
+    return TrackedArray(value, _Param(value), _TAPE)
+
+
+def is_param(x: Any) -> bool:
+    return _TAPE.owns(x) and _TAPE.is_source(x)
+
+
+def back(loss: TrackedArray, seed: Array | None = None) -> None:
+    """Add the gradient of ``loss`` into the ``.grad`` of each ``param`` that it depends on.
+
+    An array needs a ``seed`` of its shape. The graph is freed, so each result serves once.
+    """
+    while isinstance(loss, TrackedArray) and not loss._trace.open:
+        loss = loss._value
+    if not _TAPE.owns(loss):
+        raise LostGradientError(
+            "back needs a value that was computed from a flux.param, outside flux.gradient. "
+            "To differentiate a function or a model, use flux.gradient(f, model)."
+        )
+    seed = np.ones(loss_in(loss).shape) if seed is None else seed
+    history = _history(loss._node)
+    if any(node.out is None for node in history):
+        raise LostGradientError(
+            "back has already been through this graph and freed it. Compute the value again, "
+            "add the losses before calling back, or flux.detach what is carried over."
+        )
+    handed_out: set[int] = set()
+    for node, g in backpropagate(history, {loss._node: as_seed(seed, loss)}).items():
+        if isinstance(node, _Param):
+            node.grad = owned(g, handed_out) if node.grad is None else node.grad + g
+
+
+def _history(result: Node) -> list[Node]:
+    """List the nodes that ``result`` was made from, each before its parents."""
+    order, seen = [], {result}
+    trail = [(result, iter(result.parents))]
+    while trail:
+        node, parents = trail[-1]
+        parent = next((parent for _, parent in parents if parent not in seen), None)
+        if parent is None:
+            order.append(trail.pop()[0])
+        else:
+            seen.add(parent)
+            trail.append((parent, iter(parent.parents)))
+    return order[::-1]

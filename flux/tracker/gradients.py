@@ -1,0 +1,234 @@
+"""``gradient`` and its relatives: differentiate a function of arrays, numbers and models."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from flux.errors import LostGradientError, ShapeError
+from flux.ops.capture import Loan, capture, is_lendable
+from flux.ops.elementwise import Cast, cast
+from flux.ops.primitive import NUMBERS, Box, as_array, create
+from flux.ops.shapes import broadcast
+from flux.tracker.backward import backpropagate, owned
+from flux.tracker.tape import Node, Tape
+from flux.tree.buffer import Buffer
+from flux.tree.layer import Layer
+from flux.tree.leaves import Array, Tree, is_array
+from flux.tree.parameters import LayerShapeError, map_parameters
+from flux.tree.walking import Owner, layers_of, map_leaves, walk
+
+Function = Callable[..., Any]
+
+
+def gradient(f: Function, *args: Tree) -> tuple[Tree, ...]:
+    """Differentiate the number ``f(*args)``: one gradient for each argument, shaped like it.
+
+    An unused parameter gets zeros. A frozen one, a buffer and an integer array get ``None``.
+    A Python number inside a layer is a setting, and stays as it is. Calls nest to any order.
+    """
+    return withgradient(f, *args)[1]
+
+
+def withgradient(f: Function, *args: Tree) -> tuple[Any, tuple[Tree, ...]]:
+    """Return ``f(*args)`` and its gradients. ``f`` may return a tuple that starts with the loss."""
+    tape = Tape()
+    try:
+        with Loan() as loan:
+            watched = _watch_all(tape, args, loan)
+            result = call_tracked(f, watched)
+        grads = backward_from(tape, loss_in(result))
+        models = [argument for argument in watched if argument.holds_layers()]
+        if models and not any(node in grads for model in models for node in model.sources):
+            raise unreached()
+        return unwrap(tape, result), _gradient_trees(watched, grads)
+    finally:
+        tape.release()
+
+
+def pullback(f: Function, *args: Tree) -> tuple[Any, Callable[[Tree], tuple[Tree, ...]]]:
+    """Return ``f(*args)``, and a function from a seed shaped like it to the gradients.
+
+    The function may be called any number of times, also after the arguments have changed.
+    """
+    tape = Tape()
+    try:
+        watched = _watch_all(tape, args, loan=None)
+        result = call_tracked(f, watched)
+    except BaseException:
+        tape.release()
+        raise
+    tape.close()
+    nodes, tape.nodes = tape.nodes, []
+    outputs = [(path, x._node) for path, x, _ in walk(result, "seed") if tape.owns(x)]
+
+    def back(seed: Tree) -> tuple[Tree, ...]:
+        entries = {path: entry for path, entry, _ in walk(seed, "seed")}
+        seeds: dict[Node, Array] = {}
+        for path, node in outputs:
+            if path not in entries:
+                raise ValueError(f"The seed must have the result's structure, but lacks {path}.")
+            if entries[path] is not None:
+                g = as_seed(entries[path], node.out)
+                seeds[node] = seeds[node] + g if node in seeds else g
+        return _gradient_trees(watched, backpropagate(reversed(nodes), seeds, keep=True))
+
+    return unwrap(tape, result), back
+
+
+def detach(x: Tree) -> Tree:
+    """Return a copy of ``x``, an array or a tree of them, through which no gradient flows."""
+    copies: dict[int, Array] = {}
+
+    def cut(leaf: Any) -> Any:
+        if is_array(leaf) and id(leaf) not in copies:
+            copies[id(leaf)] = leaf._detached() if isinstance(leaf, Box) else leaf.copy()
+        return copies.get(id(leaf), leaf)
+
+    return map_leaves(cut, x)
+
+
+class Watched:
+    """One argument of a gradient, and its copy with tracked arrays for parameters and numbers.
+
+    With no ``loan`` its arrays are copied, for a backward pass that may come much later.
+    """
+
+    def __init__(self, tape: Tape, tree: Tree, loan: Loan | None, numbers: bool = True) -> None:
+        self.tree = tree
+        self.parameters: list[tuple[Array, bool]] = []  # each with whether it is frozen
+        self.sources: list[Node] = []
+
+        def track(value: Array) -> Array:
+            box = tape.watch(value)
+            self.sources.append(box._node)
+            return box
+
+        def on_parameter(array: Array, frozen: bool) -> Array:
+            self.parameters.append((array, frozen))
+            if frozen:
+                return loan.lend(array) if loan and is_lendable(array) else array
+            if isinstance(array, Box):
+                return track(array._snapshot())
+            return track(as_array(array) if loan else as_array(array).copy(order="K"))
+
+        def on_other(leaf: Any, owner: Owner) -> Any:
+            return track(np.asarray(leaf + 0.0)[()]) if _is_variable(leaf, owner) else leaf
+
+        self.copy = map_parameters(on_parameter, tree, tape, on_other if numbers else None)
+
+    def holds_layers(self) -> bool:
+        return bool(self.sources) and (isinstance(self.tree, Layer) or bool(layers_of(self.tree)))
+
+    def gradients(self, grads: dict[Node, Array], handed_out: set[int]) -> Tree:
+        sources = iter(self.sources)
+
+        def take() -> Array:
+            node = next(sources)
+            return owned(grads[node], handed_out) if node in grads else np.zeros_like(node.out)
+
+        def on_other(leaf: Any, owner: Owner) -> Any:
+            if _is_variable(leaf, owner):
+                return take()[()]
+            return None if is_array(leaf) or isinstance(leaf, Buffer) else leaf
+
+        return map_parameters(
+            lambda _, frozen: None if frozen else take(), self.tree, None, on_other
+        )
+
+
+def _is_variable(leaf: Any, owner: Owner) -> bool:
+    """Tell whether a number is differentiated. A layer's are settings, as are a dataclass's ints."""
+    if isinstance(leaf, float | complex | np.inexact):
+        return not isinstance(owner, Layer)
+    return type(leaf) is int and owner is None
+
+
+def _watch_all(tape: Tape, args: tuple[Tree, ...], loan: Loan | None) -> list[Watched]:
+    watched = [Watched(tape, arg, loan) for arg in args]
+    if not any(argument.sources or argument.parameters for argument in watched):
+        kinds = ", ".join(str(getattr(arg, "dtype", type(arg).__name__)) for arg in args)
+        raise TypeError(
+            f"There is nothing to differentiate in the arguments ({kinds}). Pass numbers, float "
+            "arrays (x.astype(float)), or a flux.Layer, dataclass, list or dict that holds them."
+        )
+    return watched
+
+
+def _gradient_trees(watched: list[Watched], grads: dict[Node, Array]) -> tuple[Tree, ...]:
+    handed_out: set[int] = set()
+    return tuple(argument.gradients(grads, handed_out) for argument in watched)
+
+
+def call_tracked(f: Function, watched: list[Watched]) -> Any:
+    copies = [argument.copy for argument in watched]
+    return call_clearly(f, *copies)
+
+
+def call_clearly(f: Function, *args: Any) -> Any:
+    """Call a user's function, and sharpen two errors on their way out."""
+    try:
+        return f(*args)
+    except LayerShapeError as error:
+        for arg in args:
+            error.locate(arg)
+        raise
+    except ValueError as error:
+        # NumPy hides our advice behind "setting an array element with a sequence".
+        if isinstance(error.__cause__, LostGradientError):
+            raise error.__cause__.with_traceback(error.__traceback__) from None
+        raise
+
+
+def loss_in(result: Any) -> Array:
+    """Return the number to differentiate in what a function returned."""
+    loss = result[0] if isinstance(result, tuple) and result else result
+    if not (is_array(loss) or isinstance(loss, (*NUMBERS, np.number))):
+        raise TypeError(
+            f"The function must return a number, or a tuple that starts with one, "
+            f"but returned {type(loss).__name__}."
+        )
+    loss = as_array(loss)
+    if loss.shape and loss.size != 1:
+        raise ShapeError(
+            f"The function must return one number but returned shape {loss.shape}. "
+            "Reduce it with np.sum or np.mean, or use flux.pullback."
+        )
+    if loss.dtype.kind == "c":
+        raise TypeError("The function must return a real number. Take np.abs or np.real of it.")
+    return loss
+
+
+def backward_from(tape: Tape, loss: Array) -> dict[Node, Array]:
+    tape.close()
+    if not tape.owns(loss):
+        return {}
+    one = broadcast(create(loss._value, Cast(loss.dtype), 1.0), loss.shape)
+    return backpropagate(reversed(tape.nodes), {loss._node: one})
+
+
+def as_seed(seed: Any, output: Array) -> Array:
+    seed = seed._snapshot() if isinstance(seed, Box) else capture(seed)
+    if seed.shape != output.shape:
+        raise ShapeError(f"The seed has shape {seed.shape} but the result has {output.shape}.")
+    return cast(seed, output.dtype)
+
+
+def unwrap(tape: Tape, result: Any) -> Any:
+    """Replace the tape's arrays in ``result`` with copies of their values."""
+
+    def untracked(leaf: Any) -> Any:
+        if not tape.owns(leaf):
+            return leaf
+        value = leaf._value
+        return value._snapshot() if isinstance(value, Box) else np.array(value)[()]
+
+    return map_leaves(untracked, result)
+
+
+def unreached() -> LostGradientError:
+    return LostGradientError(
+        "The loss does not depend on any trainable parameter of the model that it was given. "
+        "It must call its own argument, as in loss(model, x, y), and not a model from the "
+        "enclosing scope; and its result must not pass through detach or .item()."
+    )

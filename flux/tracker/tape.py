@@ -1,0 +1,147 @@
+"""Tracked arrays, and the tape on which they note how they were made."""
+
+import itertools
+from typing import Any
+
+from flux.ops.capture import capture
+from flux.ops.primitive import (
+    NUMBERS,
+    Box,
+    Operands,
+    Primitive,
+    Trace,
+    as_array,
+    create,
+    is_differentiated,
+)
+from flux.ops.surface import NumpySurface
+from flux.tree.leaves import Array, Scope
+
+_tags = itertools.count(1)
+
+
+class Node:
+    """One application of a primitive. With none, it is a source that gradients stop at."""
+
+    __slots__ = ("args", "out", "parents", "primitive")
+
+    def __init__(
+        self,
+        primitive: Primitive | None,
+        out: Array,
+        args: Operands = (),
+        parents: Any = (),
+    ) -> None:
+        self.primitive = primitive
+        self.out = out
+        self.args = args
+        self.parents: list[tuple[int, Node]] = parents  # operand number and its node
+
+    def release(self) -> None:
+        self.out = None
+        self.args = ()
+        self.parents = []
+
+
+class TrackedArray(NumpySurface):
+    """An array whose gradient is being taken. ``gradient`` and ``param`` make them.
+
+    It works with NumPy's operators and functions. Once its gradient has been taken it acts
+    as the plain array that it holds.
+    """
+
+    __slots__ = ()
+    _trace: "Tape"
+
+    @property
+    def grad(self) -> Array | None:
+        """What ``back`` has added up for this ``param``. Set it to ``None`` to start afresh."""
+        return self._source().grad
+
+    @grad.setter
+    def grad(self, value: Array | None) -> None:
+        self._source().grad = value
+
+    def __deepcopy__(self, memo: Any) -> Array:
+        return self._trace.duplicate(self)
+
+    def __reduce__(self) -> Any:
+        return self._trace.pickled(self) or super().__reduce__()
+
+    def _source(self) -> Any:
+        if not self._trace.is_source(self):
+            raise AttributeError(
+                "Only an array made by flux.param has a .grad. To update one and keep it so, "
+                "write in place: w -= lr * w.grad."
+            )
+        return self._node
+
+    def _differentiated(self) -> bool:
+        return self._trace.follows(self) or is_differentiated(self._value)
+
+    def _scope(self) -> Scope | None:
+        return self._trace if self._trace.open and self._trace.level else super()._scope()
+
+
+class Tape(Trace):
+    """One call of ``gradient``. Its level is a tag that is never reused, so calls can nest."""
+
+    __slots__ = ("nodes",)
+
+    def __init__(self) -> None:
+        super().__init__(next(_tags))
+        self.nodes: Any = []
+
+    def watch(self, value: Array) -> TrackedArray:
+        node = Node(None, value)
+        self.nodes.append(node)
+        return TrackedArray(value, node, self)
+
+    def apply(self, primitive: Primitive, args: Operands) -> Array:
+        if not self.open:
+            return super().apply(primitive, args)
+        values: list[Array] = []
+        parents = []
+        for arg in args:
+            if isinstance(arg, Box):
+                if arg._trace is self:
+                    parents.append((len(values), arg._node))
+                    arg = arg._value
+                elif arg._trace.level > self.level:
+                    return arg._trace.apply(primitive, args)
+                else:
+                    arg = arg._snapshot()
+            elif type(arg) not in NUMBERS:
+                is_kept = primitive.reads_operands and primitive.differentiable
+                arg = capture(arg) if is_kept else as_array(arg)
+            values.append(arg)
+        out = primitive(*values)
+        if not primitive.differentiable or out.dtype.kind not in "fc":
+            return out
+        node = Node(primitive, out, values, parents)
+        self.nodes.append(node)
+        return TrackedArray(out, node, self)
+
+    def create(self, like: Box, primitive: Primitive, args: Operands) -> Array:
+        value = create(like._value, primitive, *args)
+        return self.watch(value) if self.open and value.dtype.kind in "fc" else value
+
+    def owns(self, x: Any) -> bool:
+        return isinstance(x, TrackedArray) and x._trace is self
+
+    def follows(self, box: TrackedArray) -> bool:
+        """Tell whether a gradient may yet flow through ``box``."""
+        return self.open
+
+    def duplicate(self, box: TrackedArray) -> Array:
+        return box.copy()
+
+    def pickled(self, box: TrackedArray) -> Any:
+        return None
+
+    def release(self) -> None:
+        """Drop the graph, so that a tracked array which outlives it holds only its value."""
+        self.close()
+        for node in self.nodes:
+            node.release()
+        self.nodes = []

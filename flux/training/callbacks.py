@@ -1,0 +1,73 @@
+"""What a callback sees, and a helper to call one less often."""
+
+import functools
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from flux.optim.state import OptimiserState
+from flux.training.history import History
+from flux.tree.leaves import Tree
+
+
+@dataclass(eq=False)
+class Run:
+    """A call of ``train`` in progress."""
+
+    model: Tree
+    opt: OptimiserState
+    history: History
+    epoch: int = 0
+    """The present epoch, counted from 1."""
+    step: int = 0
+    """The steps taken so far in this call."""
+    loss: float = math.nan
+    """Of the latest step."""
+    _is_stopped: bool = False
+
+    def stop(self) -> None:
+        """End training once the callbacks of this step or epoch have run."""
+        self._is_stopped = True
+
+
+def hooks(callbacks: Any) -> tuple[list[Callable[[Run], Any]], list[Callable[[Run], Any]]]:
+    """Sort callbacks into what to call after each step, and after each epoch."""
+    on_step, on_epoch = [], []
+    for callback in callbacks if isinstance(callbacks, list | tuple) else [callbacks]:
+        if hasattr(callback, "on_epoch"):
+            on_epoch.append(callback.on_epoch)
+        if hasattr(callback, "on_step"):
+            on_step.append(callback.on_step)
+        elif not hasattr(callback, "on_epoch"):
+            if not callable(callback):
+                raise TypeError(
+                    "A callback is a function of one argument, or an object with on_step or "
+                    f"on_epoch, but this is {callback!r}."
+                )
+            on_step.append(callback)
+    return on_step, on_epoch
+
+
+def throttle(f: Callable[..., Any], seconds: float, leading: bool = True) -> Callable[..., Any]:
+    """Return a function that calls ``f`` at most once in ``seconds``, and returns its last result.
+
+    The first call goes through at once, unless ``leading`` is false.
+    """
+    if not seconds >= 0:
+        raise ValueError(f"seconds must not be negative but is {seconds}.")
+    quiet_until: float | None = None
+    result = None
+
+    @functools.wraps(f, updated=())
+    def throttled(*args: Any, **kwargs: Any) -> Any:
+        nonlocal quiet_until, result
+        if quiet_until is None and not leading:
+            quiet_until = time.monotonic() + seconds
+        if quiet_until is None or time.monotonic() >= quiet_until:
+            result = f(*args, **kwargs)
+            quiet_until = time.monotonic() + seconds  # from its end, or a slow f would run always
+        return result
+
+    return throttled

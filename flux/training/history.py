@@ -1,0 +1,52 @@
+"""The figures that training reports."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from flux.tree.leaves import is_array
+from flux.tree.walking import walk
+
+
+class History(dict[str, list[float]]):
+    """For ``"loss"``, ``"val_loss"`` and the loss's own entries: a mean over examples, each epoch."""
+
+    opt: Any = None
+    """The optimiser's state, to go on from."""
+
+
+class Means:
+    """Running means of what a loss returns, weighted by the size of each batch."""
+
+    def __init__(self) -> None:
+        self._totals: defaultdict[str, float] = defaultdict(float)
+        self._weights: defaultdict[str, int] = defaultdict(int)
+
+    def add(self, result: Any, batch: Any) -> float:
+        """Count one batch's result, and return its loss."""
+        figures, weight = _figures(result), _size(batch)
+        for name, figure in figures.items():
+            self._totals[name] += figure * weight
+            self._weights[name] += weight
+        return figures["loss"]
+
+    def values(self, prefix: str = "") -> dict[str, float]:
+        return {prefix + name: total / self._weights[name] for name, total in self._totals.items()}
+
+
+def _figures(result: Any) -> dict[str, float]:
+    loss, *extras = result if isinstance(result, tuple) else (result,)
+    figures = {"loss": np.asarray(loss).item()}
+    for extra in extras:
+        for name, figure in extra.items() if isinstance(extra, Mapping) else ():
+            if name == "loss":
+                raise ValueError("The loss's own entries cannot include 'loss'. Rename that one.")
+            figures[name] = float(np.mean(figure) if np.ndim(figure) else figure)
+    return figures
+
+
+def _size(batch: Any) -> int:
+    arrays = (x for _, x, _ in walk(batch) if is_array(x) or hasattr(x, "__array__"))
+    return next((max(len(x), 1) for x in arrays if np.ndim(x)), 1)

@@ -1,0 +1,89 @@
+"""Running a model without training it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from flux.data.loader import DataLoader
+from flux.data.observations import as_dataset, count_observations
+from flux.devices.compiling import call_compiled
+from flux.devices.plans import site_of
+from flux.errors import ShapeError
+from flux.ops.capture import Loan
+from flux.tracker.gradients import Function, Watched, call_clearly, unwrap
+from flux.tracker.tape import Tape
+from flux.training.history import Means
+from flux.training.step import lent, unpacked
+from flux.tree.leaves import Tree, is_array
+from flux.tree.modes import evaluating
+
+
+def predict(model: Any, x: Any, batch_size: int = 256, compile: bool = True) -> Any:
+    """Return ``model(x)`` in test mode, computed a batch at a time.
+
+    ``x`` is an array, a tuple of arrays for a model of several arguments, or a dict of arrays.
+    """
+    if isinstance(x, DataLoader):
+        raise TypeError(
+            "predict takes the inputs themselves, as in predict(model, x), not a loader."
+        )
+    x = as_dataset(x)
+    count = count_observations(x)
+    batches = DataLoader(x, min(batch_size, count)) if count else [x]
+    site = site_of(model, "predict", model) if compile else None
+    with evaluating():
+        return _joined(
+            [
+                call_compiled(site, _call, (model, *unpacked(batch)), {})
+                if site
+                else _call(model, *unpacked(batch))
+                for batch in batches
+            ]
+        )
+
+
+def mean_results(
+    loss: Function, model: Tree, data: Iterable[Any], opt: Any, compile: bool
+) -> Means:
+    """Average what ``loss`` returns over ``data``, in test mode."""
+    site = site_of(opt, "validate", loss) if compile else None
+    means = Means()
+    for batch in data:
+        with evaluating():
+            if site is not None and site.compiles:
+                result = call_compiled(site, loss, (model, *unpacked(batch)), {})
+            else:
+                result = _tracked_call(loss, model, unpacked(batch))
+        means.add(result, batch)
+    return means
+
+
+def _call(model: Any, *inputs: Any) -> Any:
+    return call_clearly(lambda model: model(*inputs), model)
+
+
+def _tracked_call(loss: Function, model: Tree, batch: tuple[Any, ...]) -> Any:
+    """Call ``loss`` as a step would, so that a softmax still leads cross-entropy to its logits."""
+    tape = Tape()
+    try:
+        with Loan() as loan:
+            copy = Watched(tape, model, loan, numbers=False).copy
+            return unwrap(tape, call_clearly(loss, copy, *lent(loan, batch)))
+    finally:
+        tape.release()
+
+
+def _joined(parts: list[Any]) -> Any:
+    first = parts[0]
+    if isinstance(first, dict):
+        return {name: _joined([part[name] for part in parts]) for name in first}
+    if isinstance(first, list | tuple):
+        columns = [_joined(list(column)) for column in zip(*parts, strict=True)]
+        return columns if isinstance(first, list) else tuple.__new__(type(first), columns)
+    if not (is_array(first) and first.ndim):
+        raise ShapeError(
+            f"predict joins batches along the first axis, but the model returned "
+            f"{type(first).__name__}, which has none. Call the model directly."
+        )
+    return np.concatenate(parts)

@@ -1,0 +1,98 @@
+"""The training loop."""
+
+import operator
+import sys
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any
+
+from flux.optim.rules import Rule
+from flux.optim.state import OptimiserState, require_state, setup
+from flux.tracker.gradients import Function
+from flux.training.callbacks import Run, hooks
+from flux.training.history import History, Means
+from flux.training.inference import mean_results
+from flux.training.step import train_step
+from flux.tree.leaves import Tree, is_array
+
+
+def train(
+    loss: Function,
+    model: Tree,
+    data: Iterable[Any],
+    opt: OptimiserState | Rule,
+    epochs: int = 1,
+    validation: Iterable[Any] | None = None,
+    callbacks: Any = (),
+    progress: bool | None = None,
+    compile: bool = True,
+) -> History:
+    """Take a ``train_step`` on each batch of ``data``, ``epochs`` times over.
+
+    The history has ``"loss"``, the entries of a dict that ``loss`` returns beside it, and the
+    same with ``"val_"`` in front for ``validation``. A callback is a function, called after each
+    step, or an object with ``on_step`` and ``on_epoch``. It is given one object, with ``.model``,
+    ``.opt``, ``.epoch``, ``.step``, ``.loss``, ``.history`` and ``.stop()``. ``progress`` shows a
+    bar; by default it does so on a terminal.
+    """
+    from tqdm import tqdm
+
+    if operator.index(epochs) < 0:
+        raise ValueError(f"epochs must not be negative but is {epochs}.")
+    _check_batches("data", data, epochs)
+    _check_batches("validation", [] if validation is None else validation, epochs)
+    opt = setup(opt, model) if isinstance(opt, Rule) else opt
+    require_state(opt)
+    on_step, on_epoch = hooks(callbacks)
+    run = Run(model, opt, History())
+    run.history.opt = opt
+    is_shown = sys.stderr is not None and sys.stderr.isatty() if progress is None else progress
+    steps = epochs * len(data) if isinstance(data, Sized) else None
+
+    with tqdm(total=steps, unit="step", disable=not is_shown, dynamic_ncols=True) as bar:
+        while run.epoch < epochs and not run._is_stopped:
+            run.epoch += 1
+            bar.set_description(f"epoch {run.epoch}/{epochs}", refresh=False)
+            means = Means()
+            for batch in data:
+                run.loss = means.add(train_step(loss, model, batch, opt, compile), batch)
+                run.step += 1
+                if is_shown:
+                    bar.set_postfix_str(_summary(means.values()), refresh=False)
+                    bar.update()
+                for hook in on_step:
+                    hook(run)
+                if run._is_stopped:
+                    break
+            figures = _figures("data", means, run.epoch)
+            if validation is not None:
+                validated = mean_results(loss, model, validation, opt, compile)
+                figures |= _figures("validation", validated, run.epoch, prefix="val_")
+            for name, figure in figures.items():
+                run.history.setdefault(name, []).append(figure)
+            bar.set_postfix_str(_summary(figures), refresh=False)
+            for hook in on_epoch:
+                hook(run)
+    return run.history
+
+
+def _check_batches(name: str, batches: Any, epochs: int) -> None:
+    if isinstance(batches, tuple) and batches and all(map(is_array, batches)):
+        raise TypeError(
+            f"{name} must be an iterable of batches, but this looks like one batch. Pass "
+            "flux.DataLoader((x, y), batch_size=...), or [(x, y)]."
+        )
+    if isinstance(batches, Iterator) and epochs > 1:
+        raise TypeError(
+            f"{name} is an iterator, which would be empty after the first of {epochs} epochs. "
+            "Pass a list or a flux.DataLoader."
+        )
+
+
+def _figures(name: str, means: Means, epoch: int, prefix: str = "") -> dict[str, float]:
+    if not (figures := means.values(prefix)):
+        raise ValueError(f"{name} gave no batches in epoch {epoch}.")
+    return figures
+
+
+def _summary(figures: dict[str, float]) -> str:
+    return ", ".join(f"{name}={figure:.4g}" for name, figure in figures.items())

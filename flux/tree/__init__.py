@@ -1,0 +1,1 @@
+"""Models as trees: layers, buffers, and one walk over any nesting of them."""

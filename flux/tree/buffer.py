@@ -1,0 +1,76 @@
+"""State that is saved and moved but not trained, and the journal that lets a step undo it."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from flux.tree.layer import describe
+from flux.tree.leaves import Array, StandIn
+
+_journal: ContextVar[dict["Buffer", Array] | None] = ContextVar("journal", default=None)
+
+
+class Buffer:
+    """An array in a model that is not a parameter: running statistics, a fixed table.
+
+    Read and assign ``.value``. An assignment carries no gradient, and a training step that
+    fails takes it back. The copies that ``gradient`` makes of a model share its buffers.
+    """
+
+    def __init__(self, array: Array) -> None:
+        self._value = _own(array)
+
+    @property
+    def value(self) -> Array:
+        self._remember()  # the reader may write in place
+        return self._value
+
+    @value.setter
+    def value(self, array: Array) -> None:
+        self._remember()
+        self._value = _own(array)
+
+    def __repr__(self) -> str:
+        return f"Buffer({describe(self._value)})"
+
+    def _map_arrays(self, f: Callable[[Array], Array]) -> "Buffer":
+        return Buffer(f(self._value))
+
+    def _remember(self) -> None:
+        journal = _journal.get()
+        if journal is not None and self not in journal:
+            journal[self] = self._value.copy()
+
+
+def _own(array: Array) -> Array:
+    return array._detached() if isinstance(array, StandIn) else np.array(array)
+
+
+class Transaction:
+    """Within this block, writes to buffers stand only if the block ends without an error."""
+
+    __slots__ = ("_before", "_token")
+
+    def __enter__(self) -> "Transaction":
+        self._before: dict[Buffer, Array] = {}
+        self._token = _journal.set(self._before)
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: Any) -> None:
+        _journal.reset(self._token)
+        if failure is not None:
+            self.undo()
+        elif (enclosing := _journal.get()) is not None:
+            for buffer, before in self._before.items():
+                enclosing.setdefault(buffer, before)
+        else:
+            for buffer in self._before:
+                if isinstance(buffer._value, StandIn):
+                    buffer._value = np.array(buffer._value)
+
+    def undo(self) -> None:
+        for buffer, before in self._before.items():
+            buffer._value = before
+        self._before.clear()

@@ -1,0 +1,69 @@
+"""A model as one flat vector, and back. Plain NumPy, so both directions differentiate."""
+
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from flux.errors import ShapeError
+from flux.tree.buffer import Buffer
+from flux.tree.leaves import Array, StandIn, Tree, is_array, is_parameter
+from flux.tree.parameters import map_parameters, refuse_overlaps
+from flux.tree.walking import Copier, Owner
+
+
+def destructure(model: Tree, state: bool = False) -> tuple[Array, Callable[[Array], Tree]]:
+    """Return a flat copy of the trainable parameters, and the function that undoes it.
+
+    A tied array takes one slot. With ``state=True`` the vector also covers frozen parameters
+    and float buffers. ``rebuild(flat)`` is ``restructure(model, flat)``.
+    """
+    pieces = [np.reshape(_array_in(leaf), -1) for leaf in _covered(model, state)]
+    flat = np.concatenate(pieces) if pieces else np.zeros(0, np.float32)
+    return flat, lambda flat: restructure(model, flat, state)
+
+
+def restructure(model: Tree, flat: Array, state: bool = False) -> Tree:
+    """Return a copy of ``model`` whose parameters come from ``flat``, in ``flat``'s dtype."""
+    flat = flat if is_array(flat) else np.asarray(flat)
+    leaves = _covered(model, state)
+    ends = list(accumulate((_array_in(leaf).size for leaf in leaves), initial=0))
+    if flat.shape != (ends[-1],):
+        raise ShapeError(
+            f"This model needs a vector of {ends[-1]} numbers but got shape {flat.shape}. "
+            "Pass the same state= as to destructure, with the same parts frozen."
+        )
+    scope = flat._scope() if isinstance(flat, StandIn) else None
+    flat = flat.copy() if is_parameter(flat) else flat.astype(np.float64)
+    new: dict[int, Any] = {}
+    for leaf, start, stop in zip(leaves, ends, ends[1:], strict=False):
+        piece = flat[start:stop].reshape(_array_in(leaf).shape)
+        new[id(leaf)] = Buffer(piece) if isinstance(leaf, Buffer) else piece
+
+    def replace(leaf: Any, owner: Owner) -> Any:
+        if id(leaf) not in new and is_parameter(leaf):
+            new[id(leaf)] = leaf.astype(flat.dtype, copy=False)
+        return new.get(id(leaf), leaf)
+
+    return Copier(replace, scope).copy(model)
+
+
+def _covered(model: Tree, state: bool) -> list[Any]:
+    """List the arrays and buffers that have a slot in the vector, in order."""
+    refuse_overlaps(model)
+    found: dict[int, Any] = {}
+
+    def note_parameter(array: Array, frozen: bool) -> Array:
+        return array if frozen and not state else found.setdefault(id(array), array)
+
+    def note_buffer(leaf: Any, owner: Owner) -> Any:
+        covered = state and isinstance(leaf, Buffer) and is_parameter(leaf.value)
+        return found.setdefault(id(leaf), leaf) if covered else leaf
+
+    map_parameters(note_parameter, model, others=note_buffer)
+    return list(found.values())
+
+
+def _array_in(leaf: Any) -> Array:
+    return leaf.value if isinstance(leaf, Buffer) else leaf

@@ -1,0 +1,60 @@
+"""The base class of every layer."""
+
+from typing import Any
+
+from flux.tree.leaves import Scope, is_array
+
+
+class Layer:
+    """A node of a model. Subclass it, set attributes and define ``__call__``.
+
+    Its float arrays are its parameters, also those inside lists, dicts and other layers.
+    Nothing is registered, and there is no ``super().__init__()`` to call.
+    """
+
+    _frozen: bool = False
+    _mode: bool | None = None
+    _scope: Scope | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define __call__(self, x).")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._refuse_lost_write(name)
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self._refuse_lost_write(name)
+        super().__delattr__(name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_scope"}
+
+    def __repr__(self) -> str:
+        fields = (
+            f"{name}={describe(value)}" for name, value in vars(self).items() if name[0] != "_"
+        )
+        return f"{type(self).__name__}({', '.join(fields)})"
+
+    def _label(self, attribute: str) -> str:
+        """Return how a path spells the step to ``attribute``."""
+        return f".{attribute}"
+
+    def _refuse_lost_write(self, name: str) -> None:
+        if self._scope is not None and self._scope.open:
+            raise AttributeError(
+                f"Cannot set {type(self).__name__}.{name} inside a gradient: this layer is a "
+                f"copy, so the change would be lost. Make it a flux.Buffer and assign to "
+                f"self.{name}.value, or return the value."
+            )
+
+
+FLAGS = frozenset({"_frozen", "_mode", "_scope"})
+"""Attributes that are carried along with a layer but are not its children."""
+
+
+def describe(value: Any) -> str:
+    """Spell an attribute briefly: an array by its type and shape, a function by its name."""
+    if is_array(value):
+        return f"{value.dtype}{list(value.shape)}"
+    return getattr(value, "__name__", None) or repr(value)

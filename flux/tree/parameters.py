@@ -1,0 +1,141 @@
+"""Finding a model's parameters, and mapping over its arrays, with ties kept."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from flux.errors import ShapeError
+from flux.tree.buffer import Buffer
+from flux.tree.leaves import Array, Scope, Tree, is_array, is_parameter
+from flux.tree.walking import Copier, Owner, is_frozen, walk
+
+
+def map_parameters(
+    f: Callable[[Array, bool], Array],
+    tree: Tree,
+    scope: Scope | None = None,
+    others: Callable[[Any, Owner], Any] | None = None,
+) -> Tree:
+    """Copy ``tree`` with ``f(array, frozen)`` for each parameter, called once for a tied one."""
+    seen: dict[int, tuple[Array, bool]] = {}
+
+    def replace(leaf: Any, owner: Owner) -> Any:
+        if not is_parameter(leaf):
+            return leaf if others is None else others(leaf, owner)
+        frozen = is_frozen(owner)
+        if id(leaf) not in seen:
+            seen[id(leaf)] = f(leaf, frozen), frozen
+        new, frozen_elsewhere = seen[id(leaf)]
+        if frozen != frozen_elsewhere:
+            places = " and ".join(path for path, node, _ in walk(tree) if node is leaf)
+            raise ValueError(
+                f"{places} are one tied array, but only some of its layers are frozen. "
+                "Freeze or thaw all of them."
+            )
+        return new
+
+    return Copier(replace, scope).copy(tree)
+
+
+def all_parameters(model: Tree) -> list[tuple[Array, bool]]:
+    """List each distinct parameter, and whether it is frozen."""
+    found: list[tuple[Array, bool]] = []
+
+    def note(array: Array, frozen: bool) -> Array:
+        found.append((array, frozen))
+        return array
+
+    map_parameters(note, model)
+    return found
+
+
+def params(model: Tree) -> list[Array]:
+    """List the trainable arrays of ``model``, a tied one once, depth first in attribute order."""
+    return [array for array, frozen in all_parameters(model) if not frozen]
+
+
+def path_to(part: Any, model: Tree) -> str | None:
+    return next((path for path, node, _ in walk(model) if node is part), None)
+
+
+def fmap(f: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+    """Copy ``tree`` with ``f`` applied to each of its arrays, those in buffers included.
+
+    A tied array is mapped once and stays tied. With ``others`` of the same structure, ``f``
+    also receives their entries, and an array whose entry is ``None`` is left as it is. So
+    ``fmap(lambda p, g: p - 0.1 * g, model, grads)`` is a step of gradient descent.
+    """
+    refuse_overlaps(tree)
+    partners = [counterparts(tree, other) for other in others]
+    mapped: dict[int, Any] = {}
+
+    def replace(leaf: Any, owner: Owner) -> Any:
+        if not (is_array(leaf) or isinstance(leaf, Buffer)):
+            return leaf
+        extras = [partner[id(leaf)] for partner in partners]
+        if any(extra is None for extra in extras):
+            return leaf
+        if id(leaf) not in mapped:
+            result = f(*(a.value if isinstance(a, Buffer) else a for a in (leaf, *extras)))
+            # Arithmetic turns a 0-d array into a scalar, which would pass for a setting.
+            result = np.asarray(result) if isinstance(result, np.generic) else result
+            mapped[id(leaf)] = Buffer(result) if isinstance(leaf, Buffer) else result
+        return mapped[id(leaf)]
+
+    return Copier(replace).copy(tree)
+
+
+def counterparts(tree: Tree, other: Tree) -> dict[int, Any]:
+    """Map the id of each array and buffer in ``tree`` to what ``other`` holds in its place."""
+    entries = {path: node for path, node, _ in walk(other)}
+    blanks = tuple(path + step for path, node in entries.items() if node is None for step in ".[")
+    found: dict[int, Any] = {}
+    for path, leaf, _ in walk(tree):
+        if not (is_array(leaf) or isinstance(leaf, Buffer)):
+            continue
+        if path not in entries and not path.startswith(blanks):
+            raise ValueError(f"The trees differ in structure: the second has nothing at {path}.")
+        entry, earlier = entries.get(path), found.get(id(leaf))
+        if earlier is None:
+            found[id(leaf)] = entry
+        elif entry is not None and entry is not earlier:
+            raise ValueError(
+                f"{path_to(leaf, tree)} and {path} are one tied array, but the second tree has "
+                "two. Use flux.fmap to change gradients: it keeps ties."
+            )
+    return found
+
+
+def refuse_overlaps(model: Tree, arrays: list[Array] | None = None) -> None:
+    """Raise if two parameters are views of the same memory: a copy would silently untie them."""
+    if arrays is None:
+        arrays = list({id(n): n for _, n, _ in walk(model) if is_parameter(n)}.values())
+    plain = [array for array in arrays if isinstance(array, np.ndarray)]
+    if all(array.base is None for array in plain):
+        return
+    reaching: list[Array] = []
+    for array in sorted(plain, key=byte_bounds):
+        reaching = [a for a in reaching if byte_bounds(a)[1] > byte_bounds(array)[0]]
+        for earlier in reaching:
+            if np.shares_memory(earlier, array):
+                raise ValueError(
+                    f"{path_to(earlier, model)} and {path_to(array, model)} are views of the same "
+                    "memory. To tie them, keep the same array in both places and transpose or "
+                    "slice it in __call__. To train them apart, .copy() one."
+                )
+        reaching.append(array)
+
+
+class LayerShapeError(ShapeError):
+    """A layer's complaint, which learns where the layer sits as it passes through the model."""
+
+    def __init__(self, complaint: str, layer: Any = None) -> None:
+        super().__init__(complaint if layer is None else f"{layer!r} {complaint}")
+        self.complaint = complaint
+        self.layer = layer
+
+    def locate(self, model: Tree) -> None:
+        if self.layer is not model and (path := path_to(self.layer, model)):
+            self.args = (f"{self.layer!r} at {path} {self.complaint}",)

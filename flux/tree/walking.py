@@ -1,0 +1,95 @@
+"""The two passes over a tree: looking at it, and copying it with new leaves."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from flux.tree.containers import CONTAINERS, LAYER, RECORD
+from flux.tree.layer import FLAGS, Layer
+from flux.tree.leaves import Scope, Tree
+
+Owner = Any
+"""The nearest layer above a leaf; failing that, the nearest dataclass; else ``None``."""
+
+
+def walk(tree: Tree, root: str = "model") -> Iterator[tuple[str, Any, Owner]]:
+    """Yield the path, value and owner of every node, parents first, in attribute order."""
+    ancestors: set[int] = set()
+
+    def visit(path: str, node: Any, owner: Owner) -> Iterator[tuple[str, Any, Owner]]:
+        yield path, node, owner
+        container = CONTAINERS[type(node)]
+        if container is None or id(node) in ancestors:
+            return
+        if container is LAYER or (container is RECORD and not isinstance(owner, Layer)):
+            owner = node
+        ancestors.add(id(node))
+        for key, child in container.children(node).items():
+            if id(child) not in ancestors:
+                yield from visit(path + container.label(node, key), child, owner)
+        ancestors.remove(id(node))
+
+    return visit(root, tree, None)
+
+
+def layers_of(tree: Tree) -> list[Layer]:
+    return list({id(n): n for _, n, _ in walk(tree) if isinstance(n, Layer)}.values())
+
+
+def is_frozen(owner: Owner) -> bool:
+    return isinstance(owner, Layer) and owner._frozen
+
+
+class Copier:
+    """Copies a tree, passing each leaf and its owner through ``replace``.
+
+    A container that appears twice is copied once. Layers are always copied, and join ``scope``
+    if one is given. Any other container is shared unless something in it was replaced, so
+    that a list which a layer appends to stays the user's own.
+    """
+
+    __slots__ = ("copies", "originals", "replace", "scope")
+
+    def __init__(self, replace: Callable[[Any, Owner], Any], scope: Scope | None = None) -> None:
+        self.replace = replace
+        self.scope = scope
+        self.copies: dict[int, Any] = {}
+        self.originals: list[Any] = []  # of the containers that were copied
+
+    def pairs(self) -> list[tuple[Any, Any]]:
+        return [(original, self.copies[id(original)]) for original in self.originals]
+
+    def copy(self, node: Any, owner: Owner = None) -> Any:
+        container = CONTAINERS[type(node)]
+        if container is None:
+            return self.replace(node, owner)
+        if id(node) in self.copies:
+            return self.copies[id(node)]
+        if container is LAYER:
+            return self._copy_layer(node)
+        if container is RECORD and not isinstance(owner, Layer):
+            owner = node
+        self.copies[id(node)] = node  # ends a cycle
+        children, changed = container.children(node), False
+        for key, child in children.items():
+            new = children[key] = self.copy(child, owner)
+            changed = changed or new is not child
+        if not changed:
+            del self.copies[id(node)]
+            return node
+        result = self.copies[id(node)] = container.rebuild(node, children)
+        self.originals.append(node)
+        return result
+
+    def _copy_layer(self, layer: Layer) -> Layer:
+        twin = self.copies[id(layer)] = object.__new__(type(layer))
+        self.originals.append(layer)
+        state = twin.__dict__
+        for name, child in layer.__dict__.items():
+            state[name] = child if name in FLAGS else self.copy(child, layer)
+        if self.scope is not None:
+            state["_scope"] = self.scope
+        return twin
+
+
+def map_leaves(f: Callable[[Any], Any], tree: Tree) -> Tree:
+    return Copier(lambda leaf, owner: f(leaf)).copy(tree)

@@ -22,6 +22,7 @@ def environment() -> dict[str, str]:
     """Puts this checkout's flux before any installed one, and keeps JAX on the CPU."""
     path = filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")])
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(path), "JAX_PLATFORMS": "cpu"}
+    env.pop("PYTHONDONTWRITEBYTECODE", None)  # installed packages have their bytecode; so must flux
     env.pop("JAX_COMPILATION_CACHE_DIR", None)  # it would make a cold start warm
     return env
 

@@ -7,13 +7,14 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from flux.errors import ShapeError
-from flux.functional.activations import as_floats, below_peak, logsoftmax
+from flux.functional.activations import as_floats, logsoftmax
 from flux.ops.checks import CheckIndex
 from flux.ops.elementwise import cast, chain
+from flux.ops.entropy import label_loss
 from flux.ops.gathering import pick
 from flux.ops.numpy_math import squared_modulus, sum_
 from flux.ops.onehot import OneHotArray
-from flux.ops.primitive import Box, as_array
+from flux.ops.primitive import Box, Primitive, as_array, pure
 from flux.ops.shapes import move_axes, reshape
 from flux.tree.leaves import Array
 
@@ -49,12 +50,12 @@ def crossentropy(
     axis = _class_axis(prediction, axis)
     if isinstance(prediction, Box) and prediction._links and prediction._links.logits:
         logits, their_axis = prediction._links.logits
-        if their_axis in (axis, axis - prediction.ndim):
-            return logitcrossentropy(logits, target, axis, agg)
+        if their_axis in (axis, axis - len(prediction.shape)):
+            return logitcrossentropy(logits, target, their_axis, agg)
     eps = float(np.finfo(prediction.dtype).eps) if eps is None else eps
     labels = _labels(prediction, target, axis)
     if labels is not None:
-        return agg(-np.log(_at_labels(prediction, labels, axis) + eps))
+        return agg(-np.log(_by_label(pick, prediction, labels, axis) + eps))
     with np.errstate(divide="ignore"):
         return agg(-_expectation(np.log(prediction + eps), target, axis))
 
@@ -66,13 +67,20 @@ def logitcrossentropy(
 
     ``target`` is one-hot, probabilities or integer labels.
     """
-    logits = as_floats(prediction)
+    logits, target = as_array(prediction), as_array(target)
+    if isinstance(target, OneHotArray) and axis == -1 and target.shape == logits.shape:
+        target = target.indices
+    return agg(_losses_from_logits(logits, target, axis))
+
+
+@pure
+def _losses_from_logits(logits: Array, target: Array, axis: int) -> Array:
+    logits = as_floats(logits)
     axis = _class_axis(logits, axis)
     labels = _labels(logits, target, axis)
     if labels is None:
-        return agg(-_expectation(logsoftmax(logits, axis), target, axis))
-    shifted = below_peak(logits, axis)
-    return agg(np.log(sum_(np.exp(shifted), axis)) - _at_labels(shifted, labels, axis))
+        return -_expectation(logsoftmax(logits, axis), target, axis)
+    return _by_label(label_loss, logits, labels, axis)
 
 
 def _like(prediction: Array, target: Array) -> Array:
@@ -82,33 +90,35 @@ def _like(prediction: Array, target: Array) -> Array:
 def _class_axis(prediction: Array, axis: int) -> int:
     if not prediction.shape:
         raise ShapeError("Cross-entropy needs a prediction with an axis of classes, not a number.")
-    return normalize_axis_index(axis, len(prediction.shape))
+    axis = normalize_axis_index(axis, len(prediction.shape))
+    if prediction.shape[axis] < 2:
+        raise ShapeError(
+            f"Cross-entropy needs two or more classes, but the prediction has shape "
+            f"{prediction.shape}. For a choice between two, give the model two outputs."
+        )
+    return axis
 
 
 def _labels(prediction: Array, target: Array, axis: int) -> Array | None:
     """Return the target's class numbers, or ``None`` if it has a weight for each class."""
     target, shape = as_array(target), prediction.shape
     examples = shape[:axis] + shape[axis + 1 :]
-    if target.shape == shape and shape[axis] > 1:
+    if target.shape == shape:
         return target.indices if isinstance(target, OneHotArray) and axis == len(examples) else None
     if target.shape == examples and target.dtype.kind in "iu":
         return target
-    if target.shape == shape:
-        raise ShapeError(
-            f"Cross-entropy over the one class of shape {shape} says nothing. For a choice "
-            "between two, give the model two outputs."
-        )
     raise ShapeError(
         f"A prediction of shape {shape} needs integer labels of shape {examples}, or a one-hot or "
         f"probability target of shape {shape}, but got {target.dtype} of shape {target.shape}."
     )
 
 
-def _at_labels(scores: Array, labels: Array, axis: int) -> Array:
+def _by_label(primitive: Primitive, scores: Array, labels: Array, axis: int) -> Array:
+    """Apply a primitive of a matrix and its rows' labels to scores of any shape."""
     count, classes = math.prod(labels.shape), scores.shape[axis]
     rows = reshape(move_axes(scores, (axis,), len(labels.shape)), (count, classes))
     checked = CheckIndex(classes, labels=True)(reshape(labels, (count,)))
-    return reshape(pick(rows, checked), labels.shape)
+    return reshape(primitive(rows, checked), labels.shape)
 
 
 def _expectation(logs: Array, weights: Array, axis: int) -> Array:

@@ -5,9 +5,11 @@ it element for element; otherwise it starts a kernel. So kernels never form a cy
 them in the order of their last nodes is always valid.
 """
 
+import functools
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +19,7 @@ from flux.compiler.kernels import C_TYPES
 from flux.ops.checks import CheckFinite
 from flux.ops.elementwise import Pointwise
 from flux.ops.gathering import Gather, ScatterAdd
+from flux.ops.primitive import DType, Primitive
 from flux.ops.products import MatMul
 from flux.ops.reductions import Reduce
 from flux.ops.shapes import Assembly, Broadcast, Iota, Piece, Reshape, Slice, View, whole
@@ -57,20 +60,25 @@ class Fusion(NamedTuple):
 
 
 def has_kernel(node: Node) -> bool:
-    if any(n.dtype not in C_TYPES or 0 in n.shape for n in (node, *node.args)):
+    return _has_kernel(node.primitive, *[(n.shape, n.dtype, n.weak) for n in (node, *node.args)])
+
+
+@functools.lru_cache(maxsize=4096)
+def _has_kernel(primitive: Primitive, *types: tuple[Shape, DType, bool]) -> bool:
+    if any(dtype not in C_TYPES or 0 in shape for shape, dtype, _ in types):
         return False
-    primitive = node.primitive
+    result, *args = (SimpleNamespace(shape=s, dtype=d, weak=w) for s, d, w in types)
     if isinstance(primitive, Pointwise):
-        dtypes = primitive.signature(*node.args)
+        dtypes = primitive.signature(*args)
         # NumPy checks that a Python integer fits the array's dtype, which C would not.
         narrows = (
             arg.weak and dtype.kind in "iu" and dtype != np.int64
-            for arg, dtype in zip(node.args, dtypes, strict=False)
+            for arg, dtype in zip(args, dtypes, strict=False)
         )
         is_typed = all(dtype in C_TYPES for dtype in dtypes) and not any(narrows)
         return is_typed and primitive.expression(dtypes) is not None
     if isinstance(primitive, MatMul):
-        return node.dtype.kind == "f"
+        return bool(result.dtype.kind == "f")
     return isinstance(primitive, Reduce | Gather | ScatterAdd | Assembly | Iota)
 
 

@@ -7,27 +7,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flux.ops.elementwise import Elementwise
-from flux.ops.primitive import DType, Primitive, Typed
+from flux.ops.primitive import DType, Parametrised, Primitive, Typed
 from flux.tree.leaves import Array, Shape
 
 
-@dataclass(frozen=True)
-class Input(Primitive):
+class Input(Parametrised):
     """The array with this ordinal among a run's arrays, with its strides in elements."""
 
     ordinal: int
     strides: Shape
 
 
-@dataclass(frozen=True)
-class Number(Primitive):
+class Number(Parametrised):
     """The Python number with this ordinal among a run's numbers."""
 
     ordinal: int
 
 
-@dataclass(frozen=True)
-class RuleSlot(Primitive):
+class RuleSlot(Parametrised):
     """Marks where a user's derivative, kept outside the graph, applies to the first operand."""
 
     ordinal: int
@@ -63,8 +60,8 @@ class Node:
         return f"{self.primitive!r} -> {self.dtype}{list(self.shape)}"
 
 
-Table = dict[tuple[Any, ...], Node]
-"""Every node that a function has recorded, by its primitive and operands."""
+Table = dict[tuple[Any, ...], Any]
+"""Every node that a function has recorded, by its primitive and operands, and every pure call."""
 
 
 class Write(NamedTuple):

@@ -1,6 +1,7 @@
 """What the compiler hands to a device: steps over storages, and where the temporaries lie."""
 
 import bisect
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -45,7 +46,12 @@ class Ref(NamedTuple):
         return Ref(self.storage, self.dtype, layout)
 
     def spread(self, shape: Shape) -> "Ref":
-        return self.seen_as(Broadcast(shape).layout(self.layout))
+        return self if shape == self.layout.shape else self.seen_as(_spread(self.layout, shape))
+
+
+@functools.lru_cache(maxsize=4096)
+def _spread(layout: Layout, shape: Shape) -> Layout:
+    return Broadcast(shape).layout(layout)
 
 
 class Launch(NamedTuple):

@@ -148,6 +148,36 @@ class Recording(Trace):
     def create(self, like: Box, primitive: Primitive, args: Operands) -> Array:
         return self.apply(primitive, args)
 
+    def call_pure(self, f: Callable[..., Array], args: Operands) -> Array:
+        if not self.open:
+            return f(*args)
+        parts: list[Any] = [f, len(self.numbers)]
+        for arg in args:
+            if type(arg) is RecordedArray and arg._trace is self:
+                parts.append(arg._node)
+            elif arg is None or type(arg) in (int, bool):
+                parts.append(arg)
+            else:
+                return f(*args)
+        key = tuple(parts)
+        if (known := self.table.get(key)) is None:
+            return self._note(key, f, args)
+        node, nodes, checks, numbers = known
+        self.nodes += nodes
+        self.checks += checks
+        self.numbers += numbers
+        return self.box(node)
+
+    def _note(self, key: tuple[Any, ...], f: Callable[..., Array], args: Operands) -> Array:
+        """Call a pure function, and keep all that it adds to the recording."""
+        logs: list[list[Any]] = [self.nodes, self.checks, self.numbers]
+        starts, arrays = list(map(len, logs)), len(self.arrays)
+        result = f(*args)
+        if len(self.arrays) == arrays:
+            added = (log[start:] for log, start in zip(logs, starts, strict=True))
+            self.table[key] = result._node, *added
+        return result
+
     def box(self, node: Node) -> RecordedArray:
         box = RecordedArray(None, node, self)
         self.boxes.append(ref(box))
@@ -170,7 +200,7 @@ class Recording(Trace):
     def input_node(self, ordinal: int, live: bool = False) -> Node:
         array = self.arrays[ordinal]
         key = (ordinal, array.shape, array.strides, array.dtype, live, array.flags.aligned)
-        node = self.table.get(key)
+        node: Node | None = self.table.get(key)
         if node is None:
             size = array.itemsize
             if not (array.dtype.isnative and array.flags.aligned) or any(s % size for s in key[2]):
@@ -184,7 +214,7 @@ class Recording(Trace):
 
     def number_node(self, ordinal: int) -> Node:
         kind = type(self.numbers[ordinal])
-        node = self.table.get((ordinal, kind))
+        node: Node | None = self.table.get((ordinal, kind))
         if node is None:
             node = Node(Number(ordinal), (), (), np.dtype(kind), weak=True)
             node = self.table.setdefault((ordinal, kind), node)

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from flux.compiler.graph import Graph, Node, RuleSlot, Write, Writes
-from flux.compiler.recording import RecordedArray, Recording
+from flux.compiler.recording import Recording
 from flux.tracker.gradients import backward_from
 from flux.tracker.tape import Tape
 from flux.tree.leaves import Array
 
 
 def differentiate(recording: Recording, loss: Node, sources: Sequence[Node]) -> list[Array | None]:
-    """Record the backward pass of a recorded ``loss``, with the same engine that eager code uses."""
+    """Record the backward pass of a recorded ``loss``, with the engine that eager code uses."""
     recording.differentiating = False
     tape = Tape()
     try:
@@ -37,14 +37,15 @@ def simplify(recording: Recording, outputs: tuple[Node, ...], writes: Writes) ->
     written = [node for bundle in writes for write in bundle for node in write]
     nodes = recording.in_order([*outputs, *checks, *written])
     recording.nodes = []
-    boxes: dict[Node, RecordedArray] = {}
+    new: dict[Node, Node] = {}
     for node in nodes:
-        args = [boxes[arg] for arg in node.args]
-        if node.primitive.decompose is not None:
-            boxes[node] = node.primitive.decompose(*args)
+        args = tuple(map(new.__getitem__, node.args))
+        if node.primitive.decompose is None and args == node.args:
+            new[node] = node
+            recording.nodes.append(node)
         else:
-            boxes[node] = recording.apply(node.primitive, args) if args else recording.box(node)
-    new = {node: box._node for node, box in boxes.items()}
+            rewrite = node.primitive.decompose or node.primitive
+            new[node] = rewrite(*map(recording.box, args))._node
     return Graph(
         recording.in_order(new[node] for node in (*outputs, *checks, *written)),
         tuple(new[node] for node in outputs),

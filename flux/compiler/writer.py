@@ -94,7 +94,9 @@ class KernelWriter:
         ref = ref.spread(self.shape)
         i, varies = self._operand(ref, ref, ref.layout.strides), any(ref.layout.strides)
         element = f"a{i}[o{i}]" if varies else f"a{i}[0]"
-        return self._define(f"{element} != 0" if ref.dtype == bool else element, ref.dtype, varies)
+        return self._define(
+            f"{element} != 0" if ref.dtype.kind == "b" else element, ref.dtype, varies
+        )
 
     def store(self, ref: Ref, value: Value | None, adds: bool = False) -> None:
         ref = ref.spread(self.shape)
@@ -107,7 +109,7 @@ class KernelWriter:
         self.target = self._operand(into, into, into.layout.strides)
         # A long float32 sum would lose digits.
         widens = isinstance(reduction, Sum) and node.dtype == np.float32
-        is_any = isinstance(reduction, Sum) and node.dtype == bool
+        is_any = isinstance(reduction, Sum) and node.dtype.kind == "b"
         combine = "{0} | {1}" if is_any else reduction.combine.code
         assert combine is not None
         accumulator = "f64" if widens else value_type(node.dtype)
@@ -117,7 +119,7 @@ class KernelWriter:
     def scatter(self, node: Node, into: Ref) -> None:
         value = self.value(node.args[0])
         element, self.target = self._indexed(node, into)
-        self.body.append(f"{element} {'|=' if node.dtype == bool else '+='} {value.code};")
+        self.body.append(f"{element} {'|=' if node.dtype.kind == 'b' else '+='} {value.code};")
         self.names.append(name_of(node))
 
     def _pointwise(self, node: Node, primitive: Pointwise) -> Value:
@@ -130,7 +132,7 @@ class KernelWriter:
         expression = primitive.expression(signature)
         assert expression is not None
         code = expression.format(*codes)
-        return self._define(f"({code}) != 0" if result == bool else code, result, varies)
+        return self._define(f"({code}) != 0" if result.kind == "b" else code, result, varies)
 
     def _as(self, value: Value, dtype: DType) -> str:
         is_same = dtype == value.dtype

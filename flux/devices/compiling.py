@@ -12,7 +12,7 @@ from flux.tracker.gradients import Function, call_clearly
 from flux.tree.buffer import Transaction
 from flux.tree.containers import CONTAINERS
 from flux.tree.leaves import Tree
-from flux.tree.walking import Copier, Owner
+from flux.tree.walking import Copier, Owner, map_leaves
 
 
 def compile(f: Function) -> Function:
@@ -53,13 +53,15 @@ def record_and_run(site: Site, recording: Recording, f: Function, args: Any, kwa
     return f(*args, **kwargs) if mirror.is_differentiated else mirror.restore(result)
 
 
-def recorded(recording: Recording, leaf: Any) -> Any:
-    """Return the recorded form of an argument's leaf, or the leaf if it is not an array."""
-    if is_lendable(leaf):
-        return recording.borrow(leaf)
-    if isinstance(leaf, OneHotArray) and is_lendable(leaf.indices):
-        return leaf._map_arrays(recording.borrow)
-    return leaf
+def recorded(recording: Recording, argument: Tree) -> Tree:
+    """Return ``argument`` with a recorded array for each of its arrays."""
+    if is_lendable(argument):
+        return recording.borrow(argument)
+    if isinstance(argument, OneHotArray) and is_lendable(argument.indices):
+        return argument._map_arrays(recording.borrow)
+    if CONTAINERS[type(argument)] is None:
+        return argument
+    return map_leaves(functools.partial(recorded, recording), argument)
 
 
 class _Mirror:

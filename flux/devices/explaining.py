@@ -4,12 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from flux.compiler.graph import Graph, interpret
-from flux.compiler.lowering import lower
-from flux.compiler.program import Launch
 from flux.compiler.recording import Recording
+from flux.devices.backend import describe
 from flux.devices.compiling import record_and_run
-from flux.devices.cpu.executable import render
-from flux.devices.cpu.toolchain import Target, find_toolchain
 from flux.devices.plans import Plan, Site
 from flux.ops.random import generator
 from flux.tracker.gradients import Function
@@ -39,7 +36,7 @@ class Explanation:
 
 
 def explain(f: Function, *args: Any, **kwargs: Any) -> Explanation:
-    """Return the plan that ``compile(f)(*args)`` would run: ``.kernels``, each with its ``.source``.
+    """Return the plan that ``compile(f)(*args)`` would run: ``.kernels``, with their ``.source``.
 
     The Python of ``f`` runs once, but arrays, buffers and optimiser state are left as they were.
     """
@@ -53,14 +50,11 @@ def explain(f: Function, *args: Any, **kwargs: Any) -> Explanation:
             writes.undo()
     finally:
         generator().bit_generator.state = random_state
-    toolchain = find_toolchain()
-    target = toolchain.target if toolchain else Target()
-    steps = [step for graph in site.graphs for step in lower(graph).steps]
-    launches = [step for step in steps if isinstance(step, Launch)]
+    steps = [step for graph in site.graphs for step in describe(graph)]
     return Explanation(
-        tuple(ExplainedKernel(s.name, render(s.kernel, target).function.source) for s in launches),
-        tuple(step.name for step in steps if not isinstance(step, Launch)),
-        tuple(s.name if isinstance(s, Launch) else f"NumPy: {s.name}" for s in steps),
+        tuple(ExplainedKernel(name, source) for name, source in steps if source),
+        tuple(name for name, source in steps if not source),
+        tuple(name if source else f"NumPy: {name}" for name, source in steps),
     )
 
 

@@ -2,12 +2,12 @@
 
 import copy
 import functools
-import logging
 import os
 from typing import Any
 
 import numpy as np
 
+from flux.notices import notify
 from flux.tree.leaves import StandIn, Tree
 from flux.tree.parameters import refuse_overlaps
 from flux.tree.walking import map_leaves
@@ -54,5 +54,5 @@ def device_of(tree: Tree) -> str:
 
 @functools.cache
 def _best_device() -> str:
-    logging.getLogger("flux").warning("flux: using the CPU, as this version has no GPU back end.")
+    notify("using the CPU, as this version has no GPU back end.")
     return "cpu"

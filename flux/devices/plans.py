@@ -1,28 +1,24 @@
 """The plans of one compiled function: made on first sight of a graph, then looked up by it."""
 
-import logging
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from flux.compiler.graph import Graph, Node, Table, Writes, interpret
-from flux.compiler.lowering import lower
 from flux.compiler.recording import RecordedArray, Recording
 from flux.compiler.rewriting import simplify
-from flux.devices.cpu.executable import Arena, Executable
-from flux.devices.cpu.toolchain import BuildError, find_toolchain
+from flux.devices.backend import Backend, Runnable, native_backend
+from flux.notices import notify
 from flux.tree.leaves import Array
 
 MOST_MISSES = 32
 """Calls that may need a new plan, before a function is taken to change without end."""
 
-_log = logging.getLogger("flux")
-
 
 class Plan(NamedTuple):
     graph: Graph
-    executable: Executable | None
+    executable: Runnable | None
     arrays: list[Array]
     numbers: list[float]
     """With ``arrays``: the constants that planning added, which follow each run's own inputs."""
@@ -31,29 +27,24 @@ class Plan(NamedTuple):
 class Site:
     """One function that is recorded again and again."""
 
-    builds_work = True
-
     def __init__(self, function: Any) -> None:
         self.name = getattr(function, "__qualname__", type(function).__name__)
         self.table: Table = {}
         self.plans: dict[Hashable, Plan] = {}
-        self.arena = Arena()
+        self.backend: Backend | None = native_backend()
         self.misses = 0
         self._last_miss: Recording | None = None
-        self._is_retired = find_toolchain() is None
 
     @property
     def compiles(self) -> bool:
         """Whether the next call should be recorded, and not just run on NumPy."""
-        if self.misses >= MOST_MISSES and not self._is_retired:
-            _log.warning(
-                "flux: %s has needed %d different plans, so it now runs eagerly. For compiled "
-                "speed, keep its shapes and control flow from changing, by padding for one.",
-                self.name,
-                self.misses,
+        if self.misses >= MOST_MISSES and self.backend is not None:
+            notify(
+                f"{self.name} has needed {self.misses} different plans, so it now runs eagerly. "
+                "For compiled speed, keep its shapes and control flow steady, by padding for one."
             )
-            self._is_retired, self.table, self.plans = True, {}, {}
-        return Site.builds_work and not self._is_retired
+            self.backend, self.table, self.plans = None, {}, {}
+        return self.backend is not None and self.backend.works
 
     def run(
         self, recording: Recording, label: Hashable, finish: Callable[[], Writes]
@@ -93,19 +84,8 @@ class Site:
         # A kernel knows only that some check failed. NumPy will say which, and on what value.
         return interpret(plan.graph, arrays, numbers) if outputs is None else outputs
 
-    def build(self, graph: Graph) -> Executable | None:
-        toolchain = find_toolchain()
-        assert toolchain is not None
-        try:
-            return Executable(lower(graph), toolchain, self.arena)
-        except (BuildError, OSError) as error:
-            _log.warning(
-                "flux could not build its kernels, so steps run on NumPy. Set FLUX_CC to a "
-                "working C compiler, or FLUX_CACHE to a folder that it can write to. (%s)",
-                error,
-            )
-            Site.builds_work = False
-            return None
+    def build(self, graph: Graph) -> Runnable | None:
+        return self.backend.build(graph) if self.backend else None
 
     def _plan(
         self, recording: Recording, outputs: tuple[Node, ...], finish: Callable[[], Writes]

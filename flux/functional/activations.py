@@ -7,7 +7,7 @@ import numpy as np
 from flux.ops import elementwise
 from flux.ops.elementwise import cast, shift
 from flux.ops.numpy_math import max_, sum_
-from flux.ops.primitive import Box, as_array
+from flux.ops.primitive import Box, as_array, pure
 from flux.ops.views import links_of
 from flux.tree.leaves import Array
 
@@ -38,11 +38,16 @@ def sigmoid(x: Array) -> Array:
 def softmax(x: Array, axis: int = -1) -> Array:
     """``exp(x) / sum(exp(x))`` along ``axis``. Entries of ``+inf`` share all of the mass."""
     x = as_floats(x)
-    weights = np.exp(below_peak(x, axis))
-    probabilities = weights / sum_(weights, axis, keepdims=True)
+    probabilities = _softmax(x, axis)
     if isinstance(probabilities, Box):  # so that crossentropy can work from the logits
         links_of(probabilities).logits = x._snapshot(), axis
     return probabilities
+
+
+@pure
+def _softmax(x: Array, axis: int) -> Array:
+    weights = np.exp(below_peak(x, axis))
+    return weights / sum_(weights, axis, keepdims=True)
 
 
 def logsoftmax(x: Array, axis: int = -1) -> Array:

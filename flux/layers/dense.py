@@ -9,7 +9,8 @@ from flux.functional.activations import Activation, as_floats, identity
 from flux.functional.initialisers import Initialiser, glorot_uniform
 from flux.ops.elementwise import cast
 from flux.ops.onehot import OneHotArray
-from flux.ops.primitive import as_array
+from flux.ops.primitive import as_array, pure
+from flux.ops.products import affine
 from flux.tree.layer import Layer, describe
 from flux.tree.leaves import Array
 from flux.tree.parameters import LayerShapeError
@@ -47,10 +48,7 @@ class Dense(Layer):
         x, weight = as_array(x), self.weight
         if x.shape[-1:] != weight.shape[:1]:
             raise LayerShapeError(_complaint(weight.shape[0], x.shape), self)
-        if x.dtype != weight.dtype and x.dtype.kind != "c" and not isinstance(x, OneHotArray):
-            x = cast(x, weight.dtype)
-        y = x @ weight
-        return self.act(y if self.bias is None else y + self.bias)
+        return self.act(_affine(weight, x, self.bias))
 
     def __repr__(self) -> str:
         if self.weight is None:  # in the gradient of a frozen layer
@@ -58,6 +56,23 @@ class Dense(Layer):
         act = "" if self.act is identity else f", {describe(self.act)}"
         bias = ", bias=False" if self.bias is None else ""
         return "{}({}, {}{}{})".format(type(self).__name__, *self.weight.shape, act, bias)
+
+
+@pure
+def _affine(weight: Array, x: Array, bias: Array | None) -> Array:
+    dtype, is_dense = weight.dtype, not isinstance(x, OneHotArray)
+    if is_dense and x.dtype != dtype and x.dtype.kind != "c":
+        x = cast(x, dtype)
+    if bias is None:
+        return x @ weight
+    if (
+        is_dense
+        and x.ndim == 2
+        and x.dtype == dtype == bias.dtype
+        and bias.shape == weight.shape[1:]
+    ):
+        return affine(x, weight, bias)
+    return x @ weight + bias
 
 
 def _drawn(init: Initialiser, *shape: Any) -> Array:

@@ -1,19 +1,16 @@
 """Primitives that raise on bad numbers. A kernel sets a flag instead, which stops the plan."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from flux.errors import NonFiniteError
-from flux.ops.elementwise import Pointwise
-from flux.ops.primitive import DType, Typed
+from flux.ops.elementwise import Pointwise, all_finite
+from flux.ops.primitive import DType, Parametrised, Typed
 from flux.tree.leaves import Array
 
 INDEX = np.dtype(np.int64)
 
 
-@dataclass(frozen=True)
-class CheckIndex(Pointwise):
+class CheckIndex(Pointwise, Parametrised):
     """Integers as positions in ``range(size)``. Indices may count from the end; labels not."""
 
     size: int
@@ -61,17 +58,15 @@ class NonFinite(NonFiniteError):
         self.subject = subject
 
 
-@dataclass(frozen=True)
-class CheckFinite(Pointwise):
+class CheckFinite(Pointwise, Parametrised):
     subject: int | None
     differentiable = False
     is_check = True
 
     def value(self, x: Array) -> Array:
-        finite = np.isfinite(x)
-        if not finite.all():
+        if not all_finite(x):
             raise NonFinite(self.subject)
-        return finite
+        return np.True_
 
     def signature(self, *args: Typed) -> tuple[DType, ...]:
         return args[0].dtype, np.dtype(bool)

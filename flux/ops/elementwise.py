@@ -1,13 +1,21 @@
 """Primitives that act on each element alone: value, kernel expression and derivative."""
 
+import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from flux.ops.primitive import NUMBERS, DType, Operands, Primitive, Typed
+from flux.ops.primitive import (
+    NUMBERS,
+    DType,
+    Operands,
+    Parametrised,
+    Primitive,
+    Typed,
+    broadcast_shapes,
+)
 from flux.tree.leaves import Array, Shape
 
 Rule = Callable[..., Array | None]
@@ -32,7 +40,7 @@ class Pointwise(Primitive):
         raise NotImplementedError
 
     def infer(self, *args: Typed) -> tuple[Shape, DType]:
-        return np.broadcast_shapes(*(arg.shape for arg in args)), self.signature(*args)[-1]
+        return broadcast_shapes(*(arg.shape for arg in args)), self.signature(*args)[-1]
 
 
 class Elementwise(Pointwise):
@@ -62,11 +70,7 @@ class Elementwise(Pointwise):
         return self.name
 
     def signature(self, *args: Typed) -> tuple[DType, ...]:
-        if all(arg.weak for arg in args):
-            given: list[Any] = [arg.dtype for arg in args]
-        else:
-            given = [type(promoted_as(arg)) if arg.weak else arg.dtype for arg in args]
-        return self.like.resolve_dtypes((*given, None))  # type: ignore[no-any-return]
+        return _resolved(self.like, *[(arg.dtype, arg.weak) for arg in args])
 
     def expression(self, dtypes: tuple[DType, ...]) -> str | None:
         uniform = len(set(dtypes[:-1])) == 1
@@ -92,8 +96,7 @@ class Where(Pointwise):
         return where(args[0], g, 0) if i == 1 else where(args[0], 0, g)
 
 
-@dataclass(frozen=True)
-class Cast(Pointwise):
+class Cast(Pointwise, Parametrised):
     dtype: DType
     reads_operands = False
 
@@ -111,8 +114,7 @@ class Cast(Pointwise):
         return g
 
 
-@dataclass(frozen=True)
-class Copy(Primitive):
+class Copy(Parametrised):
     differentiable: bool = True
     reads_operands = False
 
@@ -129,6 +131,15 @@ class Copy(Primitive):
         return x
 
 
+@functools.cache
+def _resolved(ufunc: Any, *operands: tuple[DType, bool]) -> tuple[DType, ...]:
+    has_array = not all(weak for _, weak in operands)
+    given = (
+        type(dtype.type(0).item()) if weak and has_array else dtype for dtype, weak in operands
+    )
+    return ufunc.resolve_dtypes((*given, None))  # type: ignore[no-any-return]
+
+
 def promoted_as(arg: Typed) -> Any:
     """Return what NumPy's promotion should see: a Python number if weak, else the dtype."""
     return arg.dtype.type(0).item() if arg.weak else arg.dtype
@@ -136,6 +147,11 @@ def promoted_as(arg: Typed) -> Any:
 
 def cast(x: Array, dtype: Any) -> Array:
     return x if x.dtype == dtype else Cast(np.dtype(dtype))(x)
+
+
+def all_finite(x: Array) -> bool:
+    # One pass that makes no array settles it, unless the squares overflow.
+    return math.isfinite(abs(np.vdot(x, x))) or bool(np.isfinite(x).all())
 
 
 def _chain(g: Array, slope: Array) -> Array:
@@ -166,7 +182,7 @@ def _sigmoid(x: Array) -> Array:
 
 
 def _shift(x: Array, peak: Array) -> Array:
-    if np.isfinite(peak).all():
+    if all_finite(peak):
         return x - peak
     with np.errstate(invalid="ignore"):
         return np.where(x == np.inf, 0, x - peak)
@@ -272,8 +288,8 @@ minimum = row(np.minimum, "({0} < {1}) | ({0} != {0}) ? {0} : {1}",
 
 relu = row(_relu, "{0} <= 0 ? 0 : {0}", lambda g, out, x: chain(g, out > 0),
            kinds=REAL, like=np.positive)
-sigmoid = row(_sigmoid, "({0} >= 0 ? 1 : exp(-fabs({0}))) / (1 + exp(-fabs({0})))",
-              lambda g, out, x: times(g, out * (1 - out)), like=np.exp)
+sigmoid: Elementwise = row(_sigmoid, "({0} >= 0 ? 1 : exp(-fabs({0}))) / (1 + exp(-fabs({0})))",
+                           lambda g, out, x: times(g, out * (1 - out)), like=np.exp)
 # x - peak, for a softmax: it does not depend on the peak, and infinite entries share its mass.
 shift = row(_shift, "{0} == INFINITY ? 0 : {0} - {1}", _same, lambda *_: None,
             like=np.subtract, reads_operands=False)

@@ -1,13 +1,12 @@
 """Primitives that read or write at positions held in arrays, all checked beforehand."""
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from flux.ops.elementwise import where
-from flux.ops.primitive import DType, Operands, Primitive, Typed, create
+from flux.ops.primitive import DType, Operands, Parametrised, Primitive, Typed, create
 from flux.ops.shapes import Iota, reshape
 from flux.tree.leaves import Array, Shape
 
@@ -19,7 +18,6 @@ class Rows(NamedTuple):
     values: Array
 
 
-@dataclass(frozen=True)
 class Gather(Primitive):
     """``table[i, j, ...]``: index arrays, which broadcast together, address the leading axes."""
 
@@ -35,8 +33,7 @@ class Gather(Primitive):
         return Rows(args[1:], g)
 
 
-@dataclass(frozen=True)
-class ScatterAdd(Primitive):
+class ScatterAdd(Parametrised):
     """Zeros, with each row of the first operand added at its index: the adjoint of a gather."""
 
     shape: Shape
@@ -53,7 +50,6 @@ class ScatterAdd(Primitive):
         return gather(g, *args[1:])
 
 
-@dataclass(frozen=True)
 class Put(Primitive):
     """A copy of a vector with ``values`` stored at ``positions``. Of repeats, the last wins."""
 
@@ -74,7 +70,6 @@ class Put(Primitive):
         return where(winners, gather(g, positions), 0)
 
 
-@dataclass(frozen=True)
 class Pick(Primitive):
     """From each row of a matrix, the entry that its label names."""
 
@@ -91,8 +86,7 @@ class Pick(Primitive):
         return gather(x, create(x, Iota(labels.shape)), labels)
 
 
-@dataclass(frozen=True)
-class Place(Primitive):
+class Place(Parametrised):
     """Rows of zeros, each with one value at its label: the adjoint of ``Pick``.
 
     Unlike a scatter it is elementwise, so it fuses into the gradient of a softmax.

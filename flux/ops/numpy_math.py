@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from flux.ops import elementwise
 from flux.ops.elementwise import cast
 from flux.ops.functions import Unsupported, implements, only_defaults
-from flux.ops.primitive import DType, as_array, as_operand, concrete
+from flux.ops.primitive import DType, as_array, as_operand, concrete, pure
 from flux.ops.products import matmul
 from flux.ops.reductions import ArgExtreme, Extreme, Max, Min, Prod, Sum
 from flux.ops.shapes import move_axes, reshape
@@ -51,9 +51,14 @@ def prod(a: Array, axis: Axis = None, dtype: Any = None, *, keepdims: bool = Fal
 
 @implements(np.mean)
 def mean(a: Array, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
+    return _mean(a, axis, dtype, keepdims)
+
+
+@pure
+def _mean(a: Array, axis: Axis, dtype: Any, keepdims: bool) -> Array:
     axes = _axes(a, axis)
-    dtype = _inexact(a.dtype) if dtype is None else dtype
-    total = Sum(axes, keepdims)(cast(a, np.float32 if dtype == np.float16 else dtype))
+    dtype = _inexact(a.dtype) if dtype is None else np.dtype(dtype)
+    total = Sum(axes, keepdims)(cast(a, np.float32 if dtype.char == "e" else dtype))
     return cast(total / math.prod([a.shape[axis] for axis in axes]), dtype)
 
 

@@ -1,8 +1,11 @@
 """Primitives, the boxes that they act on, and the traces that give a box its meaning."""
 
+import functools
+import inspect
 import math
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, dataclass_transform
 
 import numpy as np
 
@@ -63,6 +66,39 @@ class Primitive:
         return self.value(*args)
 
 
+_interned: "weakref.WeakValueDictionary[Any, Any]" = weakref.WeakValueDictionary()
+
+
+class _Interning(type):
+    @functools.lru_cache(maxsize=4096)  # noqa: B019
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        new = super().__call__(*args, **kwargs)
+        return _interned.setdefault((cls, *vars(new).values()), new)
+
+
+@dataclass_transform(frozen_default=True)
+class Parametrised(Primitive, metaclass=_Interning):
+    """A primitive with settings, declared as a dataclass's fields are.
+
+    Equal ones are the same object, because a recording looks up every operation that it sees.
+    """
+
+    _fields: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        declared = inspect.get_annotations(cls).items()
+        cls._fields += tuple(name for name, kind in declared if "ClassVar" not in str(kind))
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # By hand, since generating each class's methods would add a quarter to the import.
+        given = dict(zip(self._fields, args, strict=False)) | kwargs
+        for name in self._fields:
+            setattr(self, name, given[name] if name in given else getattr(self, name))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(repr, vars(self).values()))})"
+
+
 class Trace:
     """Interprets primitives on its own boxes: by taping, recording or expanding them.
 
@@ -88,6 +124,9 @@ class Trace:
     def create(self, like: "Box", primitive: Primitive, args: Operands) -> Array:
         """Apply ``primitive`` to plain operands, giving an array of the same kind as ``like``."""
         return create(like._unwrapped(), primitive, *args)
+
+    def call_pure(self, f: Callable[..., Array], args: Operands) -> Array:
+        return f(*args)
 
     def is_source(self, box: "Box") -> bool:
         """Tell whether ``box`` is an array of the user's, which a write must reach."""
@@ -125,6 +164,14 @@ class Box(StandIn):
     def dtype(self) -> DType:
         return self._value.dtype  # type: ignore[no-any-return]
 
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
     def _unwrapped(self) -> Array:
         """Return what this box stands for, one level down."""
         return self._value
@@ -144,6 +191,26 @@ class Box(StandIn):
         twin = type(self)(self._value, self._node, self._trace)
         self._trace.adopt(twin)
         return twin
+
+
+def pure(f: Callable[..., Array]) -> Callable[..., Array]:
+    """Mark a function of the library's own that a recording may note once and then reuse.
+
+    It must return a new array, have no other effect, and look only at its arguments: at the
+    arrays' shapes and dtypes, and at settings that are integers or ``None``.
+    """
+
+    @functools.wraps(f)
+    def call(*args: Any) -> Array:
+        first = args[0]
+        return first._trace.call_pure(f, args) if isinstance(first, Box) else f(*args)
+
+    return call
+
+
+@functools.lru_cache(maxsize=4096)
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    return np.broadcast_shapes(*shapes)
 
 
 def concrete(x: Array) -> Array:

@@ -1,4 +1,4 @@
-"""The matrix product."""
+"""Matrix products."""
 
 import math
 
@@ -36,7 +36,26 @@ class MatMul(Primitive):
         return Sum((terms.ndim - 2,))(terms)
 
 
+class Affine(Primitive):
+    """``x @ weight + bias`` for two matrices and a vector of one dtype, as one entry on a tape."""
+
+    def value(self, x: Array, weight: Array, bias: Array) -> Array:
+        y = x @ weight
+        y += bias
+        return y
+
+    def infer(self, *args: Typed) -> tuple[Shape, DType]:
+        return product.infer(*args[:2])
+
+    def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
+        return g if i == 2 else product.vjp(i, g, out, args)
+
+    def decompose(self, x: Array, weight: Array, bias: Array) -> Array:
+        return product.decompose(x, weight) + bias
+
+
 product = MatMul()
+affine = Affine()
 
 
 def _flipped(x: Array) -> Array:

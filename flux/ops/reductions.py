@@ -2,20 +2,18 @@
 
 import functools
 import math
-from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
 from flux.ops import elementwise
 from flux.ops.elementwise import Elementwise, cast, times, where
-from flux.ops.primitive import DType, Operands, Primitive, Typed, create
+from flux.ops.primitive import DType, Operands, Parametrised, Typed, create
 from flux.ops.shapes import Iota, broadcast, move_axes, reshape
 from flux.tree.leaves import Array, Shape
 
 
-@dataclass(frozen=True)
-class Reduce(Primitive):
+class Reduce(Parametrised):
     """Folds ``axes`` with ``combine``, keeping the dtype."""
 
     axes: Shape
@@ -76,6 +74,12 @@ def _product_of_others(x: Array) -> Array:
 class Extreme(Reduce):
     """The greatest or least element. Ties share the gradient equally."""
 
+    def value(self, x: Array) -> Array:
+        if self.axes == (1,) and x.ndim == 2 and x.shape[1] < 32 < len(x):
+            best = self.combine.like.reduce(x.T.copy())  # NumPy is slow along short rows
+            return best[:, None] if self.keepdims else best
+        return super().value(x)
+
     def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
         kept = self.kept(args[0].shape)
         winners = args[0] == reshape(out, kept)
@@ -97,8 +101,7 @@ class Min(Extreme):
     combine = elementwise.minimum
 
 
-@dataclass(frozen=True)
-class ArgExtreme(Primitive):
+class ArgExtreme(Parametrised):
     """The position of the first greatest or least element along ``axis``, or of the first NaN."""
 
     extreme: type[Extreme]

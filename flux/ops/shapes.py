@@ -1,18 +1,22 @@
 """Primitives that move elements without changing them."""
 
+import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from flux.ops.primitive import DType, Operands, Primitive, Typed
+from flux.ops.primitive import DType, Operands, Parametrised, Primitive, Typed, broadcast_shapes
 from flux.tree.leaves import Array, Shape
 
 Index = tuple[int | range | None, ...]
 """A basic index, hashable and resolved: an entry for every axis, and ``None`` for a new one."""
+
+
+_SMALL = 4096
+"""Up to this many elements, filling an array is quicker than ``np.broadcast_to``."""
 
 
 class Layout(NamedTuple):
@@ -23,6 +27,7 @@ class Layout(NamedTuple):
     offset: int = 0
 
     @staticmethod
+    @functools.lru_cache(maxsize=4096)
     def dense(shape: Shape) -> "Layout":
         return Layout(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
 
@@ -47,8 +52,7 @@ class View(Primitive):
         return layout.shape, args[0].dtype
 
 
-@dataclass(frozen=True)
-class Reshape(View):
+class Reshape(View, Parametrised):
     shape: Shape
 
     def value(self, x: Array) -> Array:
@@ -79,8 +83,7 @@ class Reshape(View):
         return Layout(self.shape, tuple(reversed(strides)), source.offset)
 
 
-@dataclass(frozen=True)
-class Transpose(View):
+class Transpose(View, Parametrised):
     axes: Shape
 
     def value(self, x: Array) -> Array:
@@ -97,12 +100,15 @@ class Transpose(View):
         return Layout(shape, tuple(source.strides[axis] for axis in self.axes), source.offset)
 
 
-@dataclass(frozen=True)
-class Broadcast(View):
+class Broadcast(View, Parametrised):
     shape: Shape
 
     def value(self, x: Array) -> Array:
-        return np.broadcast_to(x, self.shape)
+        if math.prod(self.shape) > _SMALL or len(x.shape) > len(self.shape):
+            return np.broadcast_to(x, self.shape)
+        filled = np.empty(self.shape, x.dtype)
+        filled[...] = x
+        return filled
 
     def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
         return g
@@ -111,7 +117,7 @@ class Broadcast(View):
         raise ValueError("assignment destination is read-only: .copy() a broadcast array first")
 
     def layout(self, source: Layout) -> Layout:
-        if np.broadcast_shapes(source.shape, self.shape) != self.shape:
+        if broadcast_shapes(source.shape, self.shape) != self.shape:
             raise ValueError(f"could not broadcast shape {source.shape} into shape {self.shape}")
         kept = (step * (size > 1) for size, step in zip(source.shape, source.strides, strict=True))
         added = (0,) * (len(self.shape) - len(source.shape))
@@ -125,8 +131,7 @@ class Patch(NamedTuple):
     values: Array
 
 
-@dataclass(frozen=True)
-class Slice(View):
+class Slice(View, Parametrised):
     index: Index
 
     def value(self, x: Array) -> Array:
@@ -171,8 +176,7 @@ class Assembly(Primitive):
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
-class Unslice(Assembly):
+class Unslice(Assembly, Parametrised):
     """Zeros, with each operand added at its slice: the adjoint of slicing."""
 
     shape: Shape
@@ -196,8 +200,7 @@ class Unslice(Assembly):
             yield Piece(place, operand, adds=True)
 
 
-@dataclass(frozen=True)
-class SetSlice(Assembly):
+class SetSlice(Assembly, Parametrised):
     """A copy of the first operand, with the second, of the same dtype, stored at a slice."""
 
     index: Index
@@ -220,8 +223,7 @@ class SetSlice(Assembly):
         yield Piece(self.index, 1)
 
 
-@dataclass(frozen=True)
-class Concatenate(Assembly):
+class Concatenate(Assembly, Parametrised):
     """Operands of one dtype, joined along ``axis``, where they begin and end at ``edges``."""
 
     axis: int
@@ -242,8 +244,7 @@ class Concatenate(Assembly):
             yield Piece(along(shape, self.axis, range(start, stop)), operand)
 
 
-@dataclass(frozen=True)
-class Iota(Primitive):
+class Iota(Parametrised):
     """Each element's position in row-major order."""
 
     shape: Shape
@@ -265,7 +266,7 @@ def along(shape: Shape, axis: int, entry: int | range) -> Index:
 
 
 def numpy_key(index: Index) -> tuple[int | slice | None, ...]:
-    return tuple(_as_slice(entry) if type(entry) is range else entry for entry in index)  # type: ignore[misc]
+    return tuple(_as_slice(entry) if type(entry) is range else entry for entry in index)
 
 
 def _as_slice(span: range) -> slice:

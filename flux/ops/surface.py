@@ -1,6 +1,5 @@
 """The face of an ``np.ndarray``, shared by tracked, recorded and one-hot arrays."""
 
-import math
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -83,14 +82,6 @@ class NumpySurface(Box):
 
     __slots__ = ()
     __hash__ = None  # type: ignore[assignment]
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
     @property
     def itemsize(self) -> int:

@@ -37,7 +37,10 @@ class Rule:
         return ()
 
     def apply(self, slots: Slots, x: Array, g: Array, t: Array) -> tuple[Slots, Array]:
-        """Return the new slots and the step, at the ``t``-th update of ``x``, counted from 1."""
+        """Return the new slots and the step, at the ``t``-th update of ``x``, counted from 1.
+
+        It may update the slots in place, which spares the eager path much memory traffic.
+        """
         raise NotImplementedError
 
 
@@ -69,15 +72,25 @@ class Adam(Rule):
 
     def apply(self, slots: Slots, x: Array, g: Array, t: Array) -> tuple[Slots, Array]:
         (m, v), (beta1, beta2) = slots, self.betas
-        m = beta1 * m + (1 - beta1) * g
-        v = beta2 * v + (1 - beta2) * squared_modulus(g)
+        m = _averaged(m, g, beta1)
+        v = _averaged(v, squared_modulus(g), beta2)
         # Both corrections are folded into the numbers, which saves two passes over the arrays.
         root = (1 - beta2**t) ** 0.5
-        return (m, v), m / (np.sqrt(v) + self.eps * root) * (self.lr * root / (1 - beta1**t))
+        spread = np.sqrt(v)
+        spread += self.eps * root
+        step = m / spread
+        step *= self.lr * root / (1 - beta1**t)
+        return (m, v), step
+
+
+def _averaged(average: Array, new: Array, decay: float) -> Array:
+    average *= decay
+    average += (1 - decay) * new
+    return average
 
 
 def require_rate(what: str, value: Any) -> None:
-    if not (isinstance(value, Real) and 0 <= value < math.inf):
+    if not (isinstance(value, Real) and 0 <= float(value) < math.inf):
         raise ValueError(f"{what} must be a finite number, not negative, but is {value!r}.")
 
 

@@ -41,10 +41,19 @@ class OptimiserState:
         self._rule = rule
         self._settings: list[Any] = []
         self._form = repr(map_numbers(self._settings.append, rule))  # the rule without its numbers
+        is_scheduled = any(map(callable, self._settings))
+        self._fixed: Rule | None = None if is_scheduled else map_numbers(float, rule)
 
     def _numbers(self) -> list[float]:
         """Return the rule's numbers for the coming step."""
         return [self._scheduled(s) if callable(s) else float(s) for s in self._settings]
+
+    def _rule_now(self) -> Rule:
+        """Return the rule with a float for each number and schedule."""
+        if self._fixed is not None:
+            return self._fixed
+        numbers = iter(self._numbers())
+        return map_numbers(lambda _: next(numbers), self._rule)  # type: ignore[no-any-return]
 
     def _scheduled(self, schedule: Callable[[int], Any]) -> float:
         value = np.asarray(schedule(self.step)).item()
@@ -60,8 +69,8 @@ class OptimiserState:
         found = [(x.shape, x.dtype) for x, _ in parameters]
         if found != self._layout:
             raise ValueError(
-                f"This optimiser was set up for another model: {self._mismatch(model, parameters)}. "
-                "Call flux.setup again after changing a model's structure or dtype."
+                f"This optimiser was set up for another model: {self._mismatch(model, parameters)}"
+                ". Call flux.setup again after changing a model's structure or dtype."
             )
         for x, frozen in parameters:
             if not (frozen or isinstance(x, Box) or x.flags.behaved):
@@ -85,7 +94,7 @@ class OptimiserState:
 
 def working_dtype(x: Array) -> Any:
     """Return the dtype that a rule computes in. In float16, squares and ``eps`` would vanish."""
-    return np.promote_types(x.dtype, np.float32)
+    return np.dtype(np.float32) if x.dtype.char == "e" else x.dtype
 
 
 def setup(rule: Rule, model: Tree) -> OptimiserState:
@@ -123,5 +132,5 @@ def adjust(opt: OptimiserState, **changes: Any) -> None:
 def require_state(opt: Any) -> None:
     if not isinstance(opt, OptimiserState):
         raise TypeError(
-            f"opt must be the state that flux.setup(rule, model) returns, not a {type(opt).__name__}."
+            f"opt must be the state from flux.setup(rule, model), not a {type(opt).__name__}."
         )

@@ -3,13 +3,11 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 from flux.compiler.graph import Node, Write, Writes
 from flux.compiler.recording import RecordedArray, Recording, current_recording
 from flux.errors import LostGradientError, NonFiniteError, ShapeError
 from flux.ops.checks import CheckFinite, NonFinite
-from flux.ops.elementwise import cast, copy
+from flux.ops.elementwise import all_finite, cast, copy
 from flux.ops.primitive import Box, as_array, concrete, is_differentiated
 from flux.optim.rules import map_numbers
 from flux.optim.state import OptimiserState, Parameters, require_state, working_dtype
@@ -49,24 +47,25 @@ def update(opt: OptimiserState, model: Tree, grads: Tree) -> None:
             raise ShapeError(
                 f"{path_to(x, model)} has shape {x.shape} but its gradient has {g.shape}."
             )
+    opt._check_fits(model, parameters)
     apply_gradients(opt, model, parameters, found)
 
 
 def apply_gradients(
     opt: OptimiserState, model: Tree, parameters: Parameters, grads: Gradients, loss: Array = None
 ) -> None:
-    opt._check_fits(model, parameters)
+    """Update ``parameters``, which are known to fit ``opt``, unless a check fails."""
     arrays = {i: parameters[i][0] for i in grads}
     refuse_overlaps(model, [x for x, _ in parameters])
-    tracked = [*grads.values(), *(x for x in arrays.values() if not is_param(x))]
-    if any(map(is_differentiated, tracked)):
+    boxes = [x for x in (*arrays.values(), *grads.values()) if isinstance(x, Box)]
+    if any(is_differentiated(box) and not is_param(box) for box in boxes):
         raise LostGradientError(
             "update writes in place, so no gradient can flow through it. To differentiate a "
             "step, build the new model with flux.fmap(lambda p, g: p - lr * g, model, grads)."
         )
     recording = current_recording()
     try:
-        if recording is None or recording.flush is None or any(map(is_param, arrays.values())):
+        if recording is None or recording.flush is None or any(map(is_param, boxes)):
             _update_now(opt, arrays, grads, loss)
         else:
             feed = feed_state(recording, opt, list(grads))
@@ -92,23 +91,22 @@ def not_finite(
 def _update_now(
     opt: OptimiserState, arrays: dict[int, Array], grads: Gradients, loss: Array
 ) -> None:
-    with np.errstate(over="ignore"):
-        grads = {i: cast(concrete(g), working_dtype(arrays[i])) for i, g in grads.items()}
-    if loss is not None:
-        CheckFinite(None)(concrete(loss))
+    if loss is not None and not all_finite(concrete(loss)):
+        raise NonFinite(None)
+    checked = {}
     for i, g in grads.items():
-        CheckFinite(i)(g)
-    numbers = iter(opt._numbers())
-    rule = map_numbers(lambda _: next(numbers), opt.rule)
-    # All steps are found before any is taken, as a gradient may be a view of a parameter.
-    results = {
-        i: rule.apply(opt._slots[i], concrete(arrays[i]), g, opt._counts[i] + 1)
-        for i, g in grads.items()
-    }
-    for i, (slots, step) in results.items():
-        x = arrays[i]
+        checked[i] = g = cast(concrete(g), working_dtype(arrays[i]))
+        if not all_finite(g):
+            raise NonFinite(i)
+    rule, steps = opt._rule_now(), []
+    for i, g in checked.items():
+        slots, step = rule.apply(opt._slots[i], concrete(arrays[i]), g, opt._counts[i] + 1)
+        steps.append((arrays[i], step))
+        for old, new in zip(opt._slots[i], slots, strict=True):
+            if new is not old:
+                old[...] = new
+    for x, step in steps:  # only now, as a gradient may be a view of a parameter
         x -= step
-        opt._slots[i] = tuple(np.asarray(slot, order="C") for slot in slots)
 
 
 class Feed(NamedTuple):
@@ -146,12 +144,12 @@ def record_update(
         recording.apply(CheckFinite(None), (loss,))
     bundles = []
     for i, target in targets.items():
-        x, slots = recording.box(target), [recording.box(next(slot_nodes)) for _ in opt._slots[i]]
+        x, slots = recording.box(target), [next(slot_nodes) for _ in opt._slots[i]]
         g = cast(recording.apply(copy, (grads[i],)), working_dtype(x))
         CheckFinite(i)(g)
-        new_slots, step = rule.apply(tuple(slots), x, g, next(numbers))
-        pairs = zip((x, *slots), (x - step, *new_slots), strict=True)
-        bundles.append(tuple(Write(old._node, cast(new, old.dtype)._node) for old, new in pairs))
+        new_slots, step = rule.apply(tuple(map(recording.box, slots)), x, g, next(numbers))
+        pairs = zip((target, *slots), (x - step, *new_slots), strict=True)
+        bundles.append(tuple(Write(old, cast(new, old.dtype)._node) for old, new in pairs))
     return tuple(bundles)
 
 

@@ -56,7 +56,7 @@ _TAPE = _ClassicTape()
 
 
 def param(x: Array) -> TrackedArray:
-    """Return a tracked copy of ``x``, whose ``.grad`` ``back`` will fill. Integers become floats."""
+    """Return a tracked copy of ``x``, whose ``.grad`` ``back`` fills. Integers become floats."""
     if is_differentiated(x):
         raise LostGradientError(
             "This value is tracked already. For a new, separate parameter, "
@@ -101,7 +101,7 @@ def _history(result: Node) -> list[Node]:
     order, seen = [], {result}
     trail = [(result, iter(result.parents))]
     while trail:
-        node, parents = trail[-1]
+        _, parents = trail[-1]
         parent = next((parent for _, parent in parents if parent not in seen), None)
         if parent is None:
             order.append(trail.pop()[0])

@@ -138,7 +138,7 @@ class Watched:
 
 
 def _is_variable(leaf: Any, owner: Owner) -> bool:
-    """Tell whether a number is differentiated. A layer's are settings, as are a dataclass's ints."""
+    """Tell whether to differentiate a number. A layer's, and a dataclass's ints, are settings."""
     if isinstance(leaf, float | complex | np.inexact):
         return not isinstance(owner, Layer)
     return type(leaf) is int and owner is None
@@ -223,7 +223,7 @@ def unwrap(tape: Tape, result: Any) -> Any:
         value = leaf._value
         return value._snapshot() if isinstance(value, Box) else np.array(value)[()]
 
-    return map_leaves(untracked, result)
+    return untracked(result) if tape.owns(result) else map_leaves(untracked, result)
 
 
 def unreached() -> LostGradientError:

@@ -143,5 +143,6 @@ class Tape(Trace):
         """Drop the graph, so that a tracked array which outlives it holds only its value."""
         self.close()
         for node in self.nodes:
-            node.release()
+            if node.out is not None:
+                node.release()
         self.nodes = []

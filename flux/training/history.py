@@ -11,7 +11,7 @@ from flux.tree.walking import walk
 
 
 class History(dict[str, list[float]]):
-    """For ``"loss"``, ``"val_loss"`` and the loss's own entries: a mean over examples, each epoch."""
+    """For ``"loss"``, ``"val_loss"`` and the loss's own entries: each epoch's mean by example."""
 
     opt: Any = None
     """The optimiser's state, to go on from."""

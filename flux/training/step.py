@@ -25,6 +25,7 @@ from flux.tracker.gradients import (
 )
 from flux.tracker.tape import Tape
 from flux.tree.buffer import Transaction
+from flux.tree.containers import CONTAINERS
 from flux.tree.leaves import Array, Tree
 from flux.tree.parameters import map_parameters, path_to, refuse_overlaps
 from flux.tree.walking import map_leaves
@@ -57,7 +58,7 @@ def lent(loan: Loan, batch: Tree) -> Tree:
             return leaf._map_arrays(lend)
         return loan.lend(leaf) if is_lendable(leaf) else leaf
 
-    return map_leaves(lend, batch)
+    return [lend(x) if CONTAINERS[type(x)] is None else map_leaves(lend, x) for x in batch]
 
 
 def _eager_step(loss: Function, model: Tree, batch: tuple[Any, ...], opt: OptimiserState) -> Any:
@@ -85,7 +86,7 @@ def _eager_step(loss: Function, model: Tree, batch: tuple[Any, ...], opt: Optimi
 def _compiled_step(
     site: Site, loss: Function, model: Tree, batch: tuple[Any, ...], opt: OptimiserState
 ) -> Any:
-    """Record the forward pass alone. The rest follows from it, so is recorded once, for the plan."""
+    """Record the forward pass alone. The rest follows from it, and is recorded once a plan."""
     recording = Recording(site.table, flush=None)
     parameters: list[tuple[Array, bool]] = []
     sources: list[Node] = []
@@ -118,7 +119,7 @@ def _compiled_step(
     with recording:
         copy = map_parameters(borrow, model, recording)
         trained = _trained(model, parameters, opt)
-        result = call_clearly(loss, copy, *map_leaves(lambda x: recorded(recording, x), batch))
+        result = call_clearly(loss, copy, *[recorded(recording, x) for x in batch])
         value = loss_in(result)
         if not (isinstance(value, RecordedArray) and value._trace is recording):
             raise unreached()
@@ -134,7 +135,11 @@ def _compiled_step(
         except NonFinite as failure:
             raise not_finite(failure, opt, model, parameters) from None
         opt._advance(trained)
-    return map_leaves(lambda x: x._value[()] if isinstance(x, RecordedArray) else x, result)
+    return _plain(result) if result is value else map_leaves(_plain, result)
+
+
+def _plain(leaf: Any) -> Any:
+    return leaf._value[()] if isinstance(leaf, RecordedArray) else leaf
 
 
 def _trained(model: Tree, parameters: Parameters, opt: OptimiserState) -> list[int]:

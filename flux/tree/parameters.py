@@ -8,8 +8,8 @@ from numpy.lib.array_utils import byte_bounds
 
 from flux.errors import ShapeError
 from flux.tree.buffer import Buffer
-from flux.tree.leaves import Array, Scope, Tree, is_array, is_parameter
-from flux.tree.walking import Copier, Owner, is_frozen, walk
+from flux.tree.leaves import ARRAY_TYPES, Array, Scope, Tree, is_array, is_parameter
+from flux.tree.walking import Copier, Owner, walk
 
 
 def map_parameters(
@@ -22,12 +22,12 @@ def map_parameters(
     seen: dict[int, tuple[Array, bool]] = {}
 
     def replace(leaf: Any, owner: Owner) -> Any:
-        if not is_parameter(leaf):
+        if not (isinstance(leaf, ARRAY_TYPES) and leaf.dtype.kind in "fc"):
             return leaf if others is None else others(leaf, owner)
-        frozen = is_frozen(owner)
-        if id(leaf) not in seen:
-            seen[id(leaf)] = f(leaf, frozen), frozen
-        new, frozen_elsewhere = seen[id(leaf)]
+        frozen, key = getattr(owner, "_frozen", False), id(leaf)
+        if key not in seen:
+            seen[key] = f(leaf, frozen), frozen
+        new, frozen_elsewhere = seen[key]
         if frozen != frozen_elsewhere:
             places = " and ".join(path for path, node, _ in walk(tree) if node is leaf)
             raise ValueError(

@@ -35,10 +35,6 @@ def layers_of(tree: Tree) -> list[Layer]:
     return list({id(n): n for _, n, _ in walk(tree) if isinstance(n, Layer)}.values())
 
 
-def is_frozen(owner: Owner) -> bool:
-    return isinstance(owner, Layer) and owner._frozen
-
-
 class Copier:
     """Copies a tree, passing each leaf and its owner through ``replace``.
 
@@ -71,8 +67,9 @@ class Copier:
         self.copies[id(node)] = node  # ends a cycle
         children, changed = container.children(node), False
         for key, child in children.items():
-            new = children[key] = self.copy(child, owner)
-            changed = changed or new is not child
+            new = (self.copy if CONTAINERS[type(child)] else self.replace)(child, owner)
+            if new is not child:
+                children[key], changed = new, True
         if not changed:
             del self.copies[id(node)]
             return node
@@ -83,11 +80,13 @@ class Copier:
     def _copy_layer(self, layer: Layer) -> Layer:
         twin = self.copies[id(layer)] = object.__new__(type(layer))
         self.originals.append(layer)
-        state = twin.__dict__
-        for name, child in layer.__dict__.items():
-            state[name] = child if name in FLAGS else self.copy(child, layer)
+        state = layer.__dict__.copy()
+        for name, child in state.items():
+            if name not in FLAGS:
+                state[name] = (self.copy if CONTAINERS[type(child)] else self.replace)(child, layer)
         if self.scope is not None:
             state["_scope"] = self.scope
+        object.__setattr__(twin, "__dict__", state)
         return twin
 
 

@@ -39,7 +39,8 @@ SEPARATE void tile(i64 depth, i64 rows, const real *a, i64 a_row, i64 a_column, 
         row[r] = a + least(r, rows - 1) * a_row;
         UNROLLED for (int v = 0; v < VECTORS; v++) sum[r][v] = (vector){0};
     }
-    for (i64 at = 0; depth--; at += a_column, b += b_row, ahead += ROWS) {
+    const real *const end = ahead + depth * ROWS; /* a counter of its own would not get a register */
+    for (i64 at = 0; ahead != end; at += a_column, b += b_row, ahead += ROWS) {
         __builtin_prefetch(ahead, 0, 2);
         vector right[VECTORS];
         UNROLLED for (int v = 0; v < VECTORS; v++) right[v] = ((const vector *)b)[v];

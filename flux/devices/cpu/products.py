@@ -144,7 +144,7 @@ def _epilogue(kernel: Kernel, real: str, g: Geometry) -> Function:
     is_even = g.n <= g.block_n or g.n % g.block_n == 0
     lanes = vector_loop(min(g.n, g.block_n) if is_even else "columns", element, kernel.body)
     lines = block(
-        f"int KERNEL(char **args, i64 stack, i64 m0, i64 n0, i64 rows, i64 columns, const {real} *c)",
+        f"int KERNEL(char **args, i64 stack, i64 m0, i64 n0, i64 rows, i64 columns, {real} *c)",
         ["int bad = 0;", *pointers(operands), *kernel.setup, *unravel("stack", stack)],
         loop("row", 0, "rows", lanes),
         ["return bad;"],

@@ -2,7 +2,6 @@
 
 import functools
 import importlib.util
-import logging
 import os
 import shlex
 import subprocess
@@ -10,6 +9,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+from flux.notices import notify
 
 _FLAGS = (
     *("-O2", "-fPIC", "-shared", "-pipe", "-w", "-fopenmp-simd", "-fno-strict-aliasing"),
@@ -60,8 +61,8 @@ def find_toolchain() -> Toolchain | None:
             f"FLUX_CC names {chosen!r}, which does not run as a C compiler with these FLUX_CFLAGS. "
             "Name gcc or clang, unset it, or set it to 'none' to run on NumPy."
         )
-    logging.getLogger("flux").warning(
-        "flux found no C compiler, so steps run on NumPy. For native speed, install gcc or "
+    notify(
+        "no C compiler was found, so steps run on NumPy. For native speed, install gcc or "
         "clang, or run: pip install ziglang"
     )
     return None

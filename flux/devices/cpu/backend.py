@@ -1,0 +1,40 @@
+"""The CPU's side of ``flux.devices.backend``."""
+
+from flux.compiler.graph import Graph
+from flux.compiler.lowering import lower
+from flux.compiler.program import Launch
+from flux.devices.cpu.executable import Arena, Executable, render
+from flux.devices.cpu.toolchain import BuildError, Target, Toolchain, find_toolchain
+from flux.notices import notify
+
+
+class CpuBackend:
+    works = True
+    """Turns false for the whole process once a build has failed."""
+
+    def __init__(self, toolchain: Toolchain) -> None:
+        self.toolchain = toolchain
+        self.arena = Arena()
+
+    def build(self, graph: Graph) -> Executable | None:
+        try:
+            return Executable(lower(graph), self.toolchain, self.arena) if self.works else None
+        except (BuildError, OSError) as error:
+            notify(
+                "kernels could not be built, so steps run on NumPy. Set FLUX_CC to a working C "
+                f"compiler, or FLUX_CACHE to a folder that it can write to. ({error})"
+            )
+            CpuBackend.works = False
+            return None
+
+
+def describe(graph: Graph) -> list[tuple[str, str | None]]:
+    toolchain = find_toolchain()
+    target = toolchain.target if toolchain else Target()
+    return [
+        (
+            step.name,
+            render(step.kernel, target).function.source if isinstance(step, Launch) else None,
+        )
+        for step in lower(graph).steps
+    ]

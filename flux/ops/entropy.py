@@ -1,0 +1,39 @@
+"""Cross-entropy with labels, as one primitive: it is a third of a small model's eager step."""
+
+import numpy as np
+
+from flux.ops.elementwise import shift, times
+from flux.ops.gathering import Place, pick
+from flux.ops.primitive import DType, Operands, Primitive, Typed
+from flux.ops.reductions import Max, Sum
+from flux.ops.shapes import reshape
+from flux.tree.leaves import Array, Shape
+
+_row_max, _row_sum = Max((1,), keepdims=True), Sum((1,), keepdims=True)
+
+
+class LabelLoss(Primitive):
+    """``-logsoftmax(logits)`` at each row's label."""
+
+    def value(self, logits: Array, labels: Array) -> Array:
+        shifted, _, totals = _softmax_terms(logits)
+        return np.log(reshape(totals, labels.shape)) - pick(shifted, labels)
+
+    decompose = value
+
+    def infer(self, *args: Typed) -> tuple[Shape, DType]:
+        return args[1].shape, args[0].dtype
+
+    def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
+        logits, labels = args
+        _, weights, totals = _softmax_terms(logits)
+        return times(reshape(g, totals.shape) / totals, weights) - Place(logits.shape[1])(g, labels)
+
+
+def _softmax_terms(logits: Array) -> tuple[Array, Array, Array]:
+    shifted = shift(logits, _row_max(logits))
+    weights = np.exp(shifted)
+    return shifted, weights, _row_sum(weights)
+
+
+label_loss = LabelLoss()

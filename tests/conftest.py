@@ -1,0 +1,51 @@
+import pytest
+from support import require
+
+import flux
+from flux.devices import plans
+from flux.devices.backend import native_backend
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Tests start from an empty cache, and leave the user's alone."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FLUX_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("FLUX_DEVICE", raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    flux.seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_quiet_fallback(monkeypatch):
+    """NumPy may rerun a plan only to raise a check's error. Anything else would hide a bad kernel."""
+    interpret = plans.interpret
+
+    def must_raise(*args):
+        interpret(*args)
+        pytest.fail("a plan ran on NumPy: it failed to build, or a kernel flagged good numbers")
+
+    monkeypatch.setattr(plans, "interpret", must_raise)
+
+
+@pytest.fixture
+def native():
+    require(native_backend(), "a C compiler")
+
+
+@pytest.fixture(params=[False, True], ids=["eager", "compiled"])
+def compiled(request):
+    """Runs a test both ways, as the ``compile=`` argument."""
+    if request.param:
+        request.getfixturevalue("native")
+    return request.param
+
+
+@pytest.fixture
+def staged(compiled):
+    """Runs a test both ways, as a decorator: ``staged(f)(*args)``."""
+    return flux.compile if compiled else lambda f: f

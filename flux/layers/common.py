@@ -1,0 +1,75 @@
+"""What the constructors, calls and reprs of many layers have in common."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from flux.errors import ShapeError
+from flux.functional.activations import Activation, as_floats
+from flux.functional.initialisers import Initialiser
+from flux.ops.elementwise import cast
+from flux.ops.primitive import as_array
+from flux.tree.layer import Layer, describe
+from flux.tree.leaves import Array
+from flux.tree.parameters import LayerShapeError
+
+
+def require_sizes(layer: Layer, **sizes: Any) -> None:
+    for name, size in sizes.items():
+        if isinstance(size, bool) or not isinstance(size, int | np.integer) or size < 1:
+            raise ValueError(
+                f"{_name(layer)} needs a positive integer for {name} but got {size!r}."
+            )
+
+
+def checked_activation(layer: Layer, act: Any) -> Activation:
+    if not callable(act):
+        raise TypeError(f"{_name(layer)} needs a function for act, such as flux.relu, not {act!r}.")
+    return act  # type: ignore[no-any-return]
+
+
+def drawn(layer: Layer, init: Initialiser, *shape: int) -> Array:
+    weight = as_floats(init(*shape))
+    if weight.shape != shape:
+        raise ShapeError(f"{_name(layer)} asked its init for shape {shape} but got {weight.shape}.")
+    return weight
+
+
+def bias_for(layer: Layer, bias: Any, dtype: Any, *shape: int) -> Array | None:
+    """Return zeros for true, ``None`` for false, or the array given."""
+    if bias is None or isinstance(bias, bool | np.bool_):
+        return np.zeros(shape, dtype) if bias else None
+    bias = as_array(bias)
+    if bias.shape != shape:
+        raise ShapeError(f"{_name(layer)} needs a bias of shape {shape} but got {bias.shape}.")
+    return cast(bias, dtype)
+
+
+def cast_like(weight: Array, x: Array) -> Array:
+    """Return an input as an array of the weight's dtype. A complex one stays complex."""
+    x = as_array(x)
+    return x if x.dtype.kind == "c" else cast(x, weight.dtype)
+
+
+def blaming(layer: Layer, f: Callable[..., Array], *args: Any, **kwargs: Any) -> Array:
+    """Call a function of ``flux.functional``, so that its complaint names the layer instead.
+
+    Such a complaint begins with the function's name: "conv needs ... but got ...".
+    """
+    try:
+        return f(*args, **kwargs)
+    except LayerShapeError:
+        raise
+    except ShapeError as error:
+        raise LayerShapeError(str(error).partition(" ")[2], layer) from None
+
+
+def spell(layer: Layer, *args: Any, **options: tuple[Any, Any]) -> str:
+    """Spell a constructor call. Each option is ``(value, default)``, and shows if they differ."""
+    changed = (f"{name}={describe(now)}" for name, (now, usual) in options.items() if now != usual)
+    return f"{_name(layer)}({', '.join([*map(describe, args), *changed])})"
+
+
+def _name(layer: Layer) -> str:
+    return type(layer).__name__

@@ -22,7 +22,7 @@ def seeded():
 
 @pytest.fixture(autouse=True)
 def no_quiet_fallback(monkeypatch):
-    """NumPy may rerun a plan only to raise a check's error. Anything else would hide a bad kernel."""
+    """NumPy may rerun a plan only to raise a check's error. Else it would hide a bad kernel."""
     interpret = plans.interpret
 
     def must_raise(*args):

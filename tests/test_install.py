@@ -1,0 +1,48 @@
+"""flux trains from another folder however it was installed. These need no network."""
+
+import shutil
+
+import pytest
+from support import ROOT, optional, require, run_python
+
+OFFLINE = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
+
+
+@pytest.fixture(autouse=True)
+def build_tools():
+    optional("pip")
+    optional("hatchling")
+
+
+def install_and_train(requirement, folder):
+    site = folder / "site"
+    run_python("-m", "pip", "install", *OFFLINE, "--target", site, requirement)
+    shutil.copy(ROOT / "model_zoo" / "mnist_mlp.py", folder)
+    elsewhere = {"cwd": folder, "PYTHONPATH": site, "FLUX_DATA": ""}
+
+    found = run_python("-c", "import flux; print(flux.__file__)", **elsewhere).stdout
+    assert found.startswith(str(site))
+    assert (site / "flux" / "py.typed").exists()
+    licences = {path.name for path in site.glob("flux_nn-*.dist-info/licenses/*")}
+    assert licences == {"LICENSE", "LICENSE-MNIST"}
+
+    done = run_python("mnist_mlp.py", **elsewhere)
+    assert "could not be built" not in done.stderr
+    assert float(done.stdout.rpartition("test accuracy: ")[2]) >= 0.89
+
+
+def test_a_wheel_trains_the_mlp(tmp_path):
+    run_python("-m", "pip", "wheel", *OFFLINE, "--wheel-dir", tmp_path, ROOT)
+    (wheel,) = tmp_path.glob("flux_nn-*-py3-none-any.whl")
+    install_and_train(wheel, tmp_path)
+
+
+def test_an_install_from_a_git_url_trains_the_mlp(tmp_path):
+    require(shutil.which("git") and (ROOT / ".git").exists(), "a git checkout")
+    install_and_train(f"git+{ROOT.as_uri()}", tmp_path)
+
+
+def test_importing_flux_loads_no_extra_and_no_back_end():
+    heavy = ["torch", "jax", "scipy", "pandas", "h5py", "tqdm", "flux.devices.cpu"]
+    code = f"import sys, flux; print([name for name in {heavy} if name in sys.modules])"
+    assert run_python("-c", code).stdout.strip() == "[]"

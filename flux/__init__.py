@@ -11,11 +11,32 @@ from flux.devices.explaining import explain
 from flux.devices.placement import cpu, device_of, gpu
 from flux.errors import LostGradientError, NonFiniteError, ShapeError
 from flux.functional.activations import identity, logsoftmax, relu, sigmoid, softmax
+from flux.functional.convolution import conv
 from flux.functional.initialisers import glorot_uniform
+from flux.functional.padding import (
+    pad_circular,
+    pad_constant,
+    pad_reflect,
+    pad_repeat,
+    pad_symmetric,
+    pad_zeros,
+)
+from flux.functional.pooling import maxpool, meanpool
+from flux.functional.resampling import grid_sample
 from flux.functional.reshaping import flatten
 from flux.layers.containers import Chain
+from flux.layers.convolutional import Conv, ConvTranspose, DepthwiseConv
 from flux.layers.dense import Dense
 from flux.layers.dropout import Dropout
+from flux.layers.pools import (
+    AdaptiveMaxPool,
+    AdaptiveMeanPool,
+    GlobalMaxPool,
+    GlobalMeanPool,
+    MaxPool,
+    MeanPool,
+)
+from flux.layers.upsampling import PixelShuffle, Upsample
 from flux.losses import crossentropy, logitcrossentropy, mse
 from flux.ops.onehot import OneHotArray
 from flux.ops.random import seed
@@ -42,22 +63,34 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Adam",
+    "AdaptiveMaxPool",
+    "AdaptiveMeanPool",
     "Buffer",
     "Chain",
+    "Conv",
+    "ConvTranspose",
     "DataLoader",
     "Dense",
+    "DepthwiseConv",
     "Descent",
     "Dropout",
+    "GlobalMaxPool",
+    "GlobalMeanPool",
     "History",
     "Layer",
     "LostGradientError",
+    "MaxPool",
+    "MeanPool",
     "NonFiniteError",
     "OneHotArray",
+    "PixelShuffle",
     "ShapeError",
     "TrackedArray",
+    "Upsample",
     "adjust",
     "back",
     "compile",
+    "conv",
     "cpu",
     "crossentropy",
     "custom_gradient",
@@ -73,14 +106,23 @@ __all__ = [
     "gpu",
     "gradcheck",
     "gradient",
+    "grid_sample",
     "identity",
     "is_training",
     "logitcrossentropy",
     "logsoftmax",
+    "maxpool",
+    "meanpool",
     "mse",
     "onecold",
     "onehot",
     "onehotbatch",
+    "pad_circular",
+    "pad_constant",
+    "pad_reflect",
+    "pad_repeat",
+    "pad_symmetric",
+    "pad_zeros",
     "param",
     "params",
     "predict",

@@ -46,6 +46,13 @@ def bias_for(layer: Layer, bias: Any, dtype: Any, *shape: int) -> Array | None:
     return cast(bias, dtype)
 
 
+def as_setting(value: Any) -> Any:
+    """Return numbers as Python's own, in tuples, so that they are not taken for a layer's arrays."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    return tuple(map(as_setting, value)) if isinstance(value, list | tuple) else value
+
+
 def cast_like(weight: Array, x: Array) -> Array:
     """Return an input as an array of the weight's dtype. A complex one stays complex."""
     x = as_array(x)

@@ -1,0 +1,87 @@
+"""The window, stride, dilation and padding of a convolution or a pool, checked and spelt out."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flux.errors import ShapeError
+from flux.functional.padding import Margins, is_count, margins_for, padded
+from flux.ops.windows import Windows
+from flux.tree.leaves import Array, Shape
+
+_AXIS_NAMES = {1: "length", 2: "height, width", 3: "depth, height, width"}
+
+
+class Geometry(NamedTuple):
+    size: Shape
+    stride: Shape
+    dilation: Shape
+    margins: Margins
+
+    @staticmethod
+    def of(name: str, size: Shape, stride: Any, padding: Any, dilation: Any = 1) -> "Geometry":
+        rank = len(size)
+        plain = Geometry(
+            per_axis(name, "window", size, rank),
+            per_axis(name, "stride", stride, rank),
+            per_axis(name, "dilation", dilation, rank),
+            ((0, 0),) * rank,
+        )
+        if not isinstance(padding, str):
+            return plain._replace(margins=margins_for(name, padding, rank))
+        if padding not in ("same", "valid"):
+            raise ValueError(f"{name} knows padding 'same' and 'valid', not {padding!r}.")
+        return plain.with_total(*(span - 1 for span in plain.spans)) if padding == "same" else plain
+
+    @property
+    def spans(self) -> Shape:
+        """How far a window reaches along each axis."""
+        return tuple(d * (k - 1) + 1 for k, d in zip(self.size, self.dilation, strict=True))
+
+    @property
+    def view(self) -> Windows:
+        return Windows(self.size, self.stride, self.dilation)
+
+    def with_total(self, *totals: int) -> "Geometry":
+        """Share each axis's padding between its ends, the odd cell last."""
+        return self._replace(margins=tuple((total // 2, total - total // 2) for total in totals))
+
+    def windows(self, name: str, x: Array, fill: Any = 0) -> Array:
+        """Return the windows of ``x``, in shape ``(N, *positions, *size, C)``."""
+        axes = zip(self.spans, self.margins, strict=True)
+        least = tuple(max(span - low - high, 1) for span, (low, high) in axes)
+        if any(length < need for length, need in zip(x.shape[1:-1], least, strict=True)):
+            raise ShapeError(
+                f"{name} needs spatial sizes of at least {least} for its window but got inputs "
+                f"of shape {x.shape}. Add padding, or use fewer strides and pools before it."
+            )
+        return self.view(padded(x, ((0, 0), *self.margins, (0, 0)), fill))
+
+
+def per_axis(name: str, what: str, value: Any, rank: int, least: int = 1) -> Shape:
+    values = (value,) * rank if np.ndim(value) == 0 else tuple(value)
+    if len(values) != rank or not all(is_count(n) and n >= least for n in values):
+        raise ValueError(
+            f"{name} needs for its {what} an integer of at least {least}, or one for each of "
+            f"{rank} spatial axes, but got {value!r}."
+        )
+    return tuple(map(int, values))
+
+
+def require_batch(
+    name: str, x: Array, rank: int | None = None, channels: int | None = None
+) -> None:
+    """Raise unless ``x`` has the shape ``(N, *space, channels)``, with ``rank`` axes of space."""
+    shape = x.shape
+    has_rank = len(shape) > 2 if rank is None else len(shape) == rank + 2
+    if has_rank and channels in (None, shape[-1]):
+        return
+    space = "*space" if rank is None else _AXIS_NAMES.get(rank, f"{rank} spatial axes")
+    hint = ""
+    if has_rank and shape[1] == channels:
+        hint = " Channels come last: use np.moveaxis(x, 1, -1)."
+    elif rank is not None and len(shape) == rank + 1:
+        lacks_channels = channels == 1 and shape[-1] != 1
+        hint = " Add the missing axis, with " + ("x[..., None]." if lacks_channels else "x[None].")
+    wanted = f"(batch, {space}, {channels or 'channels'})"
+    raise ShapeError(f"{name} needs inputs of shape {wanted} but got {shape}.{hint}")

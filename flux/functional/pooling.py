@@ -1,0 +1,100 @@
+"""Pooling over the spatial axes of ``(N, *space, C)``."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from flux.errors import ShapeError
+from flux.functional.activations import as_floats
+from flux.functional.geometry import Geometry, per_axis, require_batch
+from flux.ops.primitive import as_array
+from flux.ops.windows import FirstMax
+from flux.tree.leaves import Array, Shape
+
+Pool = Callable[[Array, Shape], Array]
+"""Folds the given axes away."""
+
+
+def maxpool(x: Array, window: Any, padding: Any = 0, stride: Any = None) -> Array:
+    """Take the maximum of each window, ignoring padding. ``stride`` defaults to ``window``.
+
+    Of several equal maxima, the first gets the gradient.
+    """
+    x = as_array(x)
+    geometry = _geometry("maxpool", x, window, padding, stride)
+    lowest = FirstMax(()).start(x.dtype)
+    return first_max(geometry.windows("maxpool", x, lowest), _window_axes(x))
+
+
+def meanpool(
+    x: Array, window: Any, padding: Any = 0, stride: Any = None, count_include_pad: bool = True
+) -> Array:
+    """Take the mean of each window. ``stride`` defaults to ``window``.
+
+    Padding counts as zeros, unless ``count_include_pad`` is false.
+    """
+    x = as_floats(x)
+    geometry = _geometry("meanpool", x, window, padding, stride)
+    means = np.mean(geometry.windows("meanpool", x), _window_axes(x))
+    if count_include_pad:
+        return means
+    inside = np.ones((1, *x.shape[1:-1], 1), x.dtype)
+    return means / np.mean(geometry.windows("meanpool", inside), _window_axes(x))
+
+
+def pool_geometry(name: str, window: Any, padding: Any, stride: Any, rank: int) -> Geometry:
+    size = per_axis(name, "window", window, rank)
+    geometry = Geometry.of(name, size, size if stride is None else stride, padding)
+    if any(max(margin) >= k for margin, k in zip(geometry.margins, size, strict=True)):
+        raise ValueError(
+            f"{name} needs padding narrower than its window {size}, or a window would hold "
+            f"nothing else, but got {padding!r}."
+        )
+    return geometry
+
+
+def global_pool(pool: Pool, x: Array, keepdims: bool) -> Array:
+    _require_space("global_pool", x)
+    pooled = pool(x, tuple(range(1, x.ndim - 1)))
+    return pooled.reshape(len(x), *(1,) * (x.ndim - 2), x.shape[-1]) if keepdims else pooled
+
+
+def adaptive_pool(pool: Pool, x: Array, size: Any) -> Array:
+    """Pool to ``size``. Of n cells, window i of m covers floor(i n / m) to ceil((i + 1) n / m)."""
+    _require_space("adaptive_pool", x, _rank_of(size))
+    sizes = per_axis("adaptive_pool", "size", size, x.ndim - 2)
+    for axis in range(x.ndim - 2, 0, -1):  # last first, so that a tie goes to the first in a window
+        n, m = x.shape[axis], sizes[axis - 1]
+        if n % m == 0:
+            x = pool(x.reshape(*x.shape[:axis], m, n // m, *x.shape[axis + 1 :]), (axis + 1,))
+        else:
+            spans = (slice(i * n // m, math.ceil((i + 1) * n / m)) for i in range(m))
+            x = np.stack(
+                [pool(x[(slice(None),) * axis + (span,)], (axis,)) for span in spans], axis
+            )
+    return x
+
+
+def first_max(x: Array, axes: Shape) -> Array:
+    return FirstMax(axes)(x)
+
+
+def _geometry(name: str, x: Array, window: Any, padding: Any, stride: Any) -> Geometry:
+    require_batch(name, x, _rank_of(window))
+    return pool_geometry(name, window, padding, stride, x.ndim - 2)
+
+
+def _require_space(name: str, x: Array, rank: int | None = None) -> None:
+    require_batch(name, x, rank)
+    if 0 in x.shape[1:-1]:
+        raise ShapeError(f"{name} needs spatial axes that are not empty but got shape {x.shape}.")
+
+
+def _rank_of(size: Any) -> int | None:
+    return len(size) if np.ndim(size) else None
+
+
+def _window_axes(x: Array) -> Shape:
+    return tuple(range(x.ndim - 1, 2 * x.ndim - 3))

@@ -1,0 +1,153 @@
+"""Convolutional layers, on inputs of shape ``(N, *space, C)``."""
+
+from typing import Any
+
+import numpy as np
+
+from flux.errors import ShapeError
+from flux.functional.activations import Activation, as_floats, identity
+from flux.functional.convolution import conv, conv_transpose, require_groups
+from flux.functional.geometry import Geometry, per_axis
+from flux.functional.initialisers import Initialiser, glorot_uniform
+from flux.layers.common import (
+    as_setting,
+    bias_for,
+    blaming,
+    cast_like,
+    checked_activation,
+    drawn,
+    require_sizes,
+    spell,
+)
+from flux.tree.layer import Layer
+from flux.tree.leaves import Array, Shape, is_array
+
+
+class Conv(Layer):
+    """``act(conv(x, weight) + bias)``: a cross-correlation, as in PyTorch and Keras.
+
+    ``Conv(kernel, in, out, act)`` draws a ``weight`` of shape ``(*kernel, in // groups, out)``;
+    the length of ``kernel`` is the number of spatial axes. ``Conv(weight, bias, act=act)`` keeps
+    the arrays that it is given. ``padding`` is an integer, an integer or a ``(low, high)`` pair
+    for each axis, or ``"same"``. ``flip=True`` reverses the kernel, as Flux.jl does.
+    """
+
+    def __init__(
+        self,
+        kernel: Any,
+        inputs: Any = None,
+        outputs: Any = None,
+        /,
+        act: Activation = identity,
+        *,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+        flip: bool = False,
+        bias: bool | Array = True,
+        init: Initialiser = glorot_uniform,
+    ) -> None:
+        name = type(self).__name__
+        if is_array(kernel) and kernel.dtype.kind in "fc":
+            self.weight = _given_weight(name, kernel, groups)
+            bias, act = bias if inputs is None else inputs, act if outputs is None else outputs
+        else:
+            require_sizes(self, inputs=inputs, outputs=outputs)
+            require_groups(name, groups, inputs, outputs)
+            channels = self._weight_channels(inputs, outputs, groups)
+            self.weight = drawn(self, init, *_kernel_shape(name, kernel), *channels)
+        self.groups = groups
+        self.bias = bias_for(self, bias, self.weight.dtype, self._channels()[1])
+        self.act = checked_activation(self, act)
+        self.stride, self.padding, self.dilation, self.flip = map(
+            as_setting, (stride, padding, dilation, flip)
+        )
+        Geometry.of(name, self.weight.shape[:-2], stride, padding, dilation)  # fails early
+
+    def __call__(self, x: Array) -> Array:
+        y = self._convolved(cast_like(self.weight, x))
+        return self.act(y if self.bias is None else y + self.bias)
+
+    def __repr__(self) -> str:
+        if self.weight is None:  # in the gradient of a frozen layer
+            return super().__repr__()
+        act = () if self.act is identity else (self.act,)
+        return spell(self, self.weight.shape[:-2], *self._channels(), *act, **self._options())
+
+    def _convolved(self, x: Array) -> Array:
+        settings = self.stride, self.padding, self.dilation, self.groups, self.flip
+        return blaming(self, conv, x, self.weight, *settings)
+
+    def _channels(self) -> tuple[int, int]:
+        return self.weight.shape[-2] * self.groups, self.weight.shape[-1]
+
+    @staticmethod
+    def _weight_channels(inputs: int, outputs: int, groups: int) -> tuple[int, int]:
+        return inputs // groups, outputs
+
+    def _options(self) -> dict[str, tuple[Any, Any]]:
+        defaults = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1, "flip": False}
+        options = {name: (getattr(self, name), usual) for name, usual in defaults.items()}
+        return options | {"bias": (self.bias is not None, True)}
+
+
+class DepthwiseConv(Conv):
+    """A ``Conv`` that filters each input channel alone. ``out`` is a multiple of ``in``."""
+
+    def __init__(
+        self, kernel: Any, inputs: int, outputs: int, /, act: Activation = identity, **options: Any
+    ) -> None:
+        require_sizes(self, inputs=inputs, outputs=outputs)
+        if outputs % inputs:
+            raise ValueError(
+                f"DepthwiseConv needs a multiple of its {inputs} inputs as outputs, not {outputs}."
+            )
+        super().__init__(kernel, inputs, outputs, act, groups=inputs, **options)
+
+    def _options(self) -> dict[str, tuple[Any, Any]]:
+        return {name: option for name, option in super()._options().items() if name != "groups"}
+
+
+class ConvTranspose(Conv):
+    """The adjoint of a ``Conv``, which upsamples. Its ``weight`` is ``(*kernel, out // groups, in)``.
+
+    It takes ``Conv``'s arguments. An axis of length n becomes one of length ``(n - 1) * stride +
+    dilation * (kernel - 1) + 1 - low - high + output_padding``, or with ``padding="same"``, of
+    ``n * stride + output_padding``.
+    """
+
+    def __init__(self, *args: Any, output_padding: Any = 0, **options: Any) -> None:
+        super().__init__(*args, **options)
+        per_axis("ConvTranspose", "output_padding", output_padding, self.weight.ndim - 2, least=0)
+        self.output_padding = as_setting(output_padding)
+
+    def _convolved(self, x: Array) -> Array:
+        settings = self.stride, self.padding, self.output_padding, self.dilation, self.groups
+        return blaming(self, conv_transpose, x, self.weight, *settings, self.flip)
+
+    def _channels(self) -> tuple[int, int]:
+        return self.weight.shape[-1], self.weight.shape[-2] * self.groups
+
+    @staticmethod
+    def _weight_channels(inputs: int, outputs: int, groups: int) -> tuple[int, int]:
+        return outputs // groups, inputs
+
+    def _options(self) -> dict[str, tuple[Any, Any]]:
+        return super()._options() | {"output_padding": (self.output_padding, 0)}
+
+
+def _kernel_shape(name: str, kernel: Any) -> Shape:
+    if np.ndim(kernel) != 1 or not len(kernel):
+        raise TypeError(
+            f"{name} needs its kernel as a tuple with a size for each spatial axis, such as "
+            f"(3, 3) for images or (3,) for sequences, but got {kernel!r}."
+        )
+    return per_axis(name, "kernel", kernel, len(kernel))
+
+
+def _given_weight(name: str, weight: Array, groups: int) -> Array:
+    if weight.ndim < 3:
+        raise ShapeError(f"{name} needs a weight of shape (*kernel, in, out), not {weight.shape}.")
+    require_groups(name, groups, weight.shape[-1])
+    return as_floats(weight)

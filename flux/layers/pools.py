@@ -1,0 +1,109 @@
+"""Pooling layers, on inputs of shape ``(N, *space, C)``.
+
+A window or size is a tuple with an entry for each spatial axis, or one integer for all of them.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from flux.functional.activations import as_floats
+from flux.functional.geometry import per_axis
+from flux.functional.pooling import (
+    adaptive_pool,
+    first_max,
+    global_pool,
+    maxpool,
+    meanpool,
+    pool_geometry,
+)
+from flux.layers.common import as_setting, blaming, spell
+from flux.ops.primitive import as_array
+from flux.tree.layer import Layer
+from flux.tree.leaves import Array
+
+
+class _Pool(Layer):
+    def __init__(self, window: Any, /, *, padding: Any = 0, stride: Any = None) -> None:
+        self.window, self.padding, self.stride = as_setting((window, padding, stride))
+        if np.ndim(window):  # otherwise the input decides how many axes there are
+            pool_geometry(type(self).__name__, window, padding, stride, len(window))
+        else:
+            per_axis(type(self).__name__, "window", window, 1)
+
+    def __repr__(self) -> str:
+        counts_padding = getattr(self, "count_include_pad", True), True
+        options = {"padding": (self.padding, 0), "stride": (self.stride, None)}
+        return spell(self, self.window, **options, count_include_pad=counts_padding)
+
+
+class MaxPool(_Pool):
+    """The maximum of each window, ignoring padding. ``stride`` defaults to ``window``."""
+
+    def __call__(self, x: Array) -> Array:
+        return blaming(self, maxpool, x, self.window, self.padding, self.stride)
+
+
+class MeanPool(_Pool):
+    """The mean of each window. Padding counts as zeros, unless ``count_include_pad`` is false."""
+
+    def __init__(
+        self,
+        window: Any,
+        /,
+        *,
+        padding: Any = 0,
+        stride: Any = None,
+        count_include_pad: bool = True,
+    ) -> None:
+        super().__init__(window, padding=padding, stride=stride)
+        self.count_include_pad = count_include_pad
+
+    def __call__(self, x: Array) -> Array:
+        settings = self.window, self.padding, self.stride, self.count_include_pad
+        return blaming(self, meanpool, x, *settings)
+
+
+class _AdaptivePool(Layer):
+    def __init__(self, size: Any, /) -> None:
+        per_axis(type(self).__name__, "size", size, np.size(size))
+        self.size = as_setting(size)
+
+    def __repr__(self) -> str:
+        return spell(self, self.size)
+
+
+class AdaptiveMaxPool(_AdaptivePool):
+    """Max pooling to a given spatial ``size``, whatever the input's, with PyTorch's windows."""
+
+    def __call__(self, x: Array) -> Array:
+        return blaming(self, adaptive_pool, first_max, as_array(x), self.size)
+
+
+class AdaptiveMeanPool(_AdaptivePool):
+    """Mean pooling to a given spatial ``size``, whatever the input's, with PyTorch's windows."""
+
+    def __call__(self, x: Array) -> Array:
+        return blaming(self, adaptive_pool, np.mean, as_floats(x), self.size)
+
+
+class _GlobalPool(Layer):
+    def __init__(self, *, keepdims: bool = False) -> None:
+        self.keepdims = keepdims
+
+    def __repr__(self) -> str:
+        return spell(self, keepdims=(self.keepdims, False))
+
+
+class GlobalMaxPool(_GlobalPool):
+    """The maximum over all spatial axes, which are dropped unless ``keepdims`` is set."""
+
+    def __call__(self, x: Array) -> Array:
+        return blaming(self, global_pool, first_max, as_array(x), self.keepdims)
+
+
+class GlobalMeanPool(_GlobalPool):
+    """The mean over all spatial axes, which are dropped unless ``keepdims`` is set."""
+
+    def __call__(self, x: Array) -> Array:
+        return blaming(self, global_pool, np.mean, as_floats(x), self.keepdims)

@@ -1,0 +1,90 @@
+"""Sliding windows over the spatial axes of ``(N, *space, C)``, which convolve and pool."""
+
+import math
+
+import numpy as np
+
+from flux.ops.elementwise import where
+from flux.ops.primitive import DType, Operands, Parametrised, Typed, create
+from flux.ops.reductions import Max, Min
+from flux.ops.shapes import Iota, Layout, Slice, Transpose, Unslice, View, reshape, whole
+from flux.tree.leaves import Array, Shape
+
+
+class Windows(View, Parametrised):
+    """Every window, as a view of shape ``(N, *positions, *size, C)``."""
+
+    size: Shape
+    stride: Shape
+    dilation: Shape
+
+    def value(self, x: Array) -> Array:
+        shape, strides, _ = self.layout(Layout(x.shape, x.strides))
+        return np.lib.stride_tricks.as_strided(x, shape, strides, writeable=False)
+
+    def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
+        return Overlap(self, args[0].shape)(g)
+
+    def layout(self, source: Layout) -> Layout:
+        (batch, *space, channels), (outer, *steps, inner) = source.shape, source.strides
+        axes = zip(space, self.size, self.stride, self.dilation, strict=True)
+        positions = ((length - d * (k - 1) - 1) // s + 1 for length, k, s, d in axes)
+        between = (step * s for step, s in zip(steps, self.stride, strict=True))
+        within = (step * d for step, d in zip(steps, self.dilation, strict=True))
+        shape = (batch, *positions, *self.size, channels)
+        return Layout(shape, (outer, *between, *within, inner), source.offset)
+
+
+class Overlap(Parametrised):
+    """Zeros of ``shape`` with every window added in its place: the adjoint of ``Windows``."""
+
+    windows: Windows
+    shape: Shape
+    reads_operands = False
+
+    def value(self, parts: Array) -> Array:
+        rank, windows = len(self.windows.size), self.windows
+        positions = parts.shape[1 : 1 + rank]
+        if windows.stride == windows.size and set(windows.dilation) == {1}:
+            return self._tiled(parts, positions)
+        # One pass for each cell of a window, or for each window, whichever are fewer.
+        by_cell = math.prod(windows.size) <= math.prod(positions)
+        cells, spots = (windows.size, windows.dilation), (positions, windows.stride)
+        (counts, gaps), (lengths, steps) = (cells, spots) if by_cell else (spots, cells)
+        batch, channels = range(self.shape[0]), range(self.shape[-1])
+        places, patches = [], []
+        for at in np.ndindex(counts):
+            axes = zip(at, gaps, lengths, steps, strict=True)
+            spans = (range(i * gap, i * gap + n * step, step) for i, gap, n, step in axes)
+            places.append((batch, *spans, channels))
+            inside = (*whole(lengths), *at) if by_cell else (*at, *whole(lengths))
+            patches.append(Slice((batch, *inside, channels))(parts))
+        return Unslice(self.shape, tuple(places))(*patches)
+
+    decompose = value
+
+    def infer(self, *args: Typed) -> tuple[Shape, DType]:
+        return self.shape, args[0].dtype
+
+    def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
+        return self.windows(g)
+
+    def _tiled(self, parts: Array, positions: Shape) -> Array:
+        """Lay windows that abut side by side, with nothing to add."""
+        rank = len(positions)
+        paired = (axis for i in range(1, rank + 1) for axis in (i, i + rank))
+        lengths = (n * k for n, k in zip(positions, self.windows.size, strict=True))
+        covered = (self.shape[0], *lengths, self.shape[-1])
+        tiled = reshape(Transpose((0, *paired, 2 * rank + 1))(parts), covered)
+        return tiled if covered == self.shape else Unslice(self.shape, (whole(covered),))(tiled)
+
+
+class FirstMax(Max):
+    """A maximum whose gradient goes to the first of its ties alone, as in pooling."""
+
+    def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
+        (x,), kept = args, self.kept(args[0].shape)
+        folded = tuple(size if axis in self.axes else 1 for axis, size in enumerate(x.shape))
+        order = create(x, Iota(folded))
+        candidates = where((x == reshape(out, kept)) | (x != x), order, math.prod(folded))
+        return where(order == Min(self.axes, keepdims=True)(candidates), reshape(g, kept), 0)

@@ -1,0 +1,47 @@
+"""Train LeNet-5, a small convolutional network, to read handwritten digits."""
+
+import argparse
+
+import flux
+from flux import Chain, Conv, Dense, MaxPool, relu
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--epochs", type=int, default=5)
+parser.add_argument("--batch-size", type=int, default=128)
+parser.add_argument("--device", help="where to train; by default the best device present")
+parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--data", help="a folder that holds MNIST's four files")
+parser.add_argument("--download", action="store_true", help="fetch MNIST if it is not on disk")
+args = parser.parse_args()
+
+try:
+    (x, labels), (x_test, labels_test) = flux.data.mnist(args.data, download=args.download)
+except FileNotFoundError as error:
+    if args.data:
+        parser.error(str(error))
+    print("Using the MNIST sample that ships with flux. --download fetches the rest.")
+    (x, labels), (x_test, labels_test) = flux.data.mnist_sample()
+
+flux.seed(args.seed)
+model = Chain(
+    Conv((5, 5), 1, 6, relu),
+    MaxPool((2, 2)),
+    Conv((5, 5), 6, 16, relu),
+    MaxPool((2, 2)),
+    flux.flatten,
+    Dense(256, 120, relu),
+    Dense(120, 84, relu),
+    Dense(84, 10),
+)
+model = flux.gpu(model, args.device)
+
+
+def loss(model, x, labels):
+    return flux.logitcrossentropy(model(x), labels)
+
+
+data = flux.DataLoader((x, labels), batch_size=args.batch_size, shuffle=True)
+flux.train(loss, model, data, flux.setup(flux.Adam(), model), epochs=args.epochs)
+
+digits = flux.onecold(flux.predict(model, x_test))
+print(f"test accuracy: {(digits == labels_test).mean():.4f}")

@@ -7,6 +7,7 @@ from flux.compiler.graph import Graph, Input, Node, Number
 from flux.compiler.kernels import C_TYPES
 from flux.compiler.program import Home, LibraryCall, Program, Ref, Step, Storage
 from flux.compiler.writer import KernelWriter, name_of
+from flux.ops.gathering import Gather
 from flux.ops.reductions import Reduce
 from flux.ops.shapes import Layout, Slice, View
 
@@ -67,9 +68,11 @@ class _Lowering:
             self.places[node] = Ref.fresh(Home.NUMBER, (), node.dtype, primitive.ordinal)
         else:
             assert node in self.inline
-            writer = KernelWriter(node.shape, self.locate, self.inline)
-            writer.store(self.allocate(node), writer.value(node))
-            self.steps.append(writer.finish(name_of(node)))
+            place = self.allocate(node)
+            if 0 not in node.shape:
+                writer = KernelWriter(node.shape, self.locate, self.inline)
+                writer.store(place, writer.value(node))
+                self.steps.append(writer.finish(name_of(node)))
         return self.places[node]
 
     def allocate(self, node: Node) -> Ref:
@@ -125,11 +128,15 @@ class _Lowering:
 
     def write(self, group: Group, targets: set[Storage]) -> list[Step]:
         own = {self.locate(write.target) for write in group.writes}
+        # An element may be read just before it is overwritten, but a gather reads other elements.
+        tables = (node.args[0] for node in group.members if isinstance(node.primitive, Gather))
+        in_step = own - set(map(self.locate, tables))
 
         def locate_old(node: Node) -> Ref:
             """Locate the value that ``node`` had before any write."""
             place = self.locate(node)
-            return self.compacted(place) if place.storage in targets and place not in own else place
+            is_safe = place.storage not in targets or place in in_step
+            return place if is_safe else self.compacted(place)
 
         if 0 in group.shape:
             return []

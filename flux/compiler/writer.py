@@ -48,6 +48,7 @@ class KernelWriter:
         self.product: Product | None = None
 
     def finish(self, purpose: str = "") -> Launch:
+        assert 0 not in self.shape, "a kernel always visits at least one element"
         lines = tuple(self.setup), tuple(self.body)
         kernel = Kernel(
             self.shape, tuple(self.layouts), *lines, self.target, self.fold, self.product
@@ -70,7 +71,7 @@ class KernelWriter:
             value = self._pointwise(node, primitive)
         elif isinstance(primitive, Gather):
             element, _ = self._indexed(node, self.locate(node.args[0]))
-            value = self._define(element, node.dtype, varies=True)
+            value = self._read(element, node.dtype, varies=True)
         elif isinstance(primitive, Iota):
             layout = Broadcast(self.shape).layout(Layout.dense(node.shape))
             counter = self._operand(layout, None, layout.strides)
@@ -93,10 +94,7 @@ class KernelWriter:
     def load(self, ref: Ref) -> Value:
         ref = ref.spread(self.shape)
         i, varies = self._operand(ref, ref, ref.layout.strides), any(ref.layout.strides)
-        element = f"a{i}[o{i}]" if varies else f"a{i}[0]"
-        return self._define(
-            f"{element} != 0" if ref.dtype.kind == "b" else element, ref.dtype, varies
-        )
+        return self._read(f"a{i}[o{i}]" if varies else f"a{i}[0]", ref.dtype, varies)
 
     def store(self, ref: Ref, value: Value | None, adds: bool = False) -> None:
         ref = ref.spread(self.shape)
@@ -158,6 +156,10 @@ class KernelWriter:
             self.layouts.append(Operand(None if ref is None else ref.dtype, strides))
             self.refs += [] if ref is None else [ref]
         return self.operands[key]
+
+    def _read(self, element: str, dtype: DType, varies: bool) -> Value:
+        # To NumPy, any byte but 0 is true.
+        return self._define(f"{element} != 0" if dtype.kind == "b" else element, dtype, varies)
 
     def _define(self, code: str, dtype: DType, varies: bool) -> Value:
         name = f"v{len(self.setup) + len(self.body)}"

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,16 @@ from flux.devices.cpu.toolchain import BuildError, Toolchain, thread_count
 
 _loaded: dict[tuple[Toolchain, "Function"], int] = {}
 _building = threading.Lock()
+
+
+def _forget_builders() -> None:
+    """A forked child has only one thread, so nobody would release a lock that another held."""
+    global _building
+    _building = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_builders)
 
 
 class Function(NamedTuple):

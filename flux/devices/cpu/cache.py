@@ -5,11 +5,12 @@ function, a small ``.key`` file names the library that holds it. Every file appe
 so processes may fill the cache at once. A cache that cannot be read or written is only slow.
 """
 
-import functools
 import hashlib
 import os
+import shutil
 import tempfile
-from collections.abc import Iterable
+import time
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +18,10 @@ from flux.folders import cache_root
 
 MOST_BYTES = 256 * 2**20
 _BLOCK = 4096  # what even a tiny file takes up
+_ABANDONED_SECONDS = 24 * 3600
+
+_allowances: dict[Path, int] = {}
+"""Bytes that this process may add to a folder before it trims again, which reads every entry."""
 
 
 def digest(data: bytes) -> str:
@@ -32,15 +37,16 @@ class Cache:
         """Return the intact library that holds the function ``key``, if there is one."""
         if self.folder is None:
             return None
+        entry = self.folder / f"{key}.key"
         try:
-            name = (self.folder / f"{key}.key").read_text()
+            name = entry.read_text()
             if name not in self._verified:
                 library = self.folder / f"{name}.so"
                 self._verified[name] = library if digest(library.read_bytes()) == name else None
-                with suppress(OSError):
-                    library.touch()  # the least recently used go first
+                _mark_used(library)
         except (OSError, ValueError):
             return None
+        _mark_used(entry)
         return self._verified[name]
 
     def workshop(self) -> tempfile.TemporaryDirectory[str]:
@@ -50,17 +56,18 @@ class Cache:
         except OSError:
             return tempfile.TemporaryDirectory(prefix="flux-")
 
-    def add(self, library: Path, keys: Iterable[str]) -> None:
+    def add(self, library: Path, keys: Collection[str]) -> None:
         if self.folder is None:
             return
         with suppress(OSError):
-            _trim_once(self.folder)
-            name = digest(library.read_bytes())
+            code = library.read_bytes()
+            name = digest(code)
             library.replace(self.folder / f"{name}.so")
             for key in keys:
                 entry = library.with_name(f"{key}.key")
                 entry.write_text(name)
                 entry.replace(self.folder / entry.name)
+            _spend(self.folder, len(code) + _BLOCK * len(keys))
 
 
 def _private_folder() -> Path | None:
@@ -74,14 +81,30 @@ def _private_folder() -> Path | None:
     return folder if status.st_uid == os.getuid() and not status.st_mode & 0o022 else None
 
 
-def trim(folder: Path) -> None:
-    """Delete the oldest files until the cache is within its bound."""
-    files = [(entry.stat(), entry.path) for entry in os.scandir(folder) if entry.is_file()]
+def _mark_used(path: Path) -> None:
+    with suppress(OSError):
+        os.utime(path)
+
+
+def _spend(folder: Path, nbytes: int) -> None:
+    _allowances[folder] = _allowances.get(folder, 0) - nbytes
+    if _allowances[folder] < 0:
+        _allowances[folder] = MOST_BYTES // 16
+        trim(folder, MOST_BYTES - _allowances[folder])
+
+
+def trim(folder: Path, most_bytes: int) -> None:
+    """Delete the least recently used files, and the workshops of builds that were killed."""
+    files = []
+    for path in folder.iterdir():
+        with suppress(FileNotFoundError):  # another process may be trimming too
+            status = path.stat()
+            if path.suffix in (".key", ".so"):
+                files.append((status.st_mtime, max(status.st_size, _BLOCK), path))
+            elif path.match("build-*") and time.time() - status.st_mtime > _ABANDONED_SECONDS:
+                shutil.rmtree(path, ignore_errors=True)
     kept = 0
-    for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
-        kept += max(status.st_size, _BLOCK)
-        if kept > MOST_BYTES:
-            Path(path).unlink(missing_ok=True)
-
-
-_trim_once = functools.cache(trim)
+    for _, size, path in sorted(files, reverse=True):
+        kept += size
+        if kept > most_bytes:
+            path.unlink(missing_ok=True)

@@ -111,7 +111,10 @@ static void *worker(void *self) {
 
 /* A forked child has none of the threads, and starts its own when it needs them. */
 static void forget_workers(void) {
-    pool.threads = pool.size = pool.busy = pool.sleepers = 0;
+    pool.threads = 0;
+    pool.size = 0;
+    pool.busy = 0;
+    pool.sleepers = 0;
     for (int i = 0; i < MOST_THREADS; i++) pool.shares[i].span = 0;
 }
 

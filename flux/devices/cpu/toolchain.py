@@ -37,8 +37,7 @@ class Toolchain(NamedTuple):
         return any(flag.startswith("-fsanitize=") for flag in self.command)
 
     def build(self, source: Path, library: Path, flags: tuple[str, ...]) -> None:
-        command = [*self.command, str(source), "-o", str(library), *flags]
-        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        result = _run([*self.command, str(source), "-o", str(library), *flags])
         if result.returncode:
             raise BuildError(f"{self.command[0]} said: {result.stderr.strip()[:600]}")
 
@@ -73,7 +72,7 @@ def thread_count() -> int:
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
     wanted = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return min(int(wanted), cores) or cores if wanted.isdigit() else cores
+    return min(int(wanted), cores) or cores if wanted.isdecimal() else cores
 
 
 def _candidates() -> Iterator[list[str]]:
@@ -91,16 +90,21 @@ def _probe(compiler: list[str]) -> Toolchain | None:
     is_aimed = any(flag.startswith(("-march=", "-mcpu=")) for flag in extra)
     for native in [[]] if is_aimed else (["-march=native"], ["-mcpu=native"], []):
         try:
-            command = [*compiler, *native, *extra, "-dM", "-E", "-x", "c", os.devnull]
-            probe = subprocess.run(command, capture_output=True, text=True, check=False)
+            probe = _run([*compiler, *native, *extra, "-dM", "-E", "-x", "c", os.devnull])
         except OSError:
             return None
         if probe.returncode == 0 and "__GNUC__" in probe.stdout:
             target = _target(probe.stdout)
-            wide = ["-mprefer-vector-width=512"] if target.vector_bytes == 64 else []
+            tuning = ["-mprefer-vector-width=512"] if target.vector_bytes == 64 else []
+            # GCC 12 can misalign an array below the stack pointer, and then crash storing to it.
+            tuning += ["-mno-red-zone"] if " __x86_64__ " in probe.stdout else []
             macros = "".join(sorted(probe.stdout.splitlines()))
-            return Toolchain((*compiler, *_FLAGS, *native, *wide, *extra), macros, target)
+            return Toolchain((*compiler, *_FLAGS, *native, *tuning, *extra), macros, target)
     return None
+
+
+def _run(command: list[str]) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(command, capture_output=True, errors="replace", check=False)
 
 
 def _target(macros: str) -> Target:

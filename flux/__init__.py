@@ -11,6 +11,7 @@ from flux.devices.explaining import explain
 from flux.devices.placement import cpu, device_of, gpu
 from flux.errors import LostGradientError, NonFiniteError, ShapeError
 from flux.functional.activations import identity, logsoftmax, relu, sigmoid, softmax
+from flux.functional.attention import dot_product_attention
 from flux.functional.convolution import conv
 from flux.functional.initialisers import glorot_uniform
 from flux.functional.padding import (
@@ -24,6 +25,8 @@ from flux.functional.padding import (
 from flux.functional.pooling import maxpool, meanpool
 from flux.functional.resampling import grid_sample
 from flux.functional.reshaping import flatten
+from flux.layers.attention import MultiHeadAttention
+from flux.layers.cells import GRUCell, GRUv3Cell, LSTMCell, RNNCell
 from flux.layers.containers import Chain
 from flux.layers.convolutional import Conv, ConvTranspose, DepthwiseConv
 from flux.layers.dense import Dense
@@ -36,6 +39,7 @@ from flux.layers.pools import (
     MaxPool,
     MeanPool,
 )
+from flux.layers.recurrent import GRU, LSTM, RNN, Bidirectional, GRUv3, Recurrence
 from flux.layers.upsampling import PixelShuffle, Upsample
 from flux.losses import crossentropy, logitcrossentropy, mse
 from flux.ops.onehot import OneHotArray
@@ -62,9 +66,13 @@ from flux.tree.parameters import fmap, params
 __version__ = "0.1.0"
 
 __all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
     "Adam",
     "AdaptiveMaxPool",
     "AdaptiveMeanPool",
+    "Bidirectional",
     "Buffer",
     "Chain",
     "Conv",
@@ -74,16 +82,23 @@ __all__ = [
     "DepthwiseConv",
     "Descent",
     "Dropout",
+    "GRUCell",
+    "GRUv3",
+    "GRUv3Cell",
     "GlobalMaxPool",
     "GlobalMeanPool",
     "History",
+    "LSTMCell",
     "Layer",
     "LostGradientError",
     "MaxPool",
     "MeanPool",
+    "MultiHeadAttention",
     "NonFiniteError",
     "OneHotArray",
     "PixelShuffle",
+    "RNNCell",
+    "Recurrence",
     "ShapeError",
     "TrackedArray",
     "Upsample",
@@ -98,6 +113,7 @@ __all__ = [
     "destructure",
     "detach",
     "device_of",
+    "dot_product_attention",
     "explain",
     "flatten",
     "fmap",

@@ -1,0 +1,174 @@
+"""Scaled dot-product attention."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from flux.errors import ShapeError
+from flux.functional.activations import as_floats, identity, softmax
+from flux.ops.elementwise import cast
+from flux.ops.primitive import as_array
+from flux.tree.leaves import Array, Shape
+
+_NEEDS = "dot_product_attention needs"
+
+
+def dot_product_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    *,
+    heads: int = 1,
+    mask: Array = None,
+    causal: bool = False,
+    bias: Array = None,
+    dropout: Callable[[Array], Array] = identity,
+    return_weights: bool = False,
+) -> Any:
+    """``softmax(query @ key.T / sqrt(features of a head) + bias) @ value``, for each head.
+
+    The arrays have shape ``(..., time, features)``, and each head takes a block of adjacent
+    features. The weights have shape ``(..., heads, queries, keys)``. ``mask`` and ``bias``
+    broadcast to that, and have either all of its axes or just the last two.
+
+    A query sees a key where ``mask`` is true, and with ``causal`` only up to its own position.
+    A query that sees no key gives zeros. It may hold anything, as may a key that no query sees.
+    ``dropout``, such as a ``Dropout`` layer, acts on the weights.
+    """
+    query, key, value = as_floats(query), as_floats(key), as_floats(value)
+    if not callable(dropout):
+        raise TypeError(f"{_NEEDS} a layer for dropout, such as Dropout(0.1), not {dropout!r}.")
+    if isinstance(heads, bool) or not isinstance(heads, int | np.integer) or heads < 1:
+        raise ValueError(f"{_NEEDS} a positive integer for heads but got {heads!r}.")
+    pattern = Pattern(query.shape, key.shape, value.shape, heads, mask, causal, bias)
+    if not 0 < query.shape[-1] == key.shape[-1] or key.shape[-1] % heads or value.shape[-1] % heads:
+        raise ShapeError(
+            f"{_NEEDS} queries and keys with the same number of features, and features that divide "
+            f"among heads={heads}, but got {_listed(query.shape, key.shape, value.shape)}."
+        )
+    output, weights = pattern.attend(
+        pattern.seeing(query), pattern.seen(key), pattern.seen(value), dropout
+    )
+    return (output, weights) if return_weights else output
+
+
+class Pattern:
+    """Which keys each query sees, in each head, and with what bias."""
+
+    def __init__(
+        self,
+        query: Shape,
+        key: Shape,
+        value: Shape,
+        heads: int,
+        mask: Array | None,
+        causal: bool,
+        bias: Array | None,
+    ) -> None:
+        shape = (*_batch_of(query, key, value), heads, query[-2], key[-2])
+        self.heads = heads
+        self.bias = None if bias is None else _checked_bias(bias, shape)
+        self.visible = None if mask is None else _checked_mask(mask, shape)
+        if self.bias is not None:
+            self._restrict(self.bias != -np.inf)
+        self.may_hide_all = self.visible is not None  # a causal query always sees the first key
+        if causal:
+            self._restrict(np.tri(*shape[-2:], dtype=bool))
+
+    def attend(
+        self, query: Array, key: Array, value: Array, dropout: Callable[[Array], Array]
+    ) -> tuple[Array, Array]:
+        """Return the output and the weights."""
+        query, key, value = (_split_heads(x, self.heads) for x in (query, key, value))
+        scores = (query * (1 / math.sqrt(query.shape[-1]))) @ np.swapaxes(key, -1, -2)
+        if self.bias is not None:
+            scores = scores + cast(self.bias, scores.dtype)
+        weights = dropout(self._softmax(scores))
+        return _join_heads(weights @ value), weights
+
+    def seeing(self, queries: Array) -> Array:
+        """Zero the positions that see no key, as even a weight of zero would pass their NaN on."""
+        return self._used(queries, across=(-3, -1))
+
+    def seen(self, keys: Array) -> Array:
+        """Zero the positions that no query sees."""
+        return self._used(keys, across=(-3, -2))
+
+    def _used(self, x: Array, across: tuple[int, int]) -> Array:
+        if self.visible is None or not self.may_hide_all:
+            return x
+        return np.where(np.any(self.visible, axis=across)[..., None], x, 0)
+
+    def _restrict(self, allowed: Array) -> None:
+        self.visible = allowed if self.visible is None else self.visible & allowed
+
+    def _softmax(self, scores: Array) -> Array:
+        if self.visible is None:
+            return softmax(scores)
+        scores = np.where(self.visible, scores, -np.inf)
+        if not self.may_hide_all:
+            return softmax(scores)
+        sees = np.any(self.visible, axis=-1, keepdims=True)
+        return np.where(sees, softmax(np.where(sees, scores, 0)), 0)
+
+
+def _split_heads(x: Array, heads: int) -> Array:
+    return np.swapaxes(x.reshape(*x.shape[:-1], heads, x.shape[-1] // heads), -2, -3)
+
+
+def _join_heads(x: Array) -> Array:
+    *batch, heads, time, features = x.shape
+    return np.swapaxes(x, -2, -3).reshape(*batch, time, heads * features)
+
+
+def _batch_of(query: Shape, key: Shape, value: Shape) -> Shape:
+    shapes = query, key, value
+    if min(map(len, shapes)) < 2:
+        wanted = "arrays of shape (..., time, features)"
+    elif not 0 < key[-2] == value[-2]:
+        wanted = "at least one key, and a value for each"
+    else:
+        try:
+            return np.broadcast_shapes(*(shape[:-2] for shape in shapes))
+        except ValueError:
+            wanted = "batch axes that match"
+    raise ShapeError(f"{_NEEDS} {wanted}, but got {_listed(*shapes)}.")
+
+
+def _listed(query: Shape, key: Shape, value: Shape) -> str:
+    return f"query {query}, key {key} and value {value}"
+
+
+def _checked_mask(mask: Array, weights: Shape) -> Array:
+    mask = as_array(mask)
+    if mask.dtype.kind != "b":
+        raise ShapeError(
+            f"{_NEEDS} a boolean mask, true where a query may attend, but got {mask.dtype}. "
+            "Pass mask != 0 for ones and zeros, or bias= for numbers to add to the scores."
+        )
+    return _aligned("mask", mask, weights)
+
+
+def _checked_bias(bias: Array, weights: Shape) -> Array:
+    bias = as_array(bias)
+    if bias.dtype.kind == "b":
+        raise ShapeError(f"{_NEEDS} numbers for bias but got bool. Pass it as mask=.")
+    return _aligned("bias", as_floats(bias), weights)
+
+
+def _aligned(name: str, x: Array, weights: Shape) -> Array:
+    """Give ``x`` the weights' axes. Ranks in between could mean a batch or heads, so they raise."""
+    sizes = zip(x.shape[::-1], weights[::-1], strict=False)
+    if (x.ndim > 2 and x.ndim != len(weights)) or any(n not in (1, full) for n, full in sizes):
+        hint = ""
+        if len(weights) == 4 and x.shape == (weights[0], weights[3]):
+            hint = f" For each example's keys, pass {name}[:, None, None, :]."
+        elif len(weights) == 4 and x.ndim == 3:
+            hint = f" Pass {name}[:, None] for one an example, or {name}[None] for one a head."
+        raise ShapeError(
+            f"{_NEEDS} a {name} of shape {weights[-2:]}, or {weights} with the batch and the "
+            f"heads, where any size may be 1, but got {x.shape}.{hint}"
+        )
+    return x.reshape((1,) * (len(weights) - x.ndim) + x.shape)

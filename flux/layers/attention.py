@@ -1,0 +1,134 @@
+"""Multi-head attention."""
+
+from typing import Any
+
+import numpy as np
+
+from flux.functional.attention import Pattern
+from flux.functional.initialisers import Initialiser, glorot_uniform
+from flux.layers.common import blaming, drawn, require_sizes, spell
+from flux.layers.dense import Dense
+from flux.layers.dropout import Dropout
+from flux.ops.primitive import as_array
+from flux.tree.layer import Layer
+from flux.tree.leaves import Array, is_array
+from flux.tree.parameters import LayerShapeError
+
+
+class MultiHeadAttention(Layer):
+    """``output(dot_product_attention(query(q), key(k), value(v)))``, with four ``Dense`` layers.
+
+    ``MultiHeadAttention(size)`` has that many features throughout. In ``MultiHeadAttention(in,
+    inner, out)``, ``in`` may be ``(query, key, value)`` and ``inner``, which the heads share out,
+    ``(query and key, value)``. ``dropout`` is the probability of dropping a weight in training.
+
+    In a call the keys default to the queries, and the values to the keys. Its keywords are those
+    of ``dot_product_attention``.
+    """
+
+    def __init__(
+        self,
+        inputs: int | tuple[int, int, int],
+        inner: int | tuple[int, int] | None = None,
+        outputs: int | None = None,
+        /,
+        *,
+        heads: int = 8,
+        bias: bool = False,
+        dropout: float = 0,
+        init: Initialiser = glorot_uniform,
+    ) -> None:
+        name = type(self).__name__
+        if (inner is None) != (outputs is None):
+            raise TypeError(
+                f"{name} needs one size, or three for in, inner and out, but got two. "
+                f"The heads go by name: {name}({inputs}, heads={inner})."
+            )
+        query, key, value = self._sizes("inputs", inputs, 3)
+        match, content = self._sizes("inner", query if inner is None else inner, 2)
+        outputs = query if outputs is None else outputs
+        require_sizes(self, outputs=outputs, heads=heads)
+        if match % heads or content % heads:
+            raise ValueError(
+                f"{name} needs inner sizes that divide among heads={heads} "
+                f"but got {_brief(match, content)}."
+            )
+        if not isinstance(bias, bool | np.bool_):
+            raise TypeError(f"{name} needs True or False for bias but got {bias!r}.")
+        if not 0 <= dropout <= 1:
+            raise ValueError(f"{name} needs a probability for dropout but got {dropout!r}.")
+        self.query = Dense(drawn(self, init, query, match), bias=bias)
+        self.key = Dense(drawn(self, init, key, match), bias=bias)
+        self.value = Dense(drawn(self, init, value, content), bias=bias)
+        self.output = Dense(drawn(self, init, content, outputs), bias=bias)
+        self.dropout = Dropout(dropout)
+        self.heads = int(heads)
+
+    def __call__(
+        self,
+        query: Array,
+        key: Array = None,
+        value: Array = None,
+        *,
+        mask: Array = None,
+        causal: bool = False,
+        bias: Array = None,
+        return_weights: bool = False,
+    ) -> Any:
+        query = self._checked("queries", query, self.query)
+        key = self._checked("keys", query if key is None else key, self.key)
+        value = self._checked("values", key if value is None else value, self.value)
+        shapes = query.shape, key.shape, value.shape
+        pattern = blaming(self, Pattern, *shapes, self.heads, mask, causal, bias)
+        mixed, weights = pattern.attend(
+            self.query(pattern.seeing(query)),
+            self.key(pattern.seen(key)),
+            self.value(pattern.seen(value)),
+            self.dropout,
+        )
+        output = pattern.seeing(self.output(mixed))  # or a masked row would be the bias
+        return (output, weights) if return_weights else output
+
+    def __repr__(self) -> str:
+        parts = self.query, self.key, self.value, self.output
+        if any(getattr(part, "weight", None) is None for part in parts):
+            return super().__repr__()  # as in the gradient of a frozen layer
+        (query, match), (key, _), (value, content), (_, outputs) = (p.weight.shape for p in parts)
+        sizes = _brief(query, key, value), _brief(match, content), outputs
+        return spell(
+            self,
+            *(sizes[:1] if sizes[1:] == (query, query) else sizes),
+            heads=(self.heads, None),
+            bias=(self.output.bias is not None, False),
+            dropout=(self.dropout.p, 0),
+        )
+
+    def _sizes(self, name: str, given: Any, count: int) -> tuple[int, ...]:
+        sizes = tuple(given) if isinstance(given, tuple | list) else (given,) * count
+        if len(sizes) != count:
+            raise ValueError(
+                f"{type(self).__name__} needs one size or {count} for {name} but got {given!r}."
+            )
+        for size in sizes:
+            require_sizes(self, **{name: size})
+        return sizes
+
+    def _checked(self, role: str, x: Any, projection: Layer) -> Array:
+        if isinstance(x, tuple) and any(is_array(part) for part in x):  # NumPy would stack them
+            raise LayerShapeError(
+                f"needs one array of {role} but got a tuple of {len(x)}. Pass the queries, keys "
+                "and values as separate arguments.",
+                self,
+            )
+        x = as_array(x)
+        # A projection that the user has replaced, by an adapter say, checks its own input.
+        if isinstance(projection, Dense) and x.shape[-1:] != projection.weight.shape[:1]:
+            raise LayerShapeError(
+                f"needs {role} of shape (..., time, {len(projection.weight)}) but got {x.shape}.",
+                self,
+            )
+        return x
+
+
+def _brief(*sizes: int) -> int | tuple[int, ...]:
+    return sizes[0] if len(set(sizes)) == 1 else sizes

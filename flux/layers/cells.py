@@ -1,0 +1,262 @@
+"""Recurrent cells: one step, from an input and a state to an output and the next state."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+
+from flux.functional.activations import Activation, sigmoid
+from flux.functional.initialisers import Initialiser, glorot_uniform
+from flux.layers.common import bias_for, cast_like, checked_activation, drawn, require_sizes, spell
+from flux.ops.onehot import OneHotArray
+from flux.ops.primitive import as_array, pure
+from flux.tree.layer import Layer, describe
+from flux.tree.leaves import Array, Shape, Tree, is_array
+from flux.tree.parameters import LayerShapeError
+
+Step = Callable[[Array, Tree], tuple[Array, Tree]]
+"""Takes an input and a state; returns the output and the next state."""
+
+
+class Cell(Layer):
+    """A cell in two halves, so that a whole sequence can be projected before its loop."""
+
+    _blocks: ClassVar[int]
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        /,
+        *,
+        bias: bool | Array = True,
+        init: Initialiser = glorot_uniform,
+        recurrent_init: Initialiser = glorot_uniform,
+    ) -> None:
+        require_sizes(self, inputs=inputs, outputs=outputs)
+        width = self._blocks * outputs
+        self.input_weight = drawn(self, init, inputs, width)
+        self.recurrent_weight = cast_like(
+            self.input_weight, drawn(self, recurrent_init, outputs, width)
+        )
+        self.bias = bias_for(self, bias, self.input_weight.dtype, width)
+
+    def __call__(self, x: Array, state: Tree = None) -> tuple[Array, Tree]:
+        x, features = as_array(x), len(self.input_weight)
+        if x.shape[-1:] != (features,):
+            raise LayerShapeError(
+                f"needs inputs of shape (..., {features}) but got {x.shape}.", self
+            )
+        return self._stepper()(self._project(x), self._start(self, state, x.shape[:-1]))
+
+    def __repr__(self) -> str:
+        return super().__repr__() if self.input_weight is None else self._spelled_as(self)
+
+    def _project(self, x: Array) -> Array:
+        weight = self.input_weight
+        return _affine(x if isinstance(x, OneHotArray) else cast_like(weight, x), weight, self.bias)
+
+    def _stepper(self) -> Step:
+        """Return the step from a projected input."""
+        raise NotImplementedError
+
+    def _start(self, caller: Layer, state: Tree, batch: Shape) -> Tree:
+        """Return ``state``, or zeros, with a row for each example. A misfit is the caller's."""
+        weight = self.recurrent_weight
+        shape = (*batch, len(weight))
+        if state is None:
+            return np.zeros_like(weight, shape=shape)
+        if holds_arrays(state) or np.shape(state) not in (shape, shape[-1:]):
+            shared = f" or {shape[-1:]}" if batch else ""
+            raise LayerShapeError(
+                f"needs a state of shape {shape}{shared} but got {outline(state)}.", caller
+            )
+        return np.broadcast_to(cast_like(weight, state), shape)
+
+    def _spelled_as(self, layer: Layer, **options: tuple[Any, Any]) -> str:
+        """Spell the call that makes ``layer``, which takes this cell's arguments."""
+        sizes = len(self.input_weight), len(self.recurrent_weight)
+        return spell(layer, *sizes, **self._options(), **options)
+
+    def _options(self) -> dict[str, tuple[Any, Any]]:
+        return {"bias": (self.bias is not None, True)}
+
+
+class RNNCell(Cell):
+    """``h = act(x @ input_weight + bias + h @ recurrent_weight)``.
+
+    ``cell(x, h)`` returns ``(h, h)``: the output and the next state. The state starts as zeros.
+    """
+
+    _blocks = 1
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        /,
+        act: Activation = np.tanh,
+        *,
+        bias: bool | Array = True,
+        init: Initialiser = glorot_uniform,
+        recurrent_init: Initialiser = glorot_uniform,
+    ) -> None:
+        super().__init__(inputs, outputs, bias=bias, init=init, recurrent_init=recurrent_init)
+        self.act = checked_activation(self, act)
+
+    def _stepper(self) -> Step:
+        def step(x: Array, h: Array) -> tuple[Array, Array]:
+            h = self.act(_affine(h, self.recurrent_weight, x))
+            return h, h
+
+        return step
+
+    def _options(self) -> dict[str, tuple[Any, Any]]:
+        return {"act": (self.act, np.tanh)} | super()._options()
+
+
+class LSTMCell(Cell):
+    """Long short-term memory. ``cell(x, (h, c))`` returns ``(h, (h, c))``, starting from zeros.
+
+    The weights hold four blocks of columns, in PyTorch's order::
+
+        i, f, g, o = split(x @ input_weight + bias + h @ recurrent_weight)
+        c = sigmoid(f) * c + sigmoid(i) * tanh(g)
+        h = sigmoid(o) * tanh(c)
+    """
+
+    _blocks = 4
+
+    def _stepper(self) -> Step:
+        def step(x: Array, state: Tree) -> tuple[Array, Tree]:
+            h, c = state
+            gates = _affine(h, self.recurrent_weight, x)
+            c = _lstm_memory(gates, c)
+            h = _lstm_output(gates, c)
+            return h, (h, c)
+
+        return step
+
+    def _start(self, caller: Layer, state: Tree, batch: Shape) -> Tree:
+        h, c = pair_of_states(caller, state, "(h, c)")
+        return super()._start(caller, h, batch), super()._start(caller, c, batch)
+
+
+class GRUCell(Cell):
+    """The gated recurrent unit. ``cell(x, h)`` returns ``(h, h)``, starting from zeros.
+
+    The weights hold three blocks of columns, in PyTorch's order::
+
+        xr, xz, xn = split(x @ input_weight + bias)
+        hr, hz, hn = split(h @ recurrent_weight + recurrent_bias)
+        r, z = sigmoid(xr + hr), sigmoid(xz + hz)
+        h = z * h + (1 - z) * tanh(xn + r * hn)
+
+    Flux.jl has no ``recurrent_bias``, so it is off by default. PyTorch's weights need it.
+    """
+
+    _blocks = 3
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        /,
+        *,
+        bias: bool | Array = True,
+        recurrent_bias: bool | Array = False,
+        init: Initialiser = glorot_uniform,
+        recurrent_init: Initialiser = glorot_uniform,
+    ) -> None:
+        super().__init__(inputs, outputs, bias=bias, init=init, recurrent_init=recurrent_init)
+        self.recurrent_bias = bias_for(self, recurrent_bias, self.input_weight.dtype, 3 * outputs)
+
+    def _stepper(self) -> Step:
+        def step(x: Array, h: Array) -> tuple[Array, Array]:
+            h = _gru(x, h, self.recurrent_weight, self.recurrent_bias)
+            return h, h
+
+        return step
+
+    def _options(self) -> dict[str, tuple[Any, Any]]:
+        return super()._options() | {"recurrent_bias": (self.recurrent_bias is not None, False)}
+
+
+class GRUv3Cell(Cell):
+    """The variant of ``GRUCell`` that resets the state before its product, not after.
+
+    ``cell(x, h)`` returns ``(h, h)``, starting from zeros::
+
+        xr, xz, xn = split(x @ input_weight + bias)
+        Wr, Wz, Wn = split(recurrent_weight)
+        r, z = sigmoid(xr + h @ Wr), sigmoid(xz + h @ Wz)
+        h = z * h + (1 - z) * tanh(xn + (r * h) @ Wn)
+    """
+
+    _blocks = 3
+
+    def _stepper(self) -> Step:
+        weights = np.split(self.recurrent_weight, [2 * len(self.recurrent_weight)], axis=1)
+
+        def step(x: Array, h: Array) -> tuple[Array, Array]:
+            h = _gru_v3(x, h, *weights)
+            return h, h
+
+        return step
+
+
+@pure
+def _affine(x: Array, weight: Array, offset: Array | None) -> Array:
+    return x @ weight if offset is None else x @ weight + offset
+
+
+@pure
+def _lstm_memory(gates: Array, c: Array) -> Array:
+    i, f, g = _leading_blocks(gates, 3, like=c)
+    return sigmoid(f) * c + sigmoid(i) * np.tanh(g)
+
+
+@pure
+def _lstm_output(gates: Array, c: Array) -> Array:
+    o = gates[..., -c.shape[-1] :]
+    return sigmoid(o) * np.tanh(c)
+
+
+@pure
+def _gru(x: Array, h: Array, weight: Array, bias: Array | None) -> Array:
+    xr, xz, xn = _leading_blocks(x, 3, like=h)
+    hr, hz, hn = _leading_blocks(_affine(h, weight, bias), 3, like=h)
+    r, z = sigmoid(xr + hr), sigmoid(xz + hz)
+    return z * h + (1 - z) * np.tanh(xn + r * hn)
+
+
+@pure
+def _gru_v3(x: Array, h: Array, gate_weight: Array, candidate_weight: Array) -> Array:
+    xr, xz, xn = _leading_blocks(x, 3, like=h)
+    hr, hz = _leading_blocks(h @ gate_weight, 2, like=h)
+    r, z = sigmoid(xr + hr), sigmoid(xz + hz)
+    return z * h + (1 - z) * np.tanh(xn + (r * h) @ candidate_weight)
+
+
+def _leading_blocks(x: Array, count: int, like: Array) -> list[Array]:
+    width = like.shape[-1]
+    return [x[..., i * width : (i + 1) * width] for i in range(count)]
+
+
+def pair_of_states(caller: Layer, state: Tree, names: str) -> tuple[Tree, Tree]:
+    if state is None:
+        return None, None
+    if not isinstance(state, tuple | list) or len(state) != 2:
+        raise LayerShapeError(f"needs a pair {names} for state but got {outline(state)}.", caller)
+    return state[0], state[1]
+
+
+def holds_arrays(x: Any) -> bool:
+    """Tell a tuple of arrays from an array's numbers: NumPy would quietly stack it."""
+    return isinstance(x, tuple) and any(is_array(part) and part.ndim for part in x)
+
+
+def outline(x: Any) -> str:
+    if isinstance(x, tuple | list):
+        return f"a {type(x).__name__} of {len(x)}"
+    return f"an array of shape {x.shape}" if is_array(x) else describe(x)

@@ -1,0 +1,307 @@
+"""Layers that run a cell along sequences, which may be padded to one length."""
+
+import copy
+from typing import Any
+
+import numpy as np
+
+from flux.functional.activations import Activation
+from flux.functional.initialisers import Initialiser, glorot_uniform
+from flux.layers.cells import (
+    Cell,
+    GRUCell,
+    GRUv3Cell,
+    LSTMCell,
+    RNNCell,
+    Step,
+    holds_arrays,
+    outline,
+    pair_of_states,
+)
+from flux.layers.common import spell
+from flux.ops.elementwise import cast
+from flux.ops.onehot import OneHotArray
+from flux.ops.primitive import as_array, concrete, pure
+from flux.tree.containers import CONTAINERS
+from flux.tree.layer import Layer, describe
+from flux.tree.leaves import Array, Shape, Tree, is_array
+from flux.tree.parameters import LayerShapeError
+
+
+class Recurrence(Layer):
+    """Runs a cell along ``(N, T, in)`` or ``(T, in)``, and stacks the outputs of all its steps.
+
+    A cell is any ``cell(x, state)`` that returns ``(output, state)``. Its first state is the one
+    given to the call, else ``None``. With ``return_state`` the result is ``(outputs, last state)``.
+
+    ``lengths`` counts each sequence's real steps. What follows them is padding: it may hold
+    anything, its outputs are zeros, and the last state is that of the last real step.
+    """
+
+    def __init__(self, cell: Step, /, *, return_state: bool = False) -> None:
+        if not callable(cell) or isinstance(cell, type | Recurrence | Bidirectional):
+            raise TypeError(
+                f"{type(self).__name__} needs a cell, such as LSTMCell(8, 16), "
+                f"but got {describe(cell)}."
+            )
+        self.cell = cell
+        self.return_state = bool(return_state)
+
+    def __call__(self, x: Array, state: Tree = None, *, lengths: Array = None) -> Any:
+        x = _sequences(self, x)
+        batch = _batch_of(x)
+        time = len(batch)
+        real = None
+        if lengths is not None:
+            real = np.arange(x.shape[time]) < _checked(self, lengths, x)[..., None]
+            # Before any product, since even a gradient of zero would pass a NaN on.
+            x = x if isinstance(x, OneHotArray) else _choose(real, x, None)
+        step, x, state = self._prepare(x, state)
+        outputs = []
+        for t in range(x.shape[time]):
+            output, new = step(x[:, t] if batch else x[t], state)
+            state = new if real is None else self._advance(real[..., t], new, state)
+            outputs.append(output)
+        y = np.stack(outputs, time)
+        y = y if real is None else _choose(real, y, None)
+        return (y, state) if self.return_state else y
+
+    def __repr__(self) -> str:
+        return spell(self, self.cell, return_state=(self.return_state, False))
+
+    def _prepare(self, x: Array, state: Tree) -> tuple[Step, Array, Tree]:
+        """Return the loop's step, inputs and first state, with what work can be done ahead."""
+        cell = self.cell
+        if not isinstance(cell, Cell) or type(cell).__call__ is not Cell.__call__:
+            return self._step, x, state
+        features = len(cell.input_weight)
+        if x.ndim > 3 or x.shape[-1] != features:
+            raise LayerShapeError(_complaint(features, x), self)
+        return cell._stepper(), cell._project(x), cell._start(self, state, _batch_of(x))
+
+    def _step(self, x: Array, state: Tree) -> tuple[Array, Tree]:
+        result = self.cell(x, state)
+        if not isinstance(result, tuple) or len(result) != 2:
+            raise LayerShapeError(
+                f"needs its cell to return (output, state) but got {outline(result)}.", self
+            )
+        return result
+
+    def _advance(self, running: Array, new: Tree, old: Tree) -> Tree:
+        """Return the new state for the sequences that are running, and the old for the rest."""
+        if is_array(new):
+            if new.shape[: running.ndim] != running.shape:
+                raise LayerShapeError(
+                    f"needs a state with a row for each of {len(running)} sequences, to use "
+                    f"lengths, but its cell returned {outline(new)}.",
+                    self,
+                )
+            return _choose(running, new, old)
+        container = CONTAINERS[type(new)]
+        if container is None:
+            return new
+        before = {} if old is None else container.children(old)
+        parts = container.children(new).items()
+        return container.rebuild(
+            new, {key: self._advance(running, part, before.get(key)) for key, part in parts}
+        )
+
+
+class _Builtin(Recurrence):
+    """A recurrence that makes its own cell, and so is spelled with the cell's arguments."""
+
+    def __repr__(self) -> str:
+        if not isinstance(self.cell, Cell) or self.cell.input_weight is None:
+            return super().__repr__()  # as in the gradient of a frozen layer
+        return self.cell._spelled_as(self, return_state=(self.return_state, False))
+
+
+class RNN(_Builtin):
+    """Runs an ``RNNCell`` along each sequence, as ``Recurrence`` describes."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        /,
+        act: Activation = np.tanh,
+        *,
+        bias: bool | Array = True,
+        init: Initialiser = glorot_uniform,
+        recurrent_init: Initialiser = glorot_uniform,
+        return_state: bool = False,
+    ) -> None:
+        cell = RNNCell(inputs, outputs, act, bias=bias, init=init, recurrent_init=recurrent_init)
+        super().__init__(cell, return_state=return_state)
+
+
+class LSTM(_Builtin):
+    """Runs an ``LSTMCell`` along each sequence, as ``Recurrence`` describes."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        /,
+        *,
+        bias: bool | Array = True,
+        init: Initialiser = glorot_uniform,
+        recurrent_init: Initialiser = glorot_uniform,
+        return_state: bool = False,
+    ) -> None:
+        cell = LSTMCell(inputs, outputs, bias=bias, init=init, recurrent_init=recurrent_init)
+        super().__init__(cell, return_state=return_state)
+
+
+class GRU(_Builtin):
+    """Runs a ``GRUCell`` along each sequence, as ``Recurrence`` describes."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        /,
+        *,
+        bias: bool | Array = True,
+        recurrent_bias: bool | Array = False,
+        init: Initialiser = glorot_uniform,
+        recurrent_init: Initialiser = glorot_uniform,
+        return_state: bool = False,
+    ) -> None:
+        cell = GRUCell(
+            inputs,
+            outputs,
+            bias=bias,
+            recurrent_bias=recurrent_bias,
+            init=init,
+            recurrent_init=recurrent_init,
+        )
+        super().__init__(cell, return_state=return_state)
+
+
+class GRUv3(_Builtin):
+    """Runs a ``GRUv3Cell`` along each sequence, as ``Recurrence`` describes."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        /,
+        *,
+        bias: bool | Array = True,
+        init: Initialiser = glorot_uniform,
+        recurrent_init: Initialiser = glorot_uniform,
+        return_state: bool = False,
+    ) -> None:
+        cell = GRUv3Cell(inputs, outputs, bias=bias, init=init, recurrent_init=recurrent_init)
+        super().__init__(cell, return_state=return_state)
+
+
+class Bidirectional(Layer):
+    """Runs one recurrent layer forward in time and another backward, and joins their features.
+
+    Without ``backward``, a copy of ``forward`` is trained apart from it. With ``lengths``, the
+    backward layer starts at each sequence's last real step. The state is a pair ``(forward,
+    backward)``, and is returned if the two layers return theirs.
+    """
+
+    def __init__(self, forward: Recurrence, backward: Recurrence | None = None) -> None:
+        backward = copy.deepcopy(forward) if backward is None else backward
+        for layer in forward, backward:
+            if not isinstance(layer, Recurrence):
+                raise TypeError(
+                    f"{type(self).__name__} needs recurrent layers, such as LSTM(8, 16) or "
+                    f"Recurrence(cell), but got {describe(layer)}."
+                )
+        if forward.return_state != backward.return_state:
+            raise ValueError(
+                f"{type(self).__name__} needs return_state on both of its layers or on neither, "
+                f"but got {forward!r} and {backward!r}."
+            )
+        self.forward = forward
+        self.backward = backward
+
+    def __call__(self, x: Array, state: Tree = None, *, lengths: Array = None) -> Any:
+        x = _sequences(self, x)
+        lengths = None if lengths is None else _checked(self, lengths, x)
+        first, last = pair_of_states(self, state, "(forward, backward)")
+        ahead = self.forward(x, first, lengths=lengths)
+        behind = self.backward(_reversed(x, lengths, _batch_of(x)), last, lengths=lengths)
+        if self.forward.return_state:
+            (ahead, behind), state = zip(ahead, behind, strict=True)
+        y = np.concatenate([ahead, _reversed(behind, lengths, _batch_of(x))], axis=-1)
+        return (y, state) if self.forward.return_state else y
+
+    def __repr__(self) -> str:
+        return spell(self, self.forward, self.backward)
+
+
+@pure
+def _choose(condition: Array, new: Array, old: Array | None) -> Array:
+    """``where``, with a condition on the leading axes, and zeros for a missing ``old``."""
+    condition = condition.reshape(condition.shape + (1,) * (new.ndim - condition.ndim))
+    return np.where(condition, new, np.zeros_like(new, shape=()) if old is None else old)
+
+
+def _reversed(x: Array, lengths: Array | None, batch: Shape) -> Array:
+    """Reverse the real steps of each sequence, and leave its padding at the end."""
+    if lengths is None:
+        return x[:, ::-1] if batch else x[::-1]
+    steps, ends = np.arange(x.shape[len(batch)]), lengths[..., None]
+    source = np.where(steps < ends, ends - 1 - steps, steps)
+    return x[np.arange(len(x))[:, None], source] if batch else x[source]
+
+
+def _batch_of(x: Array) -> Shape:
+    return x.shape[:1] if x.ndim > 2 else ()  # type: ignore[no-any-return]
+
+
+def _sequences(layer: Layer, x: Any) -> Array:
+    wanted = "needs one array of shape (batch, time, features) or (time, features)"
+    if holds_arrays(x):
+        raise LayerShapeError(
+            f"{wanted} but got {outline(x)}. A Chain passes a state on with the outputs, in one "
+            "tuple: to handle states, call the layers from a layer of your own.",
+            layer,
+        )
+    try:
+        x = as_array(x)
+    except ValueError:
+        raise LayerShapeError(
+            f"{wanted} but got sequences of unequal shapes. Pad them, and pass lengths=.", layer
+        ) from None
+    if x.ndim < 2 or x.shape[len(_batch_of(x))] == 0:
+        raise LayerShapeError(f"{wanted}, with at least one step, but got {x.shape}.", layer)
+    return x
+
+
+def _checked(layer: Layer, lengths: Any, x: Array) -> Array:
+    lengths, batch = as_array(lengths), _batch_of(x)
+    if lengths.shape != batch or (lengths.dtype.kind not in "iu" and lengths.size):
+        raise LayerShapeError(
+            f"needs integer lengths of shape {batch} for inputs of shape {x.shape} "
+            f"but got {lengths.dtype} of shape {lengths.shape}.",
+            layer,
+        )
+    # Reading these few numbers now lets the error name the layer. They stay data all the same.
+    counts, steps = np.asarray(concrete(lengths)), x.shape[len(batch)]
+    if (wrong := counts[(counts < 0) | (counts > steps)]).size:
+        raise LayerShapeError(
+            f"needs lengths from 0 to {steps} for inputs of shape {x.shape} but got {wrong[0]}.",
+            layer,
+        )
+    return cast(lengths, np.int64)
+
+
+def _complaint(features: int, x: Array) -> str:
+    hint = ""
+    if x.ndim == 2 and features == 1:
+        hint = " Add an axis of features, with x[..., None]."
+    elif x.ndim == 2 and x.dtype.kind in "iu":
+        hint = " Pass tokens through flux.Embedding or flux.onehotbatch first."
+    elif x.ndim == 3 and x.shape[1] == features:
+        hint = " Features are the last axis, so swap the last two."
+    return (
+        f"needs inputs of shape (batch, time, {features}) or (time, {features}) "
+        f"but got {x.shape}.{hint}"
+    )

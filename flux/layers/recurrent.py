@@ -253,7 +253,7 @@ def _reversed(x: Array, lengths: Array | None, batch: Shape) -> Array:
 
 
 def _batch_of(x: Array) -> Shape:
-    return x.shape[:1] if x.ndim > 2 else ()  # type: ignore[no-any-return]
+    return x.shape[:1] if x.ndim > 2 else ()
 
 
 def _sequences(layer: Layer, x: Any) -> Array:

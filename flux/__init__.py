@@ -13,7 +13,9 @@ from flux.errors import LostGradientError, NonFiniteError, ShapeError
 from flux.functional.activations import identity, logsoftmax, relu, sigmoid, softmax
 from flux.functional.attention import dot_product_attention
 from flux.functional.convolution import conv
+from flux.functional.fills import ones32, rand32, randn32, zeros32
 from flux.functional.initialisers import glorot_uniform
+from flux.functional.norms import normalise
 from flux.functional.padding import (
     pad_circular,
     pad_constant,
@@ -25,12 +27,18 @@ from flux.functional.padding import (
 from flux.functional.pooling import maxpool, meanpool
 from flux.functional.resampling import grid_sample
 from flux.functional.reshaping import flatten
+from flux.functional.scattering import gather, scatter
+from flux.layers.alpha_dropout import AlphaDropout
 from flux.layers.attention import MultiHeadAttention
+from flux.layers.branching import Maxout, PairwiseFusion, Parallel, SkipConnection
 from flux.layers.cells import GRUCell, GRUv3Cell, LSTMCell, RNNCell
 from flux.layers.containers import Chain
 from flux.layers.convolutional import Conv, ConvTranspose, DepthwiseConv
 from flux.layers.dense import Dense
 from flux.layers.dropout import Dropout
+from flux.layers.embedding import Embedding, EmbeddingBag
+from flux.layers.linear import Bilinear, Scale
+from flux.layers.norms import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 from flux.layers.pools import (
     AdaptiveMaxPool,
     AdaptiveMeanPool,
@@ -41,6 +49,7 @@ from flux.layers.pools import (
 )
 from flux.layers.recurrent import GRU, LSTM, RNN, Bidirectional, GRUv3, Recurrence
 from flux.layers.upsampling import PixelShuffle, Upsample
+from flux.layers.weight_norm import WeightNorm
 from flux.losses import crossentropy, logitcrossentropy, mse
 from flux.ops.onehot import OneHotArray
 from flux.ops.random import seed
@@ -72,7 +81,10 @@ __all__ = [
     "Adam",
     "AdaptiveMaxPool",
     "AdaptiveMeanPool",
+    "AlphaDropout",
+    "BatchNorm",
     "Bidirectional",
+    "Bilinear",
     "Buffer",
     "Chain",
     "Conv",
@@ -82,26 +94,38 @@ __all__ = [
     "DepthwiseConv",
     "Descent",
     "Dropout",
+    "Embedding",
+    "EmbeddingBag",
     "GRUCell",
     "GRUv3",
     "GRUv3Cell",
     "GlobalMaxPool",
     "GlobalMeanPool",
+    "GroupNorm",
     "History",
+    "InstanceNorm",
     "LSTMCell",
     "Layer",
+    "LayerNorm",
     "LostGradientError",
     "MaxPool",
+    "Maxout",
     "MeanPool",
     "MultiHeadAttention",
     "NonFiniteError",
     "OneHotArray",
+    "PairwiseFusion",
+    "Parallel",
     "PixelShuffle",
+    "RMSNorm",
     "RNNCell",
     "Recurrence",
+    "Scale",
     "ShapeError",
+    "SkipConnection",
     "TrackedArray",
     "Upsample",
+    "WeightNorm",
     "adjust",
     "back",
     "compile",
@@ -118,6 +142,7 @@ __all__ = [
     "flatten",
     "fmap",
     "freeze",
+    "gather",
     "glorot_uniform",
     "gpu",
     "gradcheck",
@@ -130,9 +155,11 @@ __all__ = [
     "maxpool",
     "meanpool",
     "mse",
+    "normalise",
     "onecold",
     "onehot",
     "onehotbatch",
+    "ones32",
     "pad_circular",
     "pad_constant",
     "pad_reflect",
@@ -143,8 +170,11 @@ __all__ = [
     "params",
     "predict",
     "pullback",
+    "rand32",
+    "randn32",
     "relu",
     "restructure",
+    "scatter",
     "seed",
     "setup",
     "sigmoid",
@@ -157,4 +187,5 @@ __all__ = [
     "trainmode",
     "update",
     "withgradient",
+    "zeros32",
 ]

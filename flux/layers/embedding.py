@@ -1,0 +1,189 @@
+"""Tables that turn integer tokens into vectors."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from flux.errors import ShapeError
+from flux.functional.activations import as_floats
+from flux.functional.fills import randn32
+from flux.functional.initialisers import Initialiser
+from flux.functional.scattering import as_integers, scatter
+from flux.layers.common import drawn, require_sizes, spell
+from flux.ops.checks import CheckIndex
+from flux.ops.gathering import gather
+from flux.ops.onehot import OneHotArray
+from flux.ops.primitive import as_array, concrete
+from flux.tree.layer import Layer
+from flux.tree.leaves import Array
+from flux.tree.parameters import LayerShapeError
+
+
+class CheckToken(CheckIndex):
+    labels = True  # token -1 is a mistake, and must not count from the end
+
+    def _complaint(self, culprit: int) -> str:
+        return (
+            f"Token {culprit} is out of range for an embedding of {self.size} tokens. "
+            f"Tokens must run from 0 to {self.size - 1}."
+        )
+
+
+class _Table(Layer):
+    """A ``weight`` with one row for each token, drawn afresh or given."""
+
+    def __init__(self, vocab: int | Array, dim: int | None, init: Initialiser) -> None:
+        if np.ndim(vocab) == 0:
+            require_sizes(self, vocab=vocab, dim=dim)
+            self.weight = drawn(self, init, vocab, dim)  # type: ignore[arg-type]
+        elif np.ndim(vocab) == 2 and dim is None:
+            self.weight = as_floats(vocab)
+        else:
+            raise ShapeError(
+                f"{type(self).__name__} needs two sizes, or just a weight of shape (vocab, dim), "
+                f"but got an array of shape {np.shape(vocab)} and dim {dim}."
+            )
+
+    def _tokens(self, x: Any) -> Array:
+        """Return integers, or one-hot rows, as checked positions in the table."""
+        x, vocab = as_array(x), len(self.weight)
+        if isinstance(x, OneHotArray):
+            if x.shape[-1] != vocab:
+                raise LayerShapeError(
+                    f"needs one-hot inputs of shape (..., {vocab}) but got {x.shape}.", self
+                )
+            x = x.indices
+        elif x.dtype.kind not in "iu" and x.size:
+            raise LayerShapeError(
+                f"needs integer tokens or a flux.OneHotArray but got {x.dtype} of shape {x.shape}. "
+                "Use x.astype(int) for tokens, or x @ layer.weight for a mixture of them.",
+                self,
+            )
+        return CheckToken(vocab)(as_integers(type(self).__name__, "tokens", x))
+
+    def _spelled(self, **options: tuple[Any, Any]) -> str:
+        if self.weight is None:  # in the gradient of a frozen layer
+            return Layer.__repr__(self)
+        return spell(self, *self.weight.shape, **options)
+
+
+class Embedding(_Table):
+    """``weight[tokens]``: integers of any shape, or one-hot rows, become vectors.
+
+    ``Embedding(vocab, dim)`` draws a ``weight`` of that shape from ``init``, and
+    ``Embedding(weight)`` keeps the array that it is given, so it can be tied. The token
+    ``padding_idx`` gives zeros, and its row gets no gradient.
+    """
+
+    def __init__(
+        self,
+        vocab: int | Array,
+        dim: int | None = None,
+        /,
+        *,
+        init: Initialiser = randn32,
+        padding_idx: int | None = None,
+    ) -> None:
+        super().__init__(vocab, dim, init)
+        self.padding_idx = None if padding_idx is None else self._checked_padding(padding_idx)
+        if padding_idx is not None and dim is not None:
+            self.weight = self.weight.copy()  # init may have returned an array of the user's
+            self.weight[padding_idx] = 0
+
+    def __call__(self, x: Array) -> Array:
+        tokens = self._tokens(x)
+        vectors = gather(self.weight, tokens)
+        if self.padding_idx is None:
+            return vectors
+        return np.where(tokens[..., None] == self.padding_idx, 0, vectors)
+
+    def __repr__(self) -> str:
+        return self._spelled(padding_idx=(self.padding_idx, None))
+
+    def _checked_padding(self, token: Any) -> int:
+        is_integer = isinstance(token, int | np.integer) and not isinstance(token, bool)
+        if not (is_integer and 0 <= token < len(self.weight)):
+            raise ValueError(
+                f"{type(self).__name__} needs a token from 0 to {len(self.weight) - 1} for "
+                f"padding_idx but got {token!r}."
+            )
+        return int(token)
+
+
+class EmbeddingBag(_Table):
+    """One vector for each bag of tokens: ``reduction(weight[bag], axis=0)``.
+
+    Bags are the last axis of an array, or the entries of a list, which may differ in length. Or
+    pass all tokens in one vector, with the ``offsets`` at which the bags start. An empty bag
+    gives zeros. The table is made as ``Embedding``'s is.
+    """
+
+    def __init__(
+        self,
+        vocab: int | Array,
+        dim: int | None = None,
+        /,
+        reduction: Callable[..., Array] = np.mean,
+        *,
+        init: Initialiser = randn32,
+    ) -> None:
+        super().__init__(vocab, dim, init)
+        if not callable(reduction):
+            raise TypeError(
+                f"{type(self).__name__} needs a function for reduction, such as np.mean, np.sum "
+                f"or np.max, not {reduction!r}."
+            )
+        self.reduction = reduction
+
+    def __call__(self, x: Any, offsets: Array = None) -> Array:
+        if offsets is None and isinstance(x, tuple) and len(x) == 2:
+            x, offsets = x
+        if offsets is not None:
+            tokens = self._tokens(x)
+            return self._ragged(tokens, self._lengths(tokens, offsets))
+        if isinstance(x, list) and x and np.ndim(x[0]):
+            bags = [self._tokens(bag) for bag in x]
+            if all(bag.ndim == 1 for bag in bags):
+                return self._ragged(np.concatenate(bags), np.array([len(bag) for bag in bags]))
+        tokens = self._tokens(x)
+        if not tokens.ndim:
+            raise LayerShapeError("needs bags of shape (..., length) but got one token.", self)
+        return self._reduced(gather(self.weight, tokens))
+
+    def __repr__(self) -> str:
+        return self._spelled(reduction=(self.reduction, np.mean))
+
+    def _reduced(self, vectors: Array) -> Array:
+        return (self.reduction if vectors.shape[-2] else np.sum)(vectors, axis=-2)
+
+    def _ragged(self, tokens: Array, lengths: Array) -> Array:
+        vectors = gather(self.weight, tokens)
+        op = next((op for f, op in _SCATTERS if f is self.reduction), None)
+        if op is None:
+            edges = pairwise([0, *np.cumsum(lengths)])
+            return np.stack([self._reduced(vectors[start:stop]) for start, stop in edges])
+        owners = np.repeat(np.arange(len(lengths)), lengths)
+        return np.where(lengths[:, None] > 0, scatter(op, vectors, owners, len(lengths)), 0)
+
+    def _lengths(self, tokens: Array, offsets: Array) -> Array:
+        starts = np.asarray(concrete(as_array(offsets)))
+        if tokens.ndim != 1 or starts.ndim != 1 or starts.dtype.kind not in "iu":
+            raise LayerShapeError(
+                f"needs a vector of tokens and a vector of integer offsets but got shape "
+                f"{tokens.shape}, and {starts.dtype} of shape {starts.shape}.",
+                self,
+            )
+        lengths = np.diff(starts.astype(np.int64), append=len(tokens))
+        if not starts.size or starts[0] != 0 or lengths.min() < 0:
+            raise LayerShapeError(
+                f"needs offsets that start at 0, never fall, and stay within its {len(tokens)} "
+                f"tokens, but got {starts}.",
+                self,
+            )
+        return lengths
+
+
+_SCATTERS = [(np.mean, "mean"), (np.sum, "add"), (np.max, "max"), (np.min, "min")]
+"""The reductions that take all bags at once, and not one by one."""

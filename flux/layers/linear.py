@@ -1,0 +1,114 @@
+"""The relatives of ``Dense``: a diagonal map, and a map that is linear in each of two inputs."""
+
+from typing import Any
+
+import numpy as np
+
+from flux.functional.activations import Activation, identity
+from flux.functional.fills import ones32
+from flux.functional.initialisers import Initialiser, glorot_uniform
+from flux.layers.common import bias_for, cast_like, checked_activation, drawn, require_sizes, spell
+from flux.tree.layer import Layer, describe
+from flux.tree.leaves import Array, Shape
+from flux.tree.parameters import LayerShapeError
+
+
+class Scale(Layer):
+    """Elementwise gain and offset: ``act(x * gain + bias)``.
+
+    Both have the given ``shape``, and broadcast against the last axes of ``x``. ``bias`` is true
+    for zeros, false for none, or an array.
+    """
+
+    def __init__(
+        self,
+        *shape: int,
+        act: Activation = identity,
+        bias: bool | Array = True,
+        init: Initialiser = ones32,
+    ) -> None:
+        self.gain = drawn(self, init, *checked_shape(self, shape))
+        self.bias = bias_for(self, bias, self.gain.dtype, *shape)
+        self.act = checked_activation(self, act)
+
+    def __call__(self, x: Array) -> Array:
+        x = cast_like(self.gain, x)
+        sizes = zip(reversed(x.shape), reversed(self.gain.shape), strict=False)
+        if any(given != wanted and 1 not in (given, wanted) for given, wanted in sizes):
+            raise LayerShapeError(
+                f"needs inputs that broadcast with {self.gain.shape} but got {x.shape}.", self
+            )
+        return self.act(x * self.gain if self.bias is None else x * self.gain + self.bias)
+
+    def __repr__(self) -> str:
+        if self.gain is None:  # in the gradient of a frozen layer
+            return super().__repr__()
+        has_bias = self.bias is not None
+        return spell(self, *self.gain.shape, act=(self.act, identity), bias=(has_bias, True))
+
+
+class Bilinear(Layer):
+    """``act(sum(x[i] * y[j] * weight[i, j] for all i and j) + bias)``, on the last axes.
+
+    ``Bilinear((in1, in2), out)`` has a ``weight`` of shape ``(in1, in2, out)``, and one number
+    stands for two equal sizes. Call it with ``x, y``, with that pair as a tuple, or with ``x``
+    alone, which then serves as both.
+    """
+
+    def __init__(
+        self,
+        inputs: int | tuple[int, int],
+        outputs: int,
+        /,
+        act: Activation = identity,
+        bias: bool | Array = True,
+        init: Initialiser = glorot_uniform,
+    ) -> None:
+        sizes: Any = inputs if isinstance(inputs, tuple) else (inputs, inputs)
+        if len(sizes) != 2 or isinstance(act, int):
+            raise TypeError(
+                f"{type(self).__name__} needs its sizes as ((in1, in2), out) or (in, out) but got "
+                f"({inputs}, {outputs}, {describe(act)})."
+            )
+        require_sizes(self, in1=sizes[0], in2=sizes[1], out=outputs)
+        self.weight = drawn(self, init, *sizes, outputs)
+        self.bias = bias_for(self, bias, self.weight.dtype, outputs)
+        self.act = checked_activation(self, act)
+
+    def __call__(self, x: Array, y: Array = None) -> Array:
+        if y is None:
+            x, y = x if isinstance(x, tuple) and len(x) == 2 else (x, x)
+        x, y = cast_like(self.weight, x), cast_like(self.weight, y)
+        in1, in2, out = self.weight.shape
+        batch = x.shape[:-1]
+        if (x.shape, y.shape) != ((*batch, in1), (*batch, in2)):
+            raise LayerShapeError(
+                f"needs inputs of shapes (..., {in1}) and (..., {in2}), with the same leading "
+                f"axes, but got {x.shape} and {y.shape}.",
+                self,
+            )
+        maps = (x @ self.weight.reshape(in1, in2 * out)).reshape(*batch, in2, out)
+        z = np.sum(y[..., None] * maps, axis=-2)
+        return self.act(z if self.bias is None else z + self.bias)
+
+    def __repr__(self) -> str:
+        if self.weight is None:  # in the gradient of a frozen layer
+            return super().__repr__()
+        in1, in2, out = self.weight.shape
+        inputs = in1 if in1 == in2 else (in1, in2)
+        act = () if self.act is identity else (self.act,)
+        return spell(self, inputs, out, *act, bias=(self.bias is not None, True))
+
+
+def checked_shape(layer: Layer, shape: tuple[Any, ...]) -> Shape:
+    """Return the sizes that a constructor took as ``*shape``."""
+    name = type(layer).__name__
+    if not shape:
+        raise TypeError(f"{name} needs the sizes of the last axes, as in {name}(64), but got none.")
+    if callable(shape[-1]):
+        raise TypeError(f"{name} takes its activation by name: act={describe(shape[-1])}.")
+    if isinstance(shape[0], tuple | list):
+        raise TypeError(f"{name} takes one argument for each size: {name}(*{shape[0]}).")
+    for size in shape:
+        require_sizes(layer, size=size)
+    return tuple(map(int, shape))

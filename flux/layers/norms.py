@@ -1,0 +1,324 @@
+"""Layers that centre and scale their input. Channels are the last axis."""
+
+import math
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from flux.functional.activations import Activation, as_floats, identity
+from flux.functional.fills import ones32, zeros32
+from flux.functional.initialisers import Initialiser
+from flux.functional.norms import mean_square, moments, normalise, scaled, widened
+from flux.layers.common import cast_like, checked_activation, drawn, require_sizes, spell
+from flux.layers.linear import checked_shape
+from flux.ops.elementwise import cast
+from flux.tree.buffer import Buffer
+from flux.tree.layer import Layer
+from flux.tree.leaves import Array, Shape
+from flux.tree.modes import is_training
+from flux.tree.parameters import LayerShapeError
+
+EPS = 1e-5
+MOMENTUM = 0.1
+
+
+class _Norm(Layer):
+    """``act(normalised(x) * gain + bias)``, in the gain's dtype or, with no gain, the input's."""
+
+    gain: Array | None
+    bias: Array | None
+
+    def __init__(self, act: Activation, affine: bool, eps: float) -> None:
+        self.act = checked_activation(self, act)
+        self.affine = bool(affine)
+        self.eps = _number(self, "eps", eps, highest=math.inf)
+
+    def __call__(self, x: Array) -> Array:
+        x = as_floats(x) if self.gain is None else cast_like(self.gain, x)
+        self._check(x.shape)
+        y = self._normalised(widened(x))
+        if self.gain is not None:
+            y = y * self.gain
+        if self.bias is not None:
+            y = y + self.bias
+        return self.act(cast(y, x.dtype))
+
+    def _check(self, given: Shape) -> None:
+        raise NotImplementedError
+
+    def _normalised(self, x: Array) -> Array:
+        raise NotImplementedError
+
+
+class _FeatureNorm(_Norm):
+    """Normalises each example over its last axes, which have the shape ``features``."""
+
+    def __init__(self, shape: Shape, act: Activation, affine: bool, bias: bool, eps: float) -> None:
+        self.features = checked_shape(self, shape)
+        self.gain = ones32(*shape) if affine else None
+        self.bias = zeros32(*shape) if affine and bias else None
+        super().__init__(act, affine, eps)
+
+    @property
+    def _axes(self) -> Shape:
+        return tuple(range(-len(self.features), 0))
+
+    def _check(self, given: Shape) -> None:
+        if given[-len(self.features) :] != self.features:
+            wanted = ", ".join(map(str, self.features))
+            raise LayerShapeError(f"needs inputs of shape (..., {wanted}) but got {given}.", self)
+
+    def _spelled(self, **options: tuple[Any, Any]) -> str:
+        return spell(
+            self,
+            *self.features,
+            act=(self.act, identity),
+            affine=(self.affine, True),
+            **options,
+            eps=(self.eps, EPS),
+        )
+
+
+class LayerNorm(_FeatureNorm):
+    """``act((x - mean) / sqrt(variance + eps) * gain + bias)``, over the last axes of ``x``.
+
+    Those axes, ``gain`` and ``bias`` have the given ``shape``. ``affine=False`` leaves out both
+    parameters, and ``bias=False`` the bias. It acts the same in training and in testing.
+    """
+
+    def __init__(
+        self,
+        *shape: int,
+        act: Activation = identity,
+        affine: bool = True,
+        bias: bool = True,
+        eps: float = EPS,
+    ) -> None:
+        super().__init__(shape, act, affine, bias, eps)
+
+    def __repr__(self) -> str:
+        return self._spelled(bias=(self.gain is None or self.bias is not None, True))
+
+    def _normalised(self, x: Array) -> Array:
+        return normalise(x, self._axes, self.eps)
+
+
+class RMSNorm(_FeatureNorm):
+    """``act(x / sqrt(mean(x ** 2) + eps) * gain)``, over the last axes of ``x``.
+
+    Those axes and ``gain`` have the given ``shape``. ``affine=False`` leaves out the gain.
+    """
+
+    def __init__(
+        self, *shape: int, act: Activation = identity, affine: bool = True, eps: float = EPS
+    ) -> None:
+        super().__init__(shape, act, affine, False, eps)
+
+    def __repr__(self) -> str:
+        return self._spelled()
+
+    def _normalised(self, x: Array) -> Array:
+        return scaled(x, mean_square(x, self._axes), self.eps)
+
+
+class _ChannelNorm(_Norm):
+    """Takes a batch, and has one bias and one gain for each channel."""
+
+    _needs_space = False
+
+    def __init__(
+        self,
+        channels: int,
+        act: Activation,
+        init_bias: Initialiser,
+        init_gain: Initialiser,
+        affine: bool,
+        eps: float,
+    ) -> None:
+        require_sizes(self, channels=channels)
+        self.channels = int(channels)
+        self.bias = self.gain = None
+        if affine:
+            self.gain = drawn(self, init_gain, channels)
+            self.bias = cast_like(self.gain, drawn(self, init_bias, channels))
+        super().__init__(act, affine, eps)
+
+    def _check(self, given: Shape) -> None:
+        if len(given) >= 2 + self._needs_space and given[-1] == self.channels:
+            return
+        hint = ""
+        if given[-1:] == (self.channels,):
+            hint = " It needs an axis between those two." if given[1:] else " Add the batch axis."
+        elif given[1:2] == (self.channels,):
+            hint = " Channels are the last axis, so use np.moveaxis(x, 1, -1)."
+        raise LayerShapeError(
+            f"needs inputs of shape (batch, ..., {self.channels}) but got {given}.{hint}", self
+        )
+
+    def _spelled(self, *sizes: int, **options: tuple[Any, Any]) -> str:
+        act = () if self.act is identity else (self.act,)
+        return spell(self, self.channels, *sizes, *act, **options)
+
+
+class GroupNorm(_ChannelNorm):
+    """Normalises each example over each of ``groups`` runs of adjacent channels, and over space.
+
+    Then comes ``act(y * gain + bias)``, with one of each for every channel unless
+    ``affine=False``. It acts the same in training and in testing.
+    """
+
+    def __init__(
+        self,
+        channels: int,
+        groups: int,
+        /,
+        act: Activation = identity,
+        *,
+        init_bias: Initialiser = zeros32,
+        init_gain: Initialiser = ones32,
+        affine: bool = True,
+        eps: float = EPS,
+    ) -> None:
+        super().__init__(channels, act, init_bias, init_gain, affine, eps)
+        require_sizes(self, groups=groups)
+        if channels % groups:
+            raise ValueError(
+                f"{type(self).__name__}(channels, groups) needs channels to be a multiple of "
+                f"groups but got {channels} channels and {groups} groups."
+            )
+        self.groups = int(groups)
+
+    def __repr__(self) -> str:
+        return self._spelled(self.groups, affine=(self.affine, True), eps=(self.eps, EPS))
+
+    def _normalised(self, x: Array) -> Array:
+        space = math.prod(x.shape[1:-1])
+        grouped = x.reshape(len(x), space, self.groups, self.channels // self.groups)
+        return normalise(grouped, (1, 3), self.eps).reshape(x.shape)
+
+
+class _TrackingNorm(_ChannelNorm):
+    """Normalises each channel by its own statistics, and can keep running ones for testing."""
+
+    mean: Buffer | None
+    variance: Buffer | None
+
+    def _track(self, track_stats: bool, momentum: float) -> None:
+        self.track_stats = bool(track_stats)
+        self.momentum = _number(self, "momentum", momentum, highest=1)
+        self.mean = Buffer(zeros32(self.channels)) if track_stats else None
+        self.variance = Buffer(ones32(self.channels)) if track_stats else None
+
+    def _axes(self, given: Shape) -> Shape:
+        """Return the axes that statistics are taken over, which must hold several values."""
+        raise NotImplementedError
+
+    def _normalised(self, x: Array) -> Array:
+        if self.mean is None or self.variance is None:
+            return normalise(x, self._axes(x.shape), self.eps)
+        if not is_training(self):
+            mean, variance = cast(self.mean.value, x.dtype), cast(self.variance.value, x.dtype)
+            return scaled(x - mean, variance, self.eps)
+        axes = self._axes(x.shape)
+        count = math.prod(x.shape[axis] for axis in axes)
+        mean, variance, deviations = moments(x, axes)
+        self._blend(self.mean, mean)
+        self._blend(self.variance, variance * (count / (count - 1)))
+        return scaled(deviations, variance, self.eps)
+
+    def _blend(self, running: Buffer, measured: Array) -> None:
+        if measured.size:
+            old, new = running.value, np.mean(measured.reshape(-1, self.channels), axis=0)
+            blend = (1 - self.momentum) * widened(old) + self.momentum * new
+            running.value = cast(blend, old.dtype)
+
+    def _spelled_with(self, default: bool) -> str:
+        return self._spelled(
+            affine=(self.affine, default),
+            track_stats=(self.track_stats, default),
+            eps=(self.eps, EPS),
+            momentum=(self.momentum, MOMENTUM),
+        )
+
+
+class BatchNorm(_TrackingNorm):
+    """``act((x - mean) / sqrt(variance + eps) * gain + bias)``, for each channel of a batch.
+
+    Training uses the batch's statistics, and moves the buffers ``mean`` and ``variance`` towards
+    them by the fraction ``momentum``; the running variance is the unbiased one. Testing uses the
+    buffers. With ``track_stats=False`` there are none, and both modes use the batch's.
+    """
+
+    def __init__(
+        self,
+        channels: int,
+        /,
+        act: Activation = identity,
+        *,
+        init_bias: Initialiser = zeros32,
+        init_gain: Initialiser = ones32,
+        affine: bool = True,
+        track_stats: bool = True,
+        eps: float = EPS,
+        momentum: float = MOMENTUM,
+    ) -> None:
+        super().__init__(channels, act, init_bias, init_gain, affine, eps)
+        self._track(track_stats, momentum)
+
+    def __repr__(self) -> str:
+        return self._spelled_with(True)
+
+    def _axes(self, given: Shape) -> Shape:
+        if math.prod(given[:-1]) < 2:
+            raise LayerShapeError(
+                f"needs more than one value per channel for a batch's statistics but got {given}. "
+                "If this is a short last batch, pass drop_last=True to the DataLoader.",
+                self,
+            )
+        return tuple(range(len(given) - 1))
+
+
+class InstanceNorm(_TrackingNorm):
+    """Normalises each channel of each example over the axes between batch and channels.
+
+    The options are ``BatchNorm``'s, but by default there are no parameters and no buffers. If
+    statistics are tracked, they follow the average over the batch and are used in testing.
+    """
+
+    _needs_space = True
+
+    def __init__(
+        self,
+        channels: int,
+        /,
+        act: Activation = identity,
+        *,
+        init_bias: Initialiser = zeros32,
+        init_gain: Initialiser = ones32,
+        affine: bool = False,
+        track_stats: bool = False,
+        eps: float = EPS,
+        momentum: float = MOMENTUM,
+    ) -> None:
+        super().__init__(channels, act, init_bias, init_gain, affine, eps)
+        self._track(track_stats, momentum)
+
+    def __repr__(self) -> str:
+        return self._spelled_with(False)
+
+    def _axes(self, given: Shape) -> Shape:
+        if math.prod(given[1:-1]) < 2:
+            raise LayerShapeError(
+                f"needs more than one value per channel in each example but got {given}.", self
+            )
+        return tuple(range(1, len(given) - 1))
+
+
+def _number(layer: Layer, name: str, number: Any, highest: float) -> float:
+    if not (isinstance(number, Real) and 0 <= float(number) <= highest):
+        span = "of at least 0" if highest == math.inf else f"from 0 to {highest}"
+        raise ValueError(
+            f"{type(layer).__name__} needs a number {span} for {name} but got {number!r}."
+        )
+    return float(number)

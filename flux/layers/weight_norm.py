@@ -1,0 +1,73 @@
+"""Training the length of a weight apart from its direction."""
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from flux.functional.norms import widened
+from flux.layers.common import spell
+from flux.ops.elementwise import cast
+from flux.ops.numpy_math import Axis, squared_modulus
+from flux.tree.layer import Layer, describe
+from flux.tree.leaves import Array, is_parameter
+from flux.tree.parameters import LayerShapeError
+
+
+class WeightNorm(Layer):
+    """Calls ``layer`` with ``gain * v / norm(v)`` in place of its parameter ``v``, named ``which``.
+
+    The norm sums over ``axis``, an integer or a tuple. By default that is every axis but the
+    last, which gives each output of a ``Dense`` or ``Conv`` one gain. ``gain`` starts as the
+    norm, so wrapping a layer does not change what it computes.
+    """
+
+    def __init__(self, layer: Layer, /, which: str = "weight", *, axis: Axis = None) -> None:
+        v = _parameter_of(layer, which)
+        if not np.any(v):
+            raise ValueError(
+                f"WeightNorm needs a direction, but the {which} of {layer!r} is all zeros."
+            )
+        try:
+            axes = None if axis is None else normalize_axis_tuple(axis, v.ndim)
+        except (TypeError, ValueError):
+            raise ValueError(
+                f"WeightNorm needs axes of a {which} of shape {v.shape} but got axis={axis!r}."
+            ) from None
+        self.layer = layer
+        self.which = which
+        self.axis = axis if axes is None or np.ndim(axis) == 0 else axes
+        self.gain = cast(self._norm(widened(v)), v.dtype)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        v = getattr(self.layer, self.which)
+        weight = cast(v * (self.gain / self._norm(widened(v))), v.dtype)
+        twin = object.__new__(type(self.layer))  # copy.copy would drop the layer's mode
+        vars(twin).update(vars(self.layer), **{self.which: weight})
+        try:
+            return twin(*args, **kwargs)
+        except LayerShapeError as error:
+            if error.layer is twin:
+                error.layer = self.layer
+            error.locate(self)
+            raise
+
+    def __repr__(self) -> str:
+        return spell(self, self.layer, which=(self.which, "weight"), axis=(self.axis, None))
+
+    def _norm(self, v: Array) -> Array:
+        axis = tuple(range(v.ndim - 1)) if self.axis is None else self.axis
+        squares = np.sum(squared_modulus(v), axis, keepdims=True)
+        return np.sqrt(squares + float(np.finfo(v.dtype).eps))
+
+
+def _parameter_of(layer: Any, which: Any) -> Array:
+    if not isinstance(layer, Layer):
+        raise TypeError(f"WeightNorm needs a layer, such as a Dense, but got {describe(layer)}.")
+    names = [name for name, value in vars(layer).items() if is_parameter(value)]
+    if which not in names:
+        raise ValueError(
+            f"WeightNorm needs the name of a parameter of {layer!r}, which has {names or 'none'}, "
+            f"but got which={which!r}."
+        )
+    return getattr(layer, which)

@@ -55,7 +55,7 @@ class MultiHeadAttention(Layer):
             )
         if not isinstance(bias, bool | np.bool_):
             raise TypeError(f"{name} needs True or False for bias but got {bias!r}.")
-        if not 0 <= dropout <= 1:
+        if not (isinstance(dropout, int | float | np.number) and 0 <= dropout <= 1):
             raise ValueError(f"{name} needs a probability for dropout but got {dropout!r}.")
         self.query = Dense(drawn(self, init, query, match), bias=bias)
         self.key = Dense(drawn(self, init, key, match), bias=bias)

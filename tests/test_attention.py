@@ -81,14 +81,14 @@ def tensors(torch, tree):
 
 def random_layer_case(seed):
     rng = np.random.default_rng(seed)
-    batch, heads, queries, keys, width, key_size, value_size = map(int, rng.integers(1, 5, 7))
-    size = heads * width
+    batch, nheads, queries, keys, width, key_size, value_size = map(int, rng.integers(1, 5, 7))
+    size = nheads * width
     layer = MultiHeadAttention(
-        (size, key_size, value_size), size, size, heads=heads, bias=seed % 2 == 0
+        (size, key_size, value_size), size, size, nheads=nheads, bias=seed % 2 == 0
     )
     shapes = (queries, size), (keys, key_size), (keys, value_size)
     inputs = [rng.normal(size=(batch, *shape)) for shape in shapes]
-    return randomised(layer, seed), inputs, *random_pattern(rng, (batch, heads, queries, keys))
+    return randomised(layer, seed), inputs, *random_pattern(rng, (batch, nheads, queries, keys))
 
 
 def test_the_layer_agrees_with_pytorch_in_value_and_gradient(staged, compiled):
@@ -101,7 +101,7 @@ def test_the_layer_agrees_with_pytorch_in_value_and_gradient(staged, compiled):
         y, weights = torch.nn.functional.multi_head_attention_forward(
             *(x.transpose(0, 1) for x in inputs),
             embed_dim_to_check=inputs[0].shape[-1],
-            num_heads=layer.heads,
+            num_heads=layer.nheads,
             in_proj_weight=None,
             in_proj_bias=None if parts[0].bias is None else torch.cat([p.bias for p in parts]),
             bias_k=None,
@@ -126,27 +126,27 @@ def test_the_layer_agrees_with_pytorch_in_value_and_gradient(staged, compiled):
 def random_function_case(seed):
     rng = np.random.default_rng(seed)
     batch = tuple(rng.integers(1, 4, seed % 3))
-    heads, queries, keys, match, content = map(int, rng.integers(1, 5, 5))
-    shapes = (queries, heads * match), (keys, heads * match), (keys, heads * content)
-    bias, options = random_pattern(rng, (*batch, heads, queries, keys))
-    return [rng.normal(size=batch + shape) for shape in shapes], bias, heads, options
+    nheads, queries, keys, match, content = map(int, rng.integers(1, 5, 5))
+    shapes = (queries, nheads * match), (keys, nheads * match), (keys, nheads * content)
+    bias, options = random_pattern(rng, (*batch, nheads, queries, keys))
+    return [rng.normal(size=batch + shape) for shape in shapes], bias, nheads, options
 
 
 def test_the_function_agrees_with_pytorch_in_value_and_gradient(staged, compiled):
     torch = optional("torch")
     cases = [random_function_case(seed) for seed in range(3 if compiled else 50)]
 
-    def run(inputs, bias, heads, options):
+    def run(inputs, bias, nheads, options):
         def loss(inputs, bias):
-            y = dot_product_attention(*inputs, bias=bias, heads=heads, **options)
+            y = dot_product_attention(*inputs, bias=bias, nheads=nheads, **options)
             return score(y), y
 
         return flux.withgradient(loss, inputs, bias)
 
     found = staged(lambda cases: [run(*case) for case in cases])(cases)
-    for (*case, heads, options), ((_, y), grads) in zip(cases, found, strict=True):
+    for (*case, nheads, options), ((_, y), grads) in zip(cases, found, strict=True):
         inputs, bias = tensors(torch, case)
-        q, k, v = (x.unflatten(-1, (heads, -1)).transpose(-2, -3) for x in inputs)
+        q, k, v = (x.unflatten(-1, (nheads, -1)).transpose(-2, -3) for x in inputs)
         pattern = additive(torch, (*q.shape[:-1], k.shape[-2]), bias, **options)
         expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, pattern)
         expected = expected.transpose(-2, -3).flatten(-2)
@@ -156,28 +156,28 @@ def test_the_function_agrees_with_pytorch_in_value_and_gradient(staged, compiled
 
 
 def test_every_size_may_differ():
-    layer = randomised(MultiHeadAttention((3, 5, 7), (4, 6), 2, heads=2, bias=True))
+    layer = randomised(MultiHeadAttention((3, 5, 7), (4, 6), 2, nheads=2, bias=True))
     q, k, v = normal(2, 3, 3), normal(2, 4, 5), normal(2, 4, 7)
-    mixed = dot_product_attention(layer.query(q), layer.key(k), layer.value(v), heads=2)
+    mixed = dot_product_attention(layer.query(q), layer.key(k), layer.value(v), nheads=2)
     assert mixed.shape == (2, 3, 6)
     assert_close(layer(q, k, v), layer.output(mixed))
 
 
 def test_keys_default_to_the_queries_and_values_to_the_keys():
-    layer, x, memory = MultiHeadAttention(4, heads=2), normal(2, 3, 4), normal(2, 5, 4)
+    layer, x, memory = MultiHeadAttention(4, nheads=2), normal(2, 3, 4), normal(2, 5, 4)
     assert_array_equal(Chain(layer)(x), layer(x, x, x))
     assert_array_equal(layer(x, memory), layer(x, memory, memory))
 
 
 def test_the_batch_axis_is_optional_and_broadcasts():
-    layer, x, probes = randomised(MultiHeadAttention(4, heads=2)), normal(2, 3, 4), normal(5, 4)
+    layer, x, probes = randomised(MultiHeadAttention(4, nheads=2)), normal(2, 3, 4), normal(5, 4)
     assert_close(layer(x[1], causal=True), layer(x, causal=True)[1])
     assert_close(layer(probes, x), layer(np.stack([probes, probes]), x))
     assert layer(x[:0]).shape == (0, 3, 4)
 
 
 def test_a_causal_output_does_not_depend_on_later_inputs():
-    layer, x = MultiHeadAttention(4, heads=2), normal(5, 4)
+    layer, x = MultiHeadAttention(4, nheads=2), normal(5, 4)
     (slope,) = flux.gradient(lambda x: np.sum(layer(x, causal=True)[2] ** 2), x)
     assert slope.any(axis=1).tolist() == [True, True, True, False, False]
 
@@ -196,7 +196,7 @@ def penalty(layer, x):
 
 
 def test_a_gradient_penalty_agrees_with_finite_differences(staged):
-    layer, x = randomised(MultiHeadAttention(4, heads=2)), normal(2, 3, 4).astype(float)
+    layer, x = randomised(MultiHeadAttention(4, nheads=2)), normal(2, 3, 4).astype(float)
     (grads,) = staged(lambda m, x: flux.gradient(lambda m: penalty(m, x), m))(layer, x)
     theta, rebuild = flux.destructure(layer)
     for step in 1e-6 * np.random.default_rng(0).normal(size=(3, len(theta))):
@@ -211,7 +211,7 @@ def test_a_gradient_penalty_agrees_with_finite_differences(staged):
 def test_a_fully_masked_row_gives_zeros_and_finite_gradients(by):
     visible = np.array([[False, by == "mask and causal", False], [True, True, False], [True] * 3])
     options = {"bias": np.where(visible, 0, -np.inf)} if by == "bias" else {"mask": visible}
-    layer, x = randomised(MultiHeadAttention(4, heads=2, bias=True)), normal(2, 3, 4)
+    layer, x = randomised(MultiHeadAttention(4, nheads=2, bias=True)), normal(2, 3, 4)
     for attend in layer, dot_product_attention:
         (y, weights), grads = result_and_gradients(
             attend, (x, x, x), causal="causal" in by, **options
@@ -223,7 +223,7 @@ def test_a_fully_masked_row_gives_zeros_and_finite_gradients(by):
 
 
 def test_nan_in_fully_masked_padding_reaches_neither_results_nor_gradients(staged):
-    layer = randomised(MultiHeadAttention(4, heads=2, bias=True))
+    layer = randomised(MultiHeadAttention(4, nheads=2, bias=True))
     clean, mask = normal(3, 3, 4).astype(float), real_pairs([2, 3, 0], 3)
     dirty = clean.copy()
     dirty[0, 2], dirty[2] = np.inf, np.nan
@@ -247,14 +247,14 @@ def test_nan_in_fully_masked_padding_reaches_neither_results_nor_gradients(stage
 def test_nan_in_a_visible_position_shows():
     x = normal(3, 4)
     x[0, 0] = np.nan
-    assert np.isnan(MultiHeadAttention(4, heads=2)(x, mask=np.tri(3, dtype=bool))).all()
+    assert np.isnan(MultiHeadAttention(4, nheads=2)(x, mask=np.tri(3, dtype=bool))).all()
 
 
 # Dropout and dtypes
 
 
 def test_dropout_acts_on_the_weights_and_only_in_training(staged):
-    layer, x = MultiHeadAttention(4, heads=1, dropout=0.5), normal(2, 12, 4)
+    layer, x = MultiHeadAttention(4, nheads=1, dropout_prob=0.5), normal(2, 12, 4)
     _, plain = layer(x, return_weights=True)
     assert_allclose(plain.sum(-1), 1, rtol=1e-6)
     (y, weights), _ = staged(result_and_gradients)(layer, (x,))
@@ -265,13 +265,13 @@ def test_dropout_acts_on_the_weights_and_only_in_training(staged):
 
 def test_the_function_passes_its_weights_through_dropout():
     x = normal(3, 4)
-    halved = dot_product_attention(x, x, x, dropout=lambda weights: weights / 2)
+    halved = dot_product_attention(x, x, x, fdrop=lambda weights: weights / 2)
     assert_array_equal(halved, dot_product_attention(x, x, x) / 2)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 def test_results_and_gradients_keep_their_dtype(dtype):
-    layer = flux.fmap(lambda p: p.astype(dtype), MultiHeadAttention(4, heads=2, bias=True))
+    layer = flux.fmap(lambda p: p.astype(dtype), MultiHeadAttention(4, nheads=2, bias=True))
     x, options = np.ones((2, 3, 4)), {"mask": real_pairs([1, 3], 3), "bias": np.eye(3)}
     result, (grads, _, _) = result_and_gradients(layer, (x,), causal=True, **options)
     plain = dot_product_attention(*[x.astype(dtype)] * 3, **options)
@@ -279,7 +279,7 @@ def test_results_and_gradients_keep_their_dtype(dtype):
 
 
 def test_any_array_like_input_gives_the_same_float32_result(staged):
-    layer, hot = MultiHeadAttention(4, heads=2), flux.OneHotArray([[0, 3, 1], [2, 2, 0]], 4)
+    layer, hot = MultiHeadAttention(4, nheads=2), flux.OneHotArray([[0, 3, 1], [2, 2, 0]], 4)
     x, mask = np.array(hot, np.float32), real_pairs([2, 3], 3)
     strided, big_endian = np.repeat(x, 2, axis=1)[:, ::2], x.astype(">f4")
     forms = [x.astype(float), x.tolist(), np.asfortranarray(x), strided, big_endian, hot]
@@ -313,28 +313,31 @@ def test_a_wrong_input_names_the_layer_and_its_place(inputs, options, complaint,
     def run(model, inputs, options):
         return flux.gradient(lambda m: m[1](*inputs, **options).sum(), model)
 
-    model = Chain(flux.identity, MultiHeadAttention(4, heads=2))
+    model = Chain(flux.identity, MultiHeadAttention(4, nheads=2))
     with pytest.raises(flux.ShapeError) as error:
         staged(run)(model, inputs, options)
-    assert str(error.value).startswith("MultiHeadAttention(4, heads=2) at model[1] needs")
+    assert str(error.value).startswith("MultiHeadAttention(4, nheads=2) at model[1] needs")
     assert complaint in str(error.value)
 
 
 @pytest.mark.parametrize(
     ("call", "complaint"),
     [
-        (lambda: MultiHeadAttention(64, 8), "by name: MultiHeadAttention(64, heads=8)."),
-        (lambda: MultiHeadAttention(10), "inner sizes that divide among heads=8 but got 10."),
-        (lambda: MultiHeadAttention(8, heads=0), "a positive integer for heads but got 0."),
+        (lambda: MultiHeadAttention(64, 8), "by name: MultiHeadAttention(64, nheads=8)."),
+        (lambda: MultiHeadAttention(10), "inner sizes that divide among nheads=8 but got 10."),
+        (lambda: MultiHeadAttention(8, nheads=0), "a positive integer for nheads but got 0."),
         (lambda: MultiHeadAttention(8.0), "a positive integer for inputs but got 8.0."),
         (lambda: MultiHeadAttention((8, 8), 8, 8), "one size or 3 for inputs but got (8, 8)."),
-        (lambda: MultiHeadAttention(8, dropout=2), "a probability for dropout but got 2."),
-        (lambda: MultiHeadAttention(8, dropout=flux.Dropout(0.1)), "but got Dropout(0.1)."),
+        (
+            lambda: MultiHeadAttention(8, dropout_prob=2),
+            "a probability for dropout_prob but got 2.",
+        ),
+        (lambda: MultiHeadAttention(8, dropout_prob=flux.Dropout(0.1)), "but got Dropout(0.1)."),
         (lambda: MultiHeadAttention(8, bias=np.ones(8)), "True or False for bias"),
-        (lambda: dot_product_attention(X, X, X, heads=3), "divide among heads=3, but got query"),
+        (lambda: dot_product_attention(X, X, X, nheads=3), "divide among nheads=3, but got query"),
         (lambda: dot_product_attention(X, X[..., :2], X), "the same number of features"),
-        (lambda: dot_product_attention(X, X, X, heads=0), "a positive integer for heads"),
-        (lambda: dot_product_attention(X, X, X, dropout=0.1), "a layer for dropout"),
+        (lambda: dot_product_attention(X, X, X, nheads=0), "a positive integer for nheads"),
+        (lambda: dot_product_attention(X, X, X, fdrop=0.1), "a layer for fdrop"),
     ],
 )
 def test_a_wrong_argument_is_named(call, complaint):
@@ -349,9 +352,9 @@ def test_a_wrong_argument_is_named(call, complaint):
 @pytest.mark.parametrize(
     "spelling",
     [
-        "MultiHeadAttention(4, heads=2)",
-        "MultiHeadAttention(4, 8, 4, heads=8, bias=True, dropout=0.1)",
-        "MultiHeadAttention((4, 3, 2), (2, 6), 5, heads=2)",
+        "MultiHeadAttention(4, nheads=2)",
+        "MultiHeadAttention(4, 8, 4, nheads=8, bias=True, dropout_prob=0.1)",
+        "MultiHeadAttention((4, 3, 2), (2, 6), 5, nheads=2)",
     ],
 )
 def test_a_layer_prints_as_its_constructor_and_survives_copying(spelling):
@@ -363,7 +366,7 @@ def test_a_layer_prints_as_its_constructor_and_survives_copying(spelling):
 
 
 def test_the_gradient_of_a_partly_frozen_layer_prints():
-    layer = MultiHeadAttention(4, heads=2)
+    layer = MultiHeadAttention(4, nheads=2)
     flux.freeze(layer.key)
     (grads,) = flux.gradient(lambda m: score(m(X)), layer)
     assert "query=Dense(4, 4, bias=False), key=Dense(weight=None" in repr(grads)

@@ -57,12 +57,13 @@ def transposed_case(rng, rank):
     groups, stride = int(rng.integers(1, 3)), drawn(rng, 1, 3, rank)
     inputs, outputs = (groups * n for n in drawn(rng, 1, 3, 2))
     options = {"stride": stride, "padding": drawn(rng, 0, 1, rank), "groups": groups}
-    options["output_padding"] = tuple(int(rng.integers(step)) for step in stride)
+    outpad = tuple(int(rng.integers(step)) for step in stride)
     options["dilation"] = drawn(rng, 1, 2, rank)
-    layer = flux.ConvTranspose(drawn(rng, 1, 3, rank), inputs, outputs, **options)
+    layer = flux.ConvTranspose(drawn(rng, 1, 3, rank), inputs, outputs, outpad=outpad, **options)
 
     def oracle(F, x, weight, bias):
-        return getattr(F, f"conv_transpose{rank}d")(x, torch_kernel(weight), bias, **options)
+        convolve = getattr(F, f"conv_transpose{rank}d")
+        return convolve(x, torch_kernel(weight), bias, output_padding=outpad, **options)
 
     return layer, images(rng, rank, inputs, 3, 4), oracle
 
@@ -253,7 +254,7 @@ def test_a_nan_in_the_grid_gives_nan_and_infinity_lies_outside():
     [
         "Conv((3, 3), 2, 4, relu, stride=2, padding='same', groups=2, bias=False)",
         "DepthwiseConv((3,), 2, 4, dilation=2)",
-        "ConvTranspose((4, 4), 6, 2, stride=2, groups=2, output_padding=(1, 0))",
+        "ConvTranspose((4, 4), 6, 2, stride=2, groups=2, outpad=(1, 0))",
         "MaxPool((2, 2), stride=1)",
         "MeanPool(3, padding=1, count_include_pad=False)",
         "AdaptiveMaxPool((2, 3))",

@@ -443,7 +443,9 @@ def test_the_gradient_of_a_frozen_layer_prints(spelling):
 
 
 def test_each_weight_comes_from_its_own_initialiser():
-    cell = GRU(3, 4, init=lambda *s: np.ones(s), recurrent_init=lambda *s: np.full(s, 2.0)).cell
+    cell = GRU(
+        3, 4, init_kernel=lambda *s: np.ones(s), init_recurrent_kernel=lambda *s: np.full(s, 2.0)
+    ).cell
     assert_array_equal(cell.input_weight, np.ones((3, 12)), strict=True)
     assert_array_equal(cell.recurrent_weight, np.full((4, 12), 2.0), strict=True)
     assert_array_equal(cell.bias, np.zeros(12), strict=True)

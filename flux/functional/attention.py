@@ -20,11 +20,11 @@ def dot_product_attention(
     key: Array,
     value: Array,
     *,
-    heads: int = 1,
+    nheads: int = 1,
     mask: Array = None,
     causal: bool = False,
     bias: Array = None,
-    dropout: Callable[[Array], Array] = identity,
+    fdrop: Callable[[Array], Array] = identity,
     return_weights: bool = False,
 ) -> Any:
     """``softmax(query @ key.T / sqrt(features of a head) + bias) @ value``, for each head.
@@ -35,21 +35,25 @@ def dot_product_attention(
 
     A query sees a key where ``mask`` is true, and with ``causal`` only up to its own position.
     A query that sees no key gives zeros. It may hold anything, as may a key that no query sees.
-    ``dropout``, such as a ``Dropout`` layer, acts on the weights.
+    ``fdrop``, such as a ``Dropout`` layer, acts on the weights.
     """
     query, key, value = as_floats(query), as_floats(key), as_floats(value)
-    if not callable(dropout):
-        raise TypeError(f"{_NEEDS} a layer for dropout, such as Dropout(0.1), not {dropout!r}.")
-    if isinstance(heads, bool) or not isinstance(heads, int | np.integer) or heads < 1:
-        raise ValueError(f"{_NEEDS} a positive integer for heads but got {heads!r}.")
-    pattern = Pattern(query.shape, key.shape, value.shape, heads, mask, causal, bias)
-    if not 0 < query.shape[-1] == key.shape[-1] or key.shape[-1] % heads or value.shape[-1] % heads:
+    if not callable(fdrop):
+        raise TypeError(f"{_NEEDS} a layer for fdrop, such as Dropout(0.1), not {fdrop!r}.")
+    if isinstance(nheads, bool) or not isinstance(nheads, int | np.integer) or nheads < 1:
+        raise ValueError(f"{_NEEDS} a positive integer for nheads but got {nheads!r}.")
+    pattern = Pattern(query.shape, key.shape, value.shape, nheads, mask, causal, bias)
+    if (
+        not 0 < query.shape[-1] == key.shape[-1]
+        or key.shape[-1] % nheads
+        or value.shape[-1] % nheads
+    ):
         raise ShapeError(
             f"{_NEEDS} queries and keys with the same number of features, and features that divide "
-            f"among heads={heads}, but got {_listed(query.shape, key.shape, value.shape)}."
+            f"among nheads={nheads}, but got {_listed(query.shape, key.shape, value.shape)}."
         )
     output, weights = pattern.attend(
-        pattern.seeing(query), pattern.seen(key), pattern.seen(value), dropout
+        pattern.seeing(query), pattern.seen(key), pattern.seen(value), fdrop
     )
     return (output, weights) if return_weights else output
 
@@ -62,13 +66,13 @@ class Pattern:
         query: Shape,
         key: Shape,
         value: Shape,
-        heads: int,
+        nheads: int,
         mask: Array | None,
         causal: bool,
         bias: Array | None,
     ) -> None:
-        shape = (*_batch_of(query, key, value), heads, query[-2], key[-2])
-        self.heads = heads
+        shape = (*_batch_of(query, key, value), nheads, query[-2], key[-2])
+        self.nheads = nheads
         self.bias = None if bias is None else _checked_bias(bias, shape)
         self.visible = None if mask is None else _checked_mask(mask, shape)
         if self.bias is not None:
@@ -78,14 +82,14 @@ class Pattern:
             self._restrict(np.tri(*shape[-2:], dtype=bool))
 
     def attend(
-        self, query: Array, key: Array, value: Array, dropout: Callable[[Array], Array]
+        self, query: Array, key: Array, value: Array, fdrop: Callable[[Array], Array]
     ) -> tuple[Array, Array]:
         """Return the output and the weights."""
-        query, key, value = (_split_heads(x, self.heads) for x in (query, key, value))
+        query, key, value = (_split_heads(x, self.nheads) for x in (query, key, value))
         scores = (query * (1 / math.sqrt(query.shape[-1]))) @ np.swapaxes(key, -1, -2)
         if self.bias is not None:
             scores = scores + cast(self.bias, scores.dtype)
-        weights = dropout(self._softmax(scores))
+        weights = fdrop(self._softmax(scores))
         return _join_heads(weights @ value), weights
 
     def seeing(self, queries: Array) -> Array:
@@ -114,13 +118,13 @@ class Pattern:
         return np.where(sees, softmax(np.where(sees, scores, 0)), 0)
 
 
-def _split_heads(x: Array, heads: int) -> Array:
-    return np.swapaxes(x.reshape(*x.shape[:-1], heads, x.shape[-1] // heads), -2, -3)
+def _split_heads(x: Array, nheads: int) -> Array:
+    return np.swapaxes(x.reshape(*x.shape[:-1], nheads, x.shape[-1] // nheads), -2, -3)
 
 
 def _join_heads(x: Array) -> Array:
-    *batch, heads, time, features = x.shape
-    return np.swapaxes(x, -2, -3).reshape(*batch, time, heads * features)
+    *batch, nheads, time, features = x.shape
+    return np.swapaxes(x, -2, -3).reshape(*batch, time, nheads * features)
 
 
 def _batch_of(query: Shape, key: Shape, value: Shape) -> Shape:

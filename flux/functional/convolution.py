@@ -23,7 +23,7 @@ def conv(
     groups: int = 1,
     flip: bool = False,
 ) -> Array:
-    """Cross-correlate ``x``, ``(N, *space, in)``, with ``weight``, ``(*kernel, in // groups, out)``.
+    """Cross-correlate ``x`` ``(N, *space, in)`` with ``weight`` ``(*kernel, in // groups, out)``.
 
     ``padding`` is an integer, an integer or a ``(low, high)`` pair for each axis, or ``"same"``.
     ``flip=True`` reverses the kernel, which makes this a true convolution, as in Flux.jl.
@@ -50,7 +50,7 @@ def conv_transpose(
     weight: Array,
     stride: Any = 1,
     padding: Any = 0,
-    output_padding: Any = 0,
+    outpad: Any = 0,
     dilation: Any = 1,
     groups: int = 1,
     flip: bool = False,
@@ -60,7 +60,7 @@ def conv_transpose(
     *size, per_group, inputs = weight.shape
     require_batch("conv_transpose", x, len(size), inputs)
     geometry = _transposed_geometry("conv_transpose", tuple(size), stride, padding, dilation)
-    extra = per_axis("conv_transpose", "output_padding", output_padding, len(size), least=0)
+    extra = per_axis("conv_transpose", "outpad", outpad, len(size), least=0)
     reaches, margins, kept = [], [], []
     for axis, (low, high) in enumerate(geometry.margins):
         reach = (x.shape[1 + axis] - 1) * geometry.stride[axis] + geometry.spans[axis]

@@ -20,7 +20,7 @@ class MultiHeadAttention(Layer):
 
     ``MultiHeadAttention(size)`` has that many features throughout. In ``MultiHeadAttention(in,
     inner, out)``, ``in`` may be ``(query, key, value)`` and ``inner``, which the heads share out,
-    ``(query and key, value)``. ``dropout`` is the probability of dropping a weight in training.
+    ``(query and key, value)``. ``dropout_prob`` is the probability of dropping a weight in training.
 
     In a call the keys default to the queries, and the values to the keys. Its keywords are those
     of ``dot_product_attention``.
@@ -33,36 +33,38 @@ class MultiHeadAttention(Layer):
         outputs: int | None = None,
         /,
         *,
-        heads: int = 8,
+        nheads: int = 8,
         bias: bool = False,
-        dropout: float = 0,
+        dropout_prob: float = 0,
         init: Initialiser = glorot_uniform,
     ) -> None:
         name = type(self).__name__
         if (inner is None) != (outputs is None):
             raise TypeError(
                 f"{name} needs one size, or three for in, inner and out, but got two. "
-                f"The heads go by name: {name}({inputs}, heads={inner})."
+                f"The heads go by name: {name}({inputs}, nheads={inner})."
             )
         query, key, value = self._sizes("inputs", inputs, 3)
         match, content = self._sizes("inner", query if inner is None else inner, 2)
         outputs = query if outputs is None else outputs
-        require_sizes(self, outputs=outputs, heads=heads)
-        if match % heads or content % heads:
+        require_sizes(self, outputs=outputs, nheads=nheads)
+        if match % nheads or content % nheads:
             raise ValueError(
-                f"{name} needs inner sizes that divide among heads={heads} "
+                f"{name} needs inner sizes that divide among nheads={nheads} "
                 f"but got {_brief(match, content)}."
             )
         if not isinstance(bias, bool | np.bool_):
             raise TypeError(f"{name} needs True or False for bias but got {bias!r}.")
-        if not (isinstance(dropout, int | float | np.number) and 0 <= dropout <= 1):
-            raise ValueError(f"{name} needs a probability for dropout but got {dropout!r}.")
+        if not (isinstance(dropout_prob, int | float | np.number) and 0 <= dropout_prob <= 1):
+            raise ValueError(
+                f"{name} needs a probability for dropout_prob but got {dropout_prob!r}."
+            )
         self.query = Dense(drawn(self, init, query, match), bias=bias)
         self.key = Dense(drawn(self, init, key, match), bias=bias)
         self.value = Dense(drawn(self, init, value, content), bias=bias)
         self.output = Dense(drawn(self, init, content, outputs), bias=bias)
-        self.dropout = Dropout(dropout)
-        self.heads = int(heads)
+        self.dropout = Dropout(dropout_prob)
+        self.nheads = int(nheads)
 
     def __call__(
         self,
@@ -79,7 +81,7 @@ class MultiHeadAttention(Layer):
         key = self._checked("keys", query if key is None else key, self.key)
         value = self._checked("values", key if value is None else value, self.value)
         shapes = query.shape, key.shape, value.shape
-        pattern = blaming(self, Pattern, *shapes, self.heads, mask, causal, bias)
+        pattern = blaming(self, Pattern, *shapes, self.nheads, mask, causal, bias)
         mixed, weights = pattern.attend(
             self.query(pattern.seeing(query)),
             self.key(pattern.seen(key)),
@@ -98,9 +100,9 @@ class MultiHeadAttention(Layer):
         return spell(
             self,
             *(sizes[:1] if sizes[1:] == (query, query) else sizes),
-            heads=(self.heads, None),
+            nheads=(self.nheads, None),
             bias=(self.output.bias is not None, False),
-            dropout=(self.dropout.p, 0),
+            dropout_prob=(self.dropout.p, 0),
         )
 
     def _sizes(self, name: str, given: Any, count: int) -> tuple[int, ...]:

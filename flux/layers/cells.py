@@ -30,14 +30,14 @@ class Cell(Layer):
         /,
         *,
         bias: bool | Array = True,
-        init: Initialiser = glorot_uniform,
-        recurrent_init: Initialiser = glorot_uniform,
+        init_kernel: Initialiser = glorot_uniform,
+        init_recurrent_kernel: Initialiser = glorot_uniform,
     ) -> None:
         require_sizes(self, inputs=inputs, outputs=outputs)
         width = self._blocks * outputs
-        self.input_weight = drawn(self, init, inputs, width)
+        self.input_weight = drawn(self, init_kernel, inputs, width)
         self.recurrent_weight = cast_like(
-            self.input_weight, drawn(self, recurrent_init, outputs, width)
+            self.input_weight, drawn(self, init_recurrent_kernel, outputs, width)
         )
         self.bias = bias_for(self, bias, self.input_weight.dtype, width)
 
@@ -98,10 +98,16 @@ class RNNCell(Cell):
         act: Activation = np.tanh,
         *,
         bias: bool | Array = True,
-        init: Initialiser = glorot_uniform,
-        recurrent_init: Initialiser = glorot_uniform,
+        init_kernel: Initialiser = glorot_uniform,
+        init_recurrent_kernel: Initialiser = glorot_uniform,
     ) -> None:
-        super().__init__(inputs, outputs, bias=bias, init=init, recurrent_init=recurrent_init)
+        super().__init__(
+            inputs,
+            outputs,
+            bias=bias,
+            init_kernel=init_kernel,
+            init_recurrent_kernel=init_recurrent_kernel,
+        )
         self.act = checked_activation(self, act)
 
     def _stepper(self) -> Step:
@@ -165,10 +171,16 @@ class GRUCell(Cell):
         *,
         bias: bool | Array = True,
         recurrent_bias: bool | Array = False,
-        init: Initialiser = glorot_uniform,
-        recurrent_init: Initialiser = glorot_uniform,
+        init_kernel: Initialiser = glorot_uniform,
+        init_recurrent_kernel: Initialiser = glorot_uniform,
     ) -> None:
-        super().__init__(inputs, outputs, bias=bias, init=init, recurrent_init=recurrent_init)
+        super().__init__(
+            inputs,
+            outputs,
+            bias=bias,
+            init_kernel=init_kernel,
+            init_recurrent_kernel=init_recurrent_kernel,
+        )
         self.recurrent_bias = bias_for(self, recurrent_bias, self.input_weight.dtype, 3 * outputs)
 
     def _stepper(self) -> Step:

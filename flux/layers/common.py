@@ -47,7 +47,7 @@ def bias_for(layer: Layer, bias: Any, dtype: Any, *shape: int) -> Array | None:
 
 
 def as_setting(value: Any) -> Any:
-    """Return numbers as Python's own, in tuples, so that they are not taken for a layer's arrays."""
+    """Return numbers as Python's own, in tuples, lest they be taken for a layer's arrays."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     return tuple(map(as_setting, value)) if isinstance(value, list | tuple) else value

@@ -110,20 +110,20 @@ class DepthwiseConv(Conv):
 
 
 class ConvTranspose(Conv):
-    """The adjoint of a ``Conv``, which upsamples. Its ``weight`` is ``(*kernel, out // groups, in)``.
+    """The adjoint of a ``Conv``; it upsamples. Its ``weight`` is ``(*kernel, out // groups, in)``.
 
     It takes ``Conv``'s arguments. An axis of length n becomes one of length ``(n - 1) * stride +
-    dilation * (kernel - 1) + 1 - low - high + output_padding``, or with ``padding="same"``, of
-    ``n * stride + output_padding``.
+    dilation * (kernel - 1) + 1 - low - high + outpad``, or with ``padding="same"``, of
+    ``n * stride + outpad``.
     """
 
-    def __init__(self, *args: Any, output_padding: Any = 0, **options: Any) -> None:
+    def __init__(self, *args: Any, outpad: Any = 0, **options: Any) -> None:
         super().__init__(*args, **options)
-        per_axis("ConvTranspose", "output_padding", output_padding, self.weight.ndim - 2, least=0)
-        self.output_padding = as_setting(output_padding)
+        per_axis("ConvTranspose", "outpad", outpad, self.weight.ndim - 2, least=0)
+        self.outpad = as_setting(outpad)
 
     def _convolved(self, x: Array) -> Array:
-        settings = self.stride, self.padding, self.output_padding, self.dilation, self.groups
+        settings = self.stride, self.padding, self.outpad, self.dilation, self.groups
         return blaming(self, conv_transpose, x, self.weight, *settings, self.flip)
 
     def _channels(self) -> tuple[int, int]:
@@ -134,7 +134,7 @@ class ConvTranspose(Conv):
         return outputs // groups, inputs
 
     def _options(self) -> dict[str, tuple[Any, Any]]:
-        return super()._options() | {"output_padding": (self.output_padding, 0)}
+        return super()._options() | {"outpad": (self.outpad, 0)}
 
 
 def _kernel_shape(name: str, kernel: Any) -> Shape:

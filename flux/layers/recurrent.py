@@ -127,11 +127,18 @@ class RNN(_Builtin):
         act: Activation = np.tanh,
         *,
         bias: bool | Array = True,
-        init: Initialiser = glorot_uniform,
-        recurrent_init: Initialiser = glorot_uniform,
+        init_kernel: Initialiser = glorot_uniform,
+        init_recurrent_kernel: Initialiser = glorot_uniform,
         return_state: bool = False,
     ) -> None:
-        cell = RNNCell(inputs, outputs, act, bias=bias, init=init, recurrent_init=recurrent_init)
+        cell = RNNCell(
+            inputs,
+            outputs,
+            act,
+            bias=bias,
+            init_kernel=init_kernel,
+            init_recurrent_kernel=init_recurrent_kernel,
+        )
         super().__init__(cell, return_state=return_state)
 
 
@@ -145,11 +152,17 @@ class LSTM(_Builtin):
         /,
         *,
         bias: bool | Array = True,
-        init: Initialiser = glorot_uniform,
-        recurrent_init: Initialiser = glorot_uniform,
+        init_kernel: Initialiser = glorot_uniform,
+        init_recurrent_kernel: Initialiser = glorot_uniform,
         return_state: bool = False,
     ) -> None:
-        cell = LSTMCell(inputs, outputs, bias=bias, init=init, recurrent_init=recurrent_init)
+        cell = LSTMCell(
+            inputs,
+            outputs,
+            bias=bias,
+            init_kernel=init_kernel,
+            init_recurrent_kernel=init_recurrent_kernel,
+        )
         super().__init__(cell, return_state=return_state)
 
 
@@ -164,8 +177,8 @@ class GRU(_Builtin):
         *,
         bias: bool | Array = True,
         recurrent_bias: bool | Array = False,
-        init: Initialiser = glorot_uniform,
-        recurrent_init: Initialiser = glorot_uniform,
+        init_kernel: Initialiser = glorot_uniform,
+        init_recurrent_kernel: Initialiser = glorot_uniform,
         return_state: bool = False,
     ) -> None:
         cell = GRUCell(
@@ -173,8 +186,8 @@ class GRU(_Builtin):
             outputs,
             bias=bias,
             recurrent_bias=recurrent_bias,
-            init=init,
-            recurrent_init=recurrent_init,
+            init_kernel=init_kernel,
+            init_recurrent_kernel=init_recurrent_kernel,
         )
         super().__init__(cell, return_state=return_state)
 
@@ -189,11 +202,17 @@ class GRUv3(_Builtin):
         /,
         *,
         bias: bool | Array = True,
-        init: Initialiser = glorot_uniform,
-        recurrent_init: Initialiser = glorot_uniform,
+        init_kernel: Initialiser = glorot_uniform,
+        init_recurrent_kernel: Initialiser = glorot_uniform,
         return_state: bool = False,
     ) -> None:
-        cell = GRUv3Cell(inputs, outputs, bias=bias, init=init, recurrent_init=recurrent_init)
+        cell = GRUv3Cell(
+            inputs,
+            outputs,
+            bias=bias,
+            init_kernel=init_kernel,
+            init_recurrent_kernel=init_recurrent_kernel,
+        )
         super().__init__(cell, return_state=return_state)
 
 

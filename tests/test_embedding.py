@@ -117,9 +117,16 @@ def test_compiled_bags_follow_the_offsets_of_each_call(native):
 def test_bags_are_the_last_axis_of_an_array_of_any_rank():
     layer, tokens = EmbeddingBag(5, 3), np.random.default_rng(0).integers(5, size=(2, 3, 4))
     for x in (tokens, tokens.tolist(), flux.OneHotArray(tokens, 5)):
-        assert_array_equal(layer(x), layer.weight[tokens].mean(axis=2))
+        assert_allclose(layer(x), layer.weight[tokens].mean(axis=2), rtol=1e-6, strict=True)
     assert_array_equal(layer([1, 2]), layer.weight[1:3].mean(axis=0))
     assert layer(np.zeros((2, 0), int)).tolist() == [[0, 0, 0]] * 2
+
+
+def test_lists_of_ragged_bags_may_nest():
+    layer = EmbeddingBag(np.array([[0.0], [10.0], [20.0]]))
+    assert layer([[[0, 1], [2]], [[], [1, 2]]]).tolist() == [[[5], [20]], [[0], [15]]]
+    with pytest.raises(flux.ShapeError, match=r"a vector for each bag.*\[\(2,\), \(\)\]"):
+        layer([[0, 1], 2])
 
 
 @pytest.mark.parametrize("offsets", [[1, 2], [0, 2, 1], [0, 4], [0, -1], np.uint8([0, 2, 1])])

@@ -117,6 +117,7 @@ def test_scatter_keeps_the_dtype_unless_it_must_divide_integers(dtype):
 
 def test_half_precision_is_summed_in_float32():
     assert scatter("add", np.ones(4096, np.float16), np.zeros(4096, int)).tolist() == [4096]
+    assert scatter("div", np.float16([512, 256]), [0, 0], init=1024).tolist() == [2**-7]
 
 
 def test_integers_and_booleans_have_their_own_empty_slots():

@@ -6,7 +6,7 @@ import numpy as np
 
 from flux.functional.activations import as_floats
 from flux.ops.elementwise import cast
-from flux.ops.numpy_math import Axis, squared_modulus
+from flux.ops.numpy_math import Axis, mean, squared_modulus
 from flux.tree.leaves import Array
 
 
@@ -29,13 +29,13 @@ def normalise(x: Array, axis: Axis = 0, eps: float = 1e-5) -> Array:
 
 
 def moments(x: Array, axis: Axis) -> Moments:
-    mean = np.mean(x, axis, keepdims=True)
-    deviations = x - mean
-    return Moments(mean, mean_square(deviations, axis), deviations)
+    centre = mean(x, axis, keepdims=True)
+    deviations = x - centre
+    return Moments(centre, mean_square(deviations, axis), deviations)
 
 
 def mean_square(x: Array, axis: Axis) -> Array:
-    return np.mean(squared_modulus(x), axis, keepdims=True)
+    return mean(squared_modulus(x), axis, keepdims=True)
 
 
 def scaled(x: Array, variance: Array, eps: float) -> Array:

@@ -71,9 +71,11 @@ def scatter(
 
     fold, combine, start = _OPS[op]
     rows = widened(src).reshape(index.size, *shape[1:])
-    result = cast(fold(shape)(rows, CheckRow(shape[0])(index.reshape(index.size))), src.dtype)
+    folded = fold(shape)(rows, CheckRow(shape[0])(index.reshape(index.size)))
     start = start if init is None else init
-    return result if start is None else combine(start, result)
+    if start is None:
+        return cast(folded, src.dtype)
+    return cast(combine(start, folded), np.result_type(src.dtype, getattr(start, "dtype", start)))
 
 
 def as_integers(caller: str, noun: str, index: Any) -> Array:

@@ -143,10 +143,14 @@ class EmbeddingBag(_Table):
         if offsets is not None:
             tokens = self._tokens(x)
             return self._ragged(tokens, self._lengths(tokens, offsets))
-        if isinstance(x, list) and x and np.ndim(x[0]):
+        if isinstance(x, list) and _depth(x) > 2:
+            return np.stack([self(bags) for bags in x])
+        if isinstance(x, list) and _depth(x) == 2:
             bags = [self._tokens(bag) for bag in x]
-            if all(bag.ndim == 1 for bag in bags):
-                return self._ragged(np.concatenate(bags), np.array([len(bag) for bag in bags]))
+            if any(bag.ndim != 1 for bag in bags):
+                shapes = [bag.shape for bag in bags]
+                raise LayerShapeError(f"needs a vector for each bag but got shapes {shapes}.", self)
+            return self._ragged(np.concatenate(bags), np.array([len(bag) for bag in bags]))
         tokens = self._tokens(x)
         if not tokens.ndim:
             raise LayerShapeError("needs bags of shape (..., length) but got one token.", self)
@@ -183,6 +187,13 @@ class EmbeddingBag(_Table):
                 self,
             )
         return lengths
+
+
+def _depth(x: Any) -> int:
+    """Count the axes of tokens in nested lists, whose lengths may differ."""
+    if isinstance(x, list):
+        return 1 + (_depth(x[0]) if x else 0)
+    return x.ndim - 1 if isinstance(x, OneHotArray) else int(np.ndim(x))
 
 
 _SCATTERS = [(np.mean, "mean"), (np.sum, "add"), (np.max, "max"), (np.min, "min")]

@@ -13,6 +13,7 @@ from flux.functional.norms import mean_square, moments, normalise, scaled, widen
 from flux.layers.common import cast_like, checked_activation, drawn, require_sizes, spell
 from flux.layers.linear import checked_shape
 from flux.ops.elementwise import cast
+from flux.ops.numpy_math import squared_modulus
 from flux.tree.buffer import Buffer
 from flux.tree.layer import Layer
 from flux.tree.leaves import Array, Shape
@@ -193,9 +194,15 @@ class GroupNorm(_ChannelNorm):
         return self._spelled(self.groups, affine=(self.affine, True), eps=(self.eps, EPS))
 
     def _normalised(self, x: Array) -> Array:
-        space = math.prod(x.shape[1:-1])
-        grouped = x.reshape(len(x), space, self.groups, self.channels // self.groups)
-        return normalise(grouped, (1, 3), self.eps).reshape(x.shape)
+        deviations = x - self._group_mean(x)
+        return scaled(deviations, self._group_mean(squared_modulus(deviations)), self.eps)
+
+    def _group_mean(self, x: Array) -> Array:
+        # Over space first, so that the passes over x run along all channels, not along one group.
+        by_channel = np.mean(x, tuple(range(1, x.ndim - 1)), keepdims=True)
+        grouped = by_channel.reshape(len(x), self.groups, self.channels // self.groups)
+        by_group = np.mean(grouped, -1, keepdims=True)
+        return np.broadcast_to(by_group, grouped.shape).reshape(by_channel.shape)
 
 
 class _TrackingNorm(_ChannelNorm):

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from flux.errors import ShapeError
+from flux.ops.checks import check_comparable
 from flux.ops.onehot import OneHotArray
-from flux.ops.primitive import Box, as_array
+from flux.ops.primitive import Box, as_array, is_differentiated
 from flux.tree.leaves import Array
 
 _NO_DEFAULT: Any = object()
@@ -27,12 +28,16 @@ def onehotbatch(values: Any, labels: Iterable[Any], default: Any = _NO_DEFAULT) 
     ``labels`` is a collection, such as ``range(10)``. A value that is not in it raises, unless
     ``default`` names the label to use instead.
     """
-    if isinstance(values, str) or not (hasattr(values, "__array__") or np.isscalar(values)):
-        values = np.array(list(values), object)  # or NumPy would turn [1, "a"] into strings
-    values = values if isinstance(values, Box) else np.asarray(values)
-    if _counts_from_zero(labels) and values.dtype.kind in "iu" and default is _NO_DEFAULT:
-        return OneHotArray(values, len(labels))  # type: ignore[arg-type]
+    is_array = hasattr(values, "__array__") or (np.isscalar(values) and not isinstance(values, str))
+    if is_array:
+        values = values if isinstance(values, Box) else np.asarray(values)
+        if _counts_from_zero(labels) and values.dtype.kind in "iu" and default is _NO_DEFAULT:
+            return OneHotArray(values, len(labels))  # type: ignore[arg-type]
     positions = _positions(labels, default)
+    if not is_array:
+        # As objects, or NumPy would turn [1, "a"] into strings, and a tuple into an axis.
+        has_tuples = any(isinstance(label, tuple) for label in positions)
+        values = np.fromiter(values, object) if has_tuples else np.array(list(values), object)
     found = [_position(value, positions, default) for value in np.asarray(values).ravel().tolist()]
     return OneHotArray(np.array(found, np.int64).reshape(values.shape), len(positions))
 
@@ -42,12 +47,12 @@ def onecold(y: Array, labels: Iterable[Any] | None = None) -> Any:
     y = as_array(y)
     if not y.shape:
         raise ShapeError("onecold needs an array whose last axis is the classes, not a number.")
-    if not isinstance(y, Box) and np.isnan(y).any():
-        raise ValueError("onecold got NaN, which has no maximum. Check the model's inputs.")
+    if y.dtype.kind in "fc" and not is_differentiated(y):  # a training step reports NaN itself
+        check_comparable(y)
     best = np.argmax(y, axis=-1)
     if labels is None:
         return best
-    names = list(_positions(labels, _NO_DEFAULT))
+    names = list(_collection(labels))
     if len(names) != y.shape[-1]:
         raise ShapeError(f"onecold got {len(names)} labels for a last axis of {y.shape[-1]}.")
     if _counts_from_zero(labels):
@@ -62,11 +67,15 @@ def _counts_from_zero(labels: Any) -> bool:
     return isinstance(labels, range) and labels == range(len(labels))
 
 
-def _positions(labels: Iterable[Any], default: Any) -> dict[Any, int]:
+def _collection(labels: Iterable[Any]) -> Iterable[Any]:
     if not isinstance(labels, Iterable):
-        raise TypeError(f"labels is a collection, not a count: pass range({labels!r}).")
+        raise TypeError(f"labels is a collection, not a count: pass range({labels}).")
+    return labels
+
+
+def _positions(labels: Iterable[Any], default: Any) -> dict[Any, int]:
     positions: dict[Any, int] = {}
-    for label in labels:
+    for label in _collection(labels):
         if label in positions:
             raise ValueError(
                 f"The label {label!r} is listed twice. For data, pass np.unique(data)."

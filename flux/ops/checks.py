@@ -50,6 +50,30 @@ class CheckIndex(Pointwise, Parametrised):
         return f"index {culprit} is out of bounds for an axis of size {self.size}"
 
 
+class CheckComparable(Pointwise):
+    """Refuses NaN among scores of which the greatest is wanted."""
+
+    differentiable = False
+    is_check = True
+
+    def value(self, x: Array) -> Array:
+        if np.isnan(x).any():
+            raise ValueError("onecold got NaN, which has no maximum. Check the model's inputs.")
+        return np.ones(x.shape, bool)
+
+    def signature(self, *args: Typed) -> tuple[DType, ...]:
+        return args[0].dtype, np.dtype(bool)
+
+    def expression(self, dtypes: tuple[DType, ...]) -> str | None:
+        return "1" if dtypes[0].kind == "f" else None
+
+    def failure(self) -> str:
+        return "({0} != {0})"
+
+
+check_comparable = CheckComparable()
+
+
 class NonFinite(NonFiniteError):
     """Raised by ``CheckFinite``, for a caller who can say what ``subject`` stands for."""
 

@@ -10,8 +10,9 @@ from flux.ops import numpy_math, numpy_shapes
 from flux.ops.elementwise import UFUNCS, cast
 from flux.ops.functions import FUNCTIONS, Unsupported
 from flux.ops.indexing import setitem
-from flux.ops.primitive import Box, as_array, as_operand, concrete, is_differentiated
+from flux.ops.primitive import NUMBERS, Box, as_array, as_operand, concrete, is_differentiated
 from flux.ops.products import matmul
+from flux.ops.views import exposed
 from flux.tree.leaves import Array
 from flux.tree.walking import map_leaves
 
@@ -26,7 +27,8 @@ _REDUCTIONS: dict[np.ufunc, Any] = {
     np.maximum: np.max,
     np.minimum: np.min,
 }
-_CREATORS = {np.zeros, np.ones, np.empty, np.full, np.eye, np.identity, np.arange}
+_REDUCTION_KEYWORDS = {"axis", "dtype", "keepdims"}
+_CREATORS = {np.zeros, np.ones, np.empty, np.eye, np.identity, np.arange}
 
 # These have no gradient to lose: their results are piecewise constant.
 _STEPWISE = {
@@ -40,6 +42,8 @@ _STEPWISE = {
 def call_function(like: Box, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     version, how = FUNCTIONS.get(function), ""
     if version is not None:
+        if "out" in kwargs and kwargs["out"] is None:
+            kwargs = {name: value for name, value in kwargs.items() if name != "out"}
         try:
             if version.accepts(args, kwargs):
                 return version.call(*args, **kwargs)
@@ -48,7 +52,11 @@ def call_function(like: Box, function: Any, args: tuple[Any, ...], kwargs: dict[
         except Unsupported as reason:
             how = str(reason)
     elif function in (np.array, np.asarray):
-        return numpy_shapes.array_like(like, *args, **kwargs)
+        array = numpy_shapes.array_like(like, *args, **kwargs)
+        is_same = function is np.asarray and isinstance(args[0], Box)
+        return args[0] if is_same and array.dtype == args[0].dtype else array
+    elif function is np.full:
+        return numpy_shapes.full(like, *args, **kwargs)
     elif function in _CREATORS:
         return numpy_shapes.array_like(like, function(*args, **kwargs))
     name = f"{function.__module__}.{function.__name__} {how}".replace("numpy", "np", 1).strip()
@@ -59,10 +67,10 @@ def call_ufunc(ufunc: np.ufunc, method: str, args: tuple[Any, ...], kwargs: dict
     if method == "__call__" and ufunc in _CALLS and kwargs.keys() <= {"out", "dtype"}:
         args = tuple(map(as_operand, args))
         if kwargs.get("dtype") is not None:
-            args = tuple(cast(as_array(arg), kwargs["dtype"]) for arg in args)
+            args = _cast_for(ufunc, args, kwargs["dtype"])
         result = _CALLS[ufunc](*args)
         return store(result, kwargs["out"][0]) if "out" in kwargs else result
-    if method == "reduce" and ufunc in _REDUCTIONS:
+    if method == "reduce" and ufunc in _REDUCTIONS and kwargs.keys() <= _REDUCTION_KEYWORDS:
         given = {name: value for name, value in kwargs.items() if name != "dtype" or value}
         return _REDUCTIONS[ufunc](*args, **{"axis": 0, **given})
     if method == "at" and isinstance(args[0], Box):  # NumPy lets it write to read-only memory
@@ -76,6 +84,16 @@ def call_ufunc(ufunc: np.ufunc, method: str, args: tuple[Any, ...], kwargs: dict
     return call_numpy(getattr(ufunc, method), args, kwargs, name)
 
 
+def _cast_for(ufunc: np.ufunc, args: tuple[Any, ...], dtype: Any) -> tuple[Array, ...]:
+    """Cast the operands as NumPy does for a result of ``dtype``, or raise as it does."""
+    given = (
+        type(a) if type(a) in NUMBERS and type(a) is not bool else as_array(a).dtype for a in args
+    )
+    signature: Any = (*[None] * len(args), np.dtype(dtype))
+    dtypes = ufunc.resolve_dtypes((*given, None), signature=signature)
+    return tuple(cast(as_array(arg), wanted) for arg, wanted in zip(args, dtypes, strict=False))
+
+
 def call_numpy(function: Any, args: Any, kwargs: dict[str, Any], name: str | None) -> Any:
     """Call NumPy on the plain numbers. With a ``name``, refuse if that would lose a gradient."""
 
@@ -85,7 +103,7 @@ def call_numpy(function: Any, args: Any, kwargs: dict[str, Any], name: str | Non
                 f"flux cannot differentiate {name}. Give it a derivative with "
                 "flux.custom_gradient, or pass flux.detach(x) if no gradient should flow."
             )
-        return concrete(leaf)
+        return exposed(leaf) if isinstance(leaf, Box) else leaf
 
     args, kwargs = map_leaves(unbox, (args, kwargs))
     return function(*args, **kwargs)

@@ -116,10 +116,11 @@ class Cast(Pointwise, Parametrised):
 
 class Copy(Parametrised):
     differentiable: bool = True
+    order: str = "C"
     reads_operands = False
 
     def value(self, x: Array) -> Array:
-        return x.copy()
+        return x.copy(self.order)
 
     def infer(self, *args: Typed) -> tuple[Shape, DType]:
         return args[0].shape, args[0].dtype
@@ -192,12 +193,24 @@ def _same(g: Array, *_: Array) -> Array:
     return g
 
 
+def _promoted(x: Array, out: Array) -> Array:
+    """Return a constant operand as the ufunc saw it: in its own dtype it may wrap or round."""
+    return x if type(x) in NUMBERS else cast(x, out.dtype)
+
+
 def _power_base(g: Array, out: Array, x: Array, y: Array) -> Array:
+    y = _promoted(y, out)
     return times(g, times(x ** (y - 1), y))
 
 
 def _power_exponent(g: Array, out: Array, x: Array, y: Array) -> Array:
-    return times(g, times(out, np.log(x)))
+    base = out.dtype.type(x) if type(x) in NUMBERS else cast(x, out.dtype)
+    return times(g, times(out, np.log(base)))
+
+
+def _over_radius_squared(side: Array, out: Array, x: Array, y: Array) -> Array:
+    x, y = _promoted(x, out), _promoted(y, out)
+    return over(_promoted(side, out), x * x + y * y)
 
 
 def _share(g: Array, wins: Array, ties: Array) -> Array:
@@ -234,7 +247,8 @@ subtract = row(np.subtract, "{0} - {1}", _same, lambda g, out, x, y: -g,
                kinds=REAL, reads_operands=False)
 multiply = row(np.multiply, "{0} * {1}", *chain.rules, kinds=ALL)
 divide = row(np.divide, "{0} / {1}",
-             lambda g, out, x, y: over(g, y), lambda g, out, x, y: times(g, -out / y))
+             lambda g, out, x, y: over(g, _promoted(y, out)),
+             lambda g, out, x, y: times(g, -out / y))
 power = row(np.power, "pow({0}, {1})", _power_base, _power_exponent)
 row(np.remainder, None, _same, lambda g, out, x, y: times(g, -(x // y)))
 row(np.negative, "-{0}", lambda g, out, x: -g, kinds=REAL)
@@ -270,8 +284,8 @@ row(np.arcsin, "asin({0})", lambda g, out, x: over(g, np.sqrt((1 - x) * (1 + x))
 row(np.arccos, "acos({0})", lambda g, out, x: over(g, -np.sqrt((1 - x) * (1 + x))))
 row(np.arctan, "atan({0})", lambda g, out, x: over(g, 1 + x * x))
 row(np.arctan2, "atan2({0}, {1})",
-    lambda g, out, y, x: times(g, over(x, x * x + y * y)),
-    lambda g, out, y, x: times(g, over(-y, x * x + y * y)))
+    lambda g, out, y, x: times(g, _over_radius_squared(x, out, x, y)),
+    lambda g, out, y, x: times(g, -_over_radius_squared(y, out, x, y)))
 row(np.sinh, "sinh({0})", lambda g, out, x: times(g, np.cosh(x)))
 row(np.cosh, "cosh({0})", lambda g, out, x: times(g, np.sinh(x)))
 row(np.tanh, "tanh({0})", lambda g, out, x: times(g, 1 - out * out))

@@ -11,7 +11,7 @@ from flux.ops.elementwise import cast, where
 from flux.ops.gathering import gather, put
 from flux.ops.primitive import Box, as_array, concrete, create, is_differentiated
 from flux.ops.shapes import Index, Iota, SetSlice, Slice, broadcast, move_axes, reshape, whole
-from flux.ops.views import assign, view_of
+from flux.ops.views import assign, is_scalar, view_of
 from flux.tree.leaves import Array, Shape
 
 
@@ -24,11 +24,38 @@ class Key(NamedTuple):
     """Whether the arrays stood side by side, so that their axes stay in place, not in front."""
 
 
+class _Deferred(NamedTuple):
+    """A basic index with recorded integers in it: a view to NumPy, but a gather to a plan."""
+
+    entries: tuple[Any, ...]
+
+    def __call__(self, x: Array) -> Array:
+        if not isinstance(x, Box):
+            return x[tuple(int(concrete(i)) if isinstance(i, Box) else i for i in self.entries)]
+        return select(x, self.entries)
+
+    def write_back(self, source: Array, new: Array) -> Array:
+        return _updated(source, self.entries, new)
+
+
 def getitem(x: Array, key: Any) -> Array:
-    basic, arrays, adjacent = _parse(key, x.shape)
-    if not arrays:
-        is_element = all(type(entry) is int for entry in basic) and not _has_ellipsis(key)
-        return Slice(basic)(x) if is_element else view_of(x, Slice(basic))
+    basic, arrays, _ = parsed = _parse(key, x.shape)
+    if arrays and not all(isinstance(i, Box) and is_scalar(i) for i in arrays.values()):
+        return _gathered(x, parsed)
+    if sum(type(entry) is not int for entry in basic) == len(arrays) and not _has_ellipsis(key):
+        return _gathered(x, parsed) if arrays else Slice(basic)(x)  # one element: not a view
+    return view_of(x, _Deferred(_entries(key)) if arrays else Slice(basic))
+
+
+def select(x: Array, key: Any) -> Array:
+    """``x[key]`` for a key with arrays in it, always as a copy."""
+    return _gathered(x, _parse(key, x.shape))
+
+
+def _gathered(x: Array, key: Key) -> Array:
+    basic, arrays, adjacent = key
+    if len(arrays) > 1:
+        _check_broadcast([index.shape for index in arrays.values()])
     table = x if basic == whole(x.shape) else Slice(basic)(x)
     indices = [CheckIndex(table.shape[axis])(index) for axis, index in arrays.items()]
     picked = gather(move_axes(table, tuple(arrays), 0), *indices)
@@ -36,18 +63,28 @@ def getitem(x: Array, key: Any) -> Array:
     return move_axes(picked, picked_axes, min(arrays) if adjacent else 0)
 
 
+def _check_broadcast(shapes: list[Shape]) -> None:
+    try:
+        np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise IndexError(f"index arrays of shapes {shapes} do not broadcast together") from None
+
+
 def setitem(x: Box, key: Any, values: Any) -> None:
-    values = _storable(values, x)
+    assign(x, _updated(x, key, _storable(values, x)))
+
+
+def _updated(x: Box, key: Any, values: Array) -> Array:
     if _is_mask(key) and key.shape == x.shape and values.shape == ():
-        return assign(x, where(key, values, x))
-    basic, arrays, _ = _parse(key, x.shape)
+        return where(key, values, x)
+    basic, arrays, _ = parsed = _parse(key, x.shape)
     if not arrays:
         ndim = sum(type(entry) is not int for entry in basic)
-        return assign(x, SetSlice(basic)(x, _trimmed(values, ndim)))
-    positions = getitem(create(x, Iota(x.shape)), key)
+        return SetSlice(basic)(x, _trimmed(values, ndim))
+    positions = _gathered(create(x, Iota(x.shape)), parsed)
     values = broadcast(_trimmed(values, positions.ndim), positions.shape)
     flat = [reshape(array, (array.size,)) for array in (x, values, positions)]
-    return assign(x, reshape(put(*flat), x.shape))
+    return reshape(put(*flat), x.shape)
 
 
 def _storable(values: Any, x: Box) -> Array:
@@ -69,7 +106,7 @@ def _trimmed(values: Array, ndim: int) -> Array:
 
 
 def _parse(key: Any, shape: Shape) -> Key:
-    entries = [_entry(entry) for entry in (key if isinstance(key, tuple) else (key,))]
+    entries = list(map(_entry, _entries(key)))
     spare = len(shape) - sum(map(_axes_used, entries))
     if spare < 0:
         raise IndexError(f"too many indices for an array of shape {shape}")
@@ -109,6 +146,10 @@ def _parse(key: Any, shape: Shape) -> Key:
     return Key(tuple(basic), arrays, adjacent)
 
 
+def _entries(key: Any) -> tuple[Any, ...]:
+    return key if isinstance(key, tuple) else (key,)
+
+
 def _entry(entry: Any) -> Any:
     if entry is None or entry is Ellipsis or type(entry) in (int, slice):
         return entry
@@ -141,4 +182,4 @@ def _is_mask(entry: Any) -> bool:
 
 
 def _has_ellipsis(key: Any) -> bool:
-    return any(entry is Ellipsis for entry in (key if isinstance(key, tuple) else (key,)))
+    return any(entry is Ellipsis for entry in _entries(key))

@@ -1,7 +1,7 @@
 """NumPy's reductions, products and selections, written in primitives."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -13,6 +13,7 @@ from flux.ops.primitive import DType, as_array, as_operand, concrete, pure
 from flux.ops.products import matmul
 from flux.ops.reductions import ArgExtreme, Extreme, Max, Min, Prod, Sum
 from flux.ops.shapes import move_axes, reshape
+from flux.ops.views import view_of
 from flux.tree.leaves import Array, Shape
 
 Axis = Any
@@ -69,7 +70,7 @@ def var(
     axes = _axes(a, axis)
     deviations = squared_modulus(a - mean(a, axes, dtype, keepdims=True))
     count = math.prod(a.shape[axis] for axis in axes)
-    return sum_(deviations, axes, dtype, keepdims=keepdims) / max(count - ddof, 0)
+    return sum_(deviations, axes, dtype, keepdims=keepdims) / max(count - float(ddof), 0)
 
 
 @implements(np.std)
@@ -178,14 +179,28 @@ def clip(
     return raised if high is None else np.minimum(raised, high)
 
 
+class _Part(NamedTuple):
+    """The real or imaginary part of a complex array, which in NumPy is a view."""
+
+    read: elementwise.Elementwise
+
+    def __call__(self, z: Array) -> Array:
+        return self.read(z)
+
+    def write_back(self, source: Array, new: Array) -> Array:
+        if self.read is elementwise.real:
+            return new + 1j * elementwise.imag(source)
+        return elementwise.real(source) + 1j * new
+
+
 @implements(np.real)
 def real(val: Array) -> Array:
-    return elementwise.real(val) if val.dtype.kind == "c" else val
+    return view_of(val, _Part(elementwise.real)) if val.dtype.kind == "c" else val
 
 
 @implements(np.imag)
 def imag(val: Array) -> Array:
-    return elementwise.imag(val) if val.dtype.kind == "c" else np.zeros_like(val)
+    return view_of(val, _Part(elementwise.imag)) if val.dtype.kind == "c" else np.zeros_like(val)
 
 
 def power(base: Array, exponent: Array) -> Array:

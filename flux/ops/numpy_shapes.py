@@ -10,12 +10,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from flux.ops import elementwise, shapes
-from flux.ops.elementwise import Cast, cast
+from flux.ops.elementwise import Cast, Copy, cast
 from flux.ops.functions import Unsupported, implements
-from flux.ops.indexing import getitem
+from flux.ops.indexing import select
 from flux.ops.primitive import Box, as_array, as_operand, create
-from flux.ops.shapes import Broadcast, Concatenate, Reshape, Transpose
-from flux.ops.views import view_of
+from flux.ops.shapes import Broadcast, Concatenate, Reshape, Transpose, laid_out_like
+from flux.ops.views import view_of, writable
 from flux.tree.leaves import Array, Shape
 
 
@@ -44,8 +44,12 @@ def reshape(a: Array, shape: Any = None, order: str = "C", *, newshape: Any = No
 
 
 @implements(np.ravel)
-def ravel(a: Array) -> Array:
-    return view_of(a, Reshape((a.size,)), np.ravel)
+def ravel(a: Array, order: str = "C") -> Array:
+    if order == "F":
+        return ravel(transpose(a))
+    if order != "C":
+        raise Unsupported(f"with order={order!r}")
+    return view_of(a, Reshape((a.size,)), np.ravel if a.ndim else None)
 
 
 @implements(np.transpose)
@@ -108,7 +112,7 @@ def _at_least(ndim: int, a: Array) -> Array:
 
 @implements(np.broadcast_to)
 def broadcast_to(array: Array, shape: Any) -> Array:
-    return view_of(array, Broadcast(_as_shape(shape)))
+    return view_of(array, Broadcast(_as_shape(shape), as_view=True))
 
 
 @implements(np.flip)
@@ -120,10 +124,13 @@ def flip(m: Array, axis: Any = None) -> Array:
 @implements(np.take)
 def take(a: Array, indices: Array, axis: int | None = None) -> Array:
     a, indices = as_array(a), as_array(indices)
+    indices = indices if indices.size else cast(indices, np.int64)
     if axis is None:
         a, axis = shapes.reshape(a, (a.size,)), 0
     indices = cast(indices, np.int64) if indices.dtype.kind == "b" else indices
-    return getitem(a, (slice(None),) * normalize_axis_index(axis, a.ndim) + (indices,))
+    before = (slice(None),) * normalize_axis_index(axis, a.ndim)
+    taken = select(a, (*before, indices))
+    return elementwise.copy(taken) if before else taken  # NumPy's result is in C order
 
 
 @implements(np.take_along_axis)
@@ -134,7 +141,7 @@ def take_along_axis(arr: Array, indices: Array, axis: int | None = -1) -> Array:
         raise ValueError("`indices` and `arr` must have the same number of dimensions")
     key = list(np.indices(arr.shape, sparse=True))
     key[normalize_axis_index(axis, arr.ndim)] = indices
-    return getitem(arr, tuple(key))
+    return select(arr, tuple(key))
 
 
 @implements(np.concatenate)
@@ -195,7 +202,7 @@ def split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
 
 @implements(np.copy)
 def copy(a: Array) -> Array:
-    return elementwise.copy(a)
+    return writable(Copy(order="K")(a))
 
 
 @implements(np.astype)
@@ -209,7 +216,8 @@ def astype(x: Array, dtype: Any, *, copy: bool = True) -> Array:
 def full_like(a: Array, fill_value: Array, dtype: Any = None, *, shape: Any = None) -> Array:
     fill, to_dtype = as_operand(fill_value), Cast(np.dtype(a.dtype if dtype is None else dtype))
     fill = to_dtype(fill) if isinstance(fill, Box) else create(a, to_dtype, fill)
-    return copy(shapes.broadcast(fill, a.shape if shape is None else _as_shape(shape)))
+    shape = a.shape if shape is None else _as_shape(shape)
+    return writable(laid_out_like(elementwise.copy(shapes.broadcast(fill, shape)), a))
 
 
 @implements(np.zeros_like, np.empty_like)
@@ -228,7 +236,13 @@ def array_like(like: Box, nested: Any, dtype: Any = None) -> Array:
         nested = stack([array_like(like, entry) for entry in nested])
     array = as_array(nested)
     to_dtype = Cast(array.dtype if dtype is None else np.dtype(dtype))
-    return to_dtype(array) if isinstance(array, Box) else create(like, to_dtype, array)
+    return writable(to_dtype(array) if isinstance(array, Box) else create(like, to_dtype, array))
+
+
+def full(like: Box, shape: Any, fill_value: Array, dtype: Any = None, **_: Any) -> Array:
+    """``np.full(shape, fill_value, like=like)``, whose value may be tracked."""
+    fill = array_like(like, fill_value, dtype)
+    return writable(elementwise.copy(shapes.broadcast(fill, _as_shape(shape))))
 
 
 implements(np.shape)(lambda a: a.shape)

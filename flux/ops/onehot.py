@@ -9,6 +9,7 @@ import numpy as np
 from flux.ops.checks import CheckIndex
 from flux.ops.elementwise import cast
 from flux.ops.gathering import ScatterAdd, gather
+from flux.ops.numpy_shapes import take
 from flux.ops.primitive import Box, DType, Trace, as_array, concrete, create
 from flux.ops.shapes import Iota, reshape
 from flux.ops.surface import NumpySurface
@@ -72,13 +73,16 @@ class OneHotArray(NumpySurface):
 
     def __getitem__(self, key: Any) -> Array:
         entries = key if isinstance(key, tuple) else (key,)
-        if any(entry is Ellipsis for entry in entries):
-            return self._unwrapped()[key]
-        if _axes_indexed(entries) == self.ndim and _is_everything(entries[-1]):
+        used = _axes_indexed(entries)
+        is_aligned_right = used >= self.ndim or any(entry is Ellipsis for entry in entries)
+        if used <= self.ndim and is_aligned_right and _is_everything(entries[-1]):
             entries = entries[:-1]
-        if _axes_indexed(entries) >= self.ndim:
+        elif used >= self.ndim or (is_aligned_right and entries[-1] is not Ellipsis):
             return self._unwrapped()[key]
         return self._map_arrays(lambda indices: indices[entries])
+
+    def copy(self, order: str = "C") -> Array:
+        return self._snapshot()
 
     def reshape(self, *shape: Any, order: str = "C") -> Array:
         new = np.broadcast_to(False, self.shape).reshape(*shape).shape
@@ -96,7 +100,7 @@ class OneHotArray(NumpySurface):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("A OneHotArray stores only indices, so its dense form is a copy.")
-        return np.asarray(self._concrete(), dtype)
+        return np.array(self._concrete(), dtype)
 
     def __repr__(self) -> str:
         indices = np.array2string(np.asarray(concrete(self._value)), separator=", ")
@@ -120,7 +124,10 @@ class OneHotArray(NumpySurface):
 
     def _unwrapped(self) -> Array:
         column = reshape(self._value, (*self._value.shape, 1))
-        return column == create(column, Iota((self._node,)))
+        dense = column == create(column, Iota((self._node,)))
+        if isinstance(dense, np.ndarray):
+            dense.flags.writeable = False  # a write through a view of it would be lost
+        return dense
 
     def _matmul(self, a: Array, b: Array) -> Array | None:
         """Multiply without expanding, or return ``None`` if these shapes do not allow it."""
@@ -137,8 +144,8 @@ class OneHotArray(NumpySurface):
 
 def _axes_indexed(entries: tuple[Any, ...]) -> int:
     def count(entry: Any) -> int:
-        if entry is None or isinstance(entry, slice):
-            return entry is not None
+        if entry is None or entry is Ellipsis or isinstance(entry, slice):
+            return isinstance(entry, slice)
         index = entry if isinstance(entry, Box) else np.asarray(entry)
         return len(index.shape) if index.dtype == bool else 1
 
@@ -164,10 +171,17 @@ def _argmax(function: Any, a: Array, axis: int | None = None, **others: Any) -> 
     return a.indices.astype(np.int64) if not others and axis in (-1, a.ndim - 1) else None
 
 
+def _take(function: Any, a: Array, indices: Array, axis: Any = None, **others: Any) -> Array | None:
+    if others or axis is None or not -a.ndim <= axis < a.ndim or axis % a.ndim == a.ndim - 1:
+        return None
+    return a._map_arrays(lambda own: take(own, indices, axis % a.ndim))
+
+
 _COMPACT: dict[Any, Callable[..., Array | None]] = {
     np.concatenate: _join,
     np.stack: _join,
     np.argmax: _argmax,
+    np.take: _take,
     np.copy: lambda function, a, **_: a._snapshot(),
     np.reshape: lambda function, a, *shape, **others: None if others else a.reshape(*shape[:1]),
 }

@@ -102,9 +102,11 @@ class Transpose(View, Parametrised):
 
 class Broadcast(View, Parametrised):
     shape: Shape
+    as_view: bool = False
+    """Whether even a small result must have NumPy's strides, since the user's code holds it."""
 
     def value(self, x: Array) -> Array:
-        if math.prod(self.shape) > _SMALL or len(x.shape) > len(self.shape):
+        if self.as_view or math.prod(self.shape) > _SMALL or len(x.shape) > len(self.shape):
             return np.broadcast_to(x, self.shape)
         filled = np.empty(self.shape, x.dtype)
         filled[...] = x
@@ -255,6 +257,50 @@ class Iota(Parametrised):
 
     def infer(self, *args: Typed) -> tuple[Shape, DType]:
         return self.shape, np.dtype(np.int64)
+
+
+class Pattern(Primitive):
+    """Its operand, uncopied and with no gradient, for ``Arrange`` to read the strides of."""
+
+    differentiable = False
+
+    def value(self, x: Array) -> Array:
+        return x
+
+    decompose = value
+
+    def infer(self, *args: Typed) -> tuple[Shape, DType]:
+        return args[0].shape, args[0].dtype
+
+
+class Arrange(Primitive):
+    """The first operand, in the memory order of the second. A plan has no need of it."""
+
+    reads_operands = False
+
+    def value(self, x: Array, pattern: Array) -> Array:
+        if x.flags.c_contiguous and pattern.flags.c_contiguous:
+            return x
+        result = np.empty_like(pattern, x.dtype)
+        result[...] = x
+        return result
+
+    def infer(self, *args: Typed) -> tuple[Shape, DType]:
+        return args[0].shape, args[0].dtype
+
+    def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
+        return g
+
+    def decompose(self, x: Array, pattern: Array) -> Array:
+        return x
+
+
+_pattern, _arrange = Pattern(), Arrange()
+
+
+def laid_out_like(x: Array, like: Array) -> Array:
+    """Give ``x`` the memory order of ``like``, which decides if a later reshape is a view."""
+    return _arrange(x, _pattern(like)) if len(x.shape) > 1 and x.shape == like.shape else x
 
 
 def whole(shape: Shape) -> Index:

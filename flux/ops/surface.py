@@ -13,7 +13,7 @@ from flux.ops.elementwise import UFUNCS
 from flux.ops.indexing import getitem, setitem
 from flux.ops.primitive import Box
 from flux.ops.products import matmul
-from flux.ops.views import assign
+from flux.ops.views import assign, exposed, is_scalar, writable
 from flux.tree.leaves import Array
 
 Method = Callable[..., Any]
@@ -42,8 +42,8 @@ def _arithmetic(ufunc: np.ufunc) -> tuple[Method, Method, Method]:
 def _in_place(operation: Method) -> Method:
     def method(self: Box, other: Any) -> Array:
         result = operation(self, other)
-        if self.shape == () and not self._trace.is_source(self):
-            return result  # in NumPy this would be a scalar, which is never changed
+        if is_scalar(self):
+            return result
         if isinstance(result, Box) and (result.shape, result.dtype) == (self.shape, self.dtype):
             assign(self, result)
             return self
@@ -82,6 +82,7 @@ class NumpySurface(Box):
 
     __slots__ = ()
     __hash__ = None  # type: ignore[assignment]
+    __pandas_priority__ = 5000  # so that series * x comes here, and not to np.asarray(x)
 
     @property
     def itemsize(self) -> int:
@@ -122,22 +123,35 @@ class NumpySurface(Box):
     max, min, argmax, argmin = map(_through, (np.max, np.min, np.argmax, np.argmin))
     any, all, nonzero, argsort = map(_through, (np.any, np.all, np.nonzero, np.argsort))
     ravel, squeeze, swapaxes, take = map(_through, (np.ravel, np.squeeze, np.swapaxes, np.take))
-    dot, clip, round, copy = map(_through, (np.dot, np.clip, np.round, np.copy))
+    dot, clip, round, argpartition = map(_through, (np.dot, np.clip, np.round, np.argpartition))
     cumsum, cumprod, repeat = map(_through, (np.cumsum, np.cumprod, np.repeat))
     trace, diagonal, searchsorted = map(_through, (np.trace, np.diagonal, np.searchsorted))
-    tolist, tobytes, view, sort, put = map(_plain, ("tolist", "tobytes", "view", "sort", "put"))
+    tolist, tobytes, view, put = map(_plain, ("tolist", "tobytes", "view", "put"))
+    choose, compress = map(_plain, ("choose", "compress"))
     conj = conjugate = _unary(np.conjugate)
 
     def reshape(self, *shape: Any, order: str = "C") -> Array:
-        return numpy_shapes.reshape(self, shape[0] if len(shape) == 1 else shape, order)
+        new = shape[0] if len(shape) == 1 else shape
+        if order == "C":
+            return numpy_shapes.reshape(self, new)
+        return call_function(self, np.reshape, (self, new, order), {})
 
     def transpose(self, *axes: Any) -> Array:
         return numpy_shapes.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
     def flatten(self, order: str = "C") -> Array:
-        return self.reshape(-1, order=order).copy()
+        return (self.reshape(-1) if order == "C" else self.ravel(order)).copy()
 
-    def astype(self, dtype: Any, *, copy: bool = True) -> Array:
+    def copy(self, order: str = "C") -> Array:
+        twin = elementwise.Copy(order=order)(self)
+        return twin if is_scalar(self) else writable(twin)
+
+    def sort(self, *args: Any, **kwargs: Any) -> None:
+        self[...] = np.sort(self, *args, **kwargs)
+
+    def astype(self, dtype: Any, *args: Any, copy: bool = True, **kwargs: Any) -> Array:
+        if args or kwargs:
+            return _plain("astype")(self, dtype, *args, **kwargs)
         return call_function(self, np.astype, (self, dtype), {"copy": copy})
 
     def fill(self, value: Any) -> None:
@@ -152,6 +166,9 @@ class NumpySurface(Box):
 
     def __divmod__(self, other: Array) -> tuple[Array, Array]:
         return self // other, self % other
+
+    def __rdivmod__(self, other: Array) -> tuple[Array, Array]:
+        return other // self, other % self
 
     def __len__(self) -> int:
         if not self.shape:
@@ -173,7 +190,8 @@ class NumpySurface(Box):
         return call_function(self, function, args, kwargs)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self._released("a plain NumPy array"), dtype, copy=copy)
+        self._released("a plain NumPy array")
+        return np.array(exposed(self), dtype, copy=copy)
 
     def __float__(self) -> float:
         return float(self._released("a Python float"))

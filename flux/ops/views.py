@@ -7,14 +7,23 @@ owns the memory, and every view that is still alive is then derived again.
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import numpy as np
 
 from flux.ops.primitive import Box, concrete
-from flux.ops.shapes import View
+from flux.ops.shapes import laid_out_like
 from flux.tree.leaves import Array
 
 Probe = Callable[[Array], Array]
+
+
+class Lens(Protocol):
+    """A way to read part of an array, and to write it back."""
+
+    def __call__(self, source: Array, /) -> Array: ...
+
+    def write_back(self, source: Array, new: Array) -> Array: ...
 
 
 @dataclass(slots=True)
@@ -22,10 +31,14 @@ class Links:
     """What a box knows of its relatives. Few boxes have any, so it is made on demand."""
 
     parent: Box | None = None
-    view: View | None = None
+    view: Lens | None = None
     probe: Probe | None = None
     """For a reshape, which copies or not by the parent's layout: the NumPy call that decides."""
     children: list[weakref.ref[Box]] = field(default_factory=list)
+    exports: list[weakref.ref[Any]] = field(default_factory=list)
+    """Plain arrays that show this box's memory, and that a write could not reach."""
+    is_array: bool = False
+    """For a box with no axes: whether NumPy would hold an array here, and not a scalar."""
     logits: tuple[Array, int] | None = None
     """For a softmax: its input and axis."""
 
@@ -36,10 +49,37 @@ def links_of(box: Box) -> Links:
     return box._links  # type: ignore[no-any-return]
 
 
-def view_of(x: Array, view: View, probe: Probe | None = None) -> Array:
+def is_scalar(box: Box) -> bool:
+    """Tell whether NumPy would hold a scalar here, which nothing can change or be a view of."""
+    return not (box.shape or (box._links and box._links.is_array) or box._trace.is_source(box))
+
+
+def writable(x: Array) -> Array:
+    """Mark ``x`` as an array even if it has no axes, so that ``+=`` changes it in place."""
+    if isinstance(x, Box) and not x.shape:
+        links_of(x).is_array = True
+    return x
+
+
+def exposed(box: Box) -> Array:
+    """Return the numbers of ``box`` for NumPy's own code, which must not write to a live one."""
+    array = box._concrete()
+    if not (box._trace.open and isinstance(array, np.ndarray)):
+        return array
+    # Through a buffer, since only then do views of the export keep the export itself alive.
+    export = np.asarray(array.data.toreadonly())
+    links = links_of(_lineage(box)[0])
+    links.exports = [
+        *(older for older in links.exports if older() is not None),
+        weakref.ref(export),
+    ]
+    return export
+
+
+def view_of(x: Array, view: Lens, probe: Probe | None = None) -> Array:
     result = view(x)
-    if isinstance(x, Box) and isinstance(result, Box):
-        result._links = Links(x, view, probe)
+    if isinstance(x, Box) and isinstance(result, Box) and not is_scalar(x):
+        result._links = Links(x, view, probe, is_array=True)
         links_of(x).children.append(weakref.ref(result))
     return result
 
@@ -50,8 +90,19 @@ def assign(box: Box, new: Array) -> None:
         assert links.view is not None and links.parent is not None
         box, new = links.parent, links.view.write_back(links.parent, new)
     views = living_views(box)
+    if not box._trace.is_source(box):
+        _refuse_exports(box)
+        new = laid_out_like(new, box)
     box._trace.rebind(box, new)
     derive_again(box, views)
+
+
+def _refuse_exports(box: Box) -> None:
+    if box._links and any(export() is not None for export in box._links.exports):
+        raise ValueError(
+            "A plain view of this array, from np.asarray or a function such as np.diagonal, is "
+            "still in use and would miss this write. Take a .copy() of that view."
+        )
 
 
 def living_views(box: Box) -> list[Box]:
@@ -80,9 +131,28 @@ def _shared_links(box: Box) -> Links | None:
     if links is None or links.parent is None:
         return None
     if links.probe is not None:
-        source = concrete(links.parent)
+        source = _as_laid_out(links.parent)
         if not np.may_share_memory(source, links.probe(source)):
             links.parent = None
             return None
         links.probe = None
     return links
+
+
+def _lineage(box: Box) -> tuple[Box, list[Lens]]:
+    """Return the array that owns the memory of ``box``, and the views that lead from it."""
+    lenses = []
+    while (links := _shared_links(box)) is not None:
+        assert links.view is not None and links.parent is not None
+        lenses.append(links.view)
+        box = links.parent
+    return box, lenses[::-1]
+
+
+def _as_laid_out(box: Box) -> Array:
+    """Return a plain array with the strides that NumPy would have given ``box``."""
+    owner, lenses = _lineage(box)
+    array = concrete(owner)
+    for lens in lenses:
+        array = lens(array)
+    return array

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,9 +11,21 @@ from flux.ops.elementwise import cast, real
 from flux.ops.gathering import Rows, ScatterAdd
 from flux.ops.primitive import Box
 from flux.ops.reductions import unbroadcast
-from flux.ops.shapes import Patch, Unslice, broadcast, reshape
+from flux.ops.shapes import Patch, Reshape, Slice, Transpose, Unslice, broadcast, reshape
 from flux.tracker.tape import Node
 from flux.tree.leaves import Array
+
+_DEEPEST = 4
+"""Sparse gradients pass through at most this many views in a row, since merging them recurses."""
+
+
+class Viewed(NamedTuple):
+    """Sparse gradients of a view, kept so until they can join those of equal views."""
+
+    view: Any
+    out: Array
+    parts: list[Any]
+    depth: int
 
 
 def backpropagate(
@@ -29,7 +41,13 @@ def backpropagate(
     with np.errstate(all="ignore"):  # a branch that was not taken may overflow harmlessly
         for node in newest_first:
             if node in sparse:
-                grads[node] = _merged(node.out, grads.get(node), sparse.pop(node))
+                parts = sparse.pop(node)
+                if node not in grads and (viewed := _kept_sparse(node, parts)):
+                    sparse[node.parents[0][1]].append(viewed)
+                    if not keep:
+                        node.release()
+                    continue
+                grads[node] = _merged(node.out, grads.get(node), parts)
             primitive = node.primitive
             if primitive is None or node not in grads:
                 continue
@@ -70,11 +88,32 @@ def _narrowed(g: Array, dtype: Any) -> Array:
     return cast(real(g) if g.dtype.kind == "c" and dtype.kind != "c" else g, dtype)
 
 
-def _merged(like: Array, total: Array | None, parts: list[Patch | Rows]) -> Array:
+def _kept_sparse(node: Node, parts: list[Any]) -> Viewed | None:
+    """Spare a look-up such as ``table[:, i]`` an array of zeros for the transpose within it."""
+    if not isinstance(node.primitive, Slice | Transpose | Reshape):
+        return None
+    depth = 1 + max(part.depth if isinstance(part, Viewed) else 0 for part in parts)
+    return Viewed(node.primitive, node.out, parts, depth) if depth <= _DEEPEST else None
+
+
+def _merged(like: Array, total: Array | None, parts: list[Any]) -> Array:
     """Add up gradients of slices and gathers with one array of zeros, not one for each."""
     shape = like.shape
     dense = []
-    if patches := [part for part in parts if isinstance(part, Patch)]:
+    patches = [part for part in parts if isinstance(part, Patch)]
+    by_view = defaultdict(list)
+    for part in parts:
+        if isinstance(part, Viewed):
+            by_view[part.view].append(part)
+    for view, group in by_view.items():
+        out = group[0].out
+        g = _merged(out, None, [part for viewed in group for part in viewed.parts])
+        share = view.vjp(0, g, out, (like,))
+        if isinstance(share, Patch):
+            patches.append(share)
+        else:
+            total = share if total is None else total + share
+    if patches:
         places, values = zip(*patches, strict=True)
         dense.append(Unslice(shape, places)(*values))
     by_depth = defaultdict(list)

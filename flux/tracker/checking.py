@@ -55,11 +55,18 @@ def gradcheck(
         for degree in range(1, order + 1):
             _compare(objective, point, names, degree, rtol, atol)
             objective = _slope_of(objective)
+            point, names = [*point, np.array(1.0)], [*names, "the seed"]
     return True
 
 
 def _slope_of(f: Function) -> Function:
-    return lambda *arrays: _weighted_sum(gradient(f, *arrays))
+    """Add the seed as a last argument, since a rule must be differentiable in that too."""
+
+    def slope(*args: Array) -> Array:
+        *arrays, seed = args
+        return _weighted_sum(gradient(lambda *arrays: f(*arrays) * seed, *arrays))
+
+    return slope
 
 
 def _compare(

@@ -76,8 +76,7 @@ def back(loss: TrackedArray, seed: Array | None = None) -> None:
 
     An array needs a ``seed`` of its shape. The graph is freed, so each result serves once.
     """
-    while isinstance(loss, TrackedArray) and not loss._trace.open:
-        loss = loss._value
+    loss = _TAPE.settled(loss)
     if not _TAPE.owns(loss):
         raise LostGradientError(
             "back needs a value that was computed from a flux.param, outside flux.gradient. "

@@ -34,8 +34,13 @@ def custom_gradient(f: Function) -> Function:
             return value
         if isinstance(value, tuple | list | dict):
             raise TypeError(f"The value of {_name(f)} must be one array. Join it with np.stack.")
-        rule = CustomRule(f, args, kwargs, back, list(tracked))
-        return rule(as_array(value), *tracked.values())
+        value = as_array(value)
+        if value.dtype.kind not in "fc":
+            raise LostGradientError(
+                f"The value of {_name(f)} has dtype {value.dtype}, which carries no gradient, "
+                "so its back would never run. Make it a float with .astype(x.dtype)."
+            )
+        return CustomRule(f, args, kwargs, back, list(tracked))(value, *tracked.values())
 
     return call
 

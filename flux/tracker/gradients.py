@@ -10,6 +10,7 @@ from flux.ops.capture import Loan, capture, is_lendable
 from flux.ops.elementwise import Cast, cast
 from flux.ops.primitive import NUMBERS, Box, as_array, create
 from flux.ops.shapes import broadcast
+from flux.ops.views import writable
 from flux.tracker.backward import backpropagate, owned
 from flux.tracker.tape import Node, Tape
 from flux.tree.buffer import Buffer
@@ -36,12 +37,13 @@ def withgradient(f: Function, *args: Tree) -> tuple[Any, tuple[Tree, ...]]:
     try:
         with Loan() as loan:
             watched = _watch_all(tape, args, loan)
+            outlines = [argument.outline() for argument in watched]
             result = call_tracked(f, watched)
         grads = backward_from(tape, loss_in(result))
         models = [argument for argument in watched if argument.holds_layers()]
         if models and not any(node in grads for model in models for node in model.sources):
             raise unreached()
-        return unwrap(tape, result), _gradient_trees(watched, grads)
+        return unwrap(tape, result), _gradient_trees(outlines, grads)
     finally:
         tape.release()
 
@@ -54,24 +56,27 @@ def pullback(f: Function, *args: Tree) -> tuple[Any, Callable[[Tree], tuple[Tree
     tape = Tape()
     try:
         watched = _watch_all(tape, args, loan=None)
+        outlines = [argument.outline() for argument in watched]
         result = call_tracked(f, watched)
     except BaseException:
         tape.release()
         raise
     tape.close()
     nodes, tape.nodes = tape.nodes, []
-    outputs = [(path, x._node) for path, x, _ in walk(result, "seed") if tape.owns(x)]
+    found = ((path, tape.settled(x)) for path, x, _ in walk(result, "seed"))
+    outputs = [(path, x._node) for path, x in found if tape.owns(x)]
 
     def back(seed: Tree) -> tuple[Tree, ...]:
         entries = {path: entry for path, entry, _ in walk(seed, "seed")}
+        blanks = tuple(path + step for path, x in entries.items() if x is None for step in ".[")
         seeds: dict[Node, Array] = {}
         for path, node in outputs:
-            if path not in entries:
+            if path not in entries and not path.startswith(blanks):
                 raise ValueError(f"The seed must have the result's structure, but lacks {path}.")
-            if entries[path] is not None:
+            if entries.get(path) is not None:
                 g = as_seed(entries[path], node.out)
                 seeds[node] = seeds[node] + g if node in seeds else g
-        return _gradient_trees(watched, backpropagate(reversed(nodes), seeds, keep=True))
+        return _gradient_trees(outlines, backpropagate(reversed(nodes), seeds, keep=True))
 
     return unwrap(tape, result), back
 
@@ -110,7 +115,7 @@ class Watched:
                 return loan.lend(array) if loan and is_lendable(array) else array
             if isinstance(array, Box):
                 return track(array._snapshot())
-            return track(as_array(array) if loan else as_array(array).copy(order="K"))
+            return writable(track(as_array(array) if loan else as_array(array).copy(order="K")))
 
         def on_other(leaf: Any, owner: Owner) -> Any:
             return track(np.asarray(leaf + 0.0)[()]) if _is_variable(leaf, owner) else leaf
@@ -120,21 +125,29 @@ class Watched:
     def holds_layers(self) -> bool:
         return bool(self.sources) and (isinstance(self.tree, Layer) or bool(layers_of(self.tree)))
 
-    def gradients(self, grads: dict[Node, Array], handed_out: set[int]) -> Tree:
+    def outline(self) -> Tree:
+        """Return the tree with a slot for each gradient, before any code can change it."""
         sources = iter(self.sources)
-
-        def take() -> Array:
-            node = next(sources)
-            return owned(grads[node], handed_out) if node in grads else np.zeros_like(node.out)
 
         def on_other(leaf: Any, owner: Owner) -> Any:
             if _is_variable(leaf, owner):
-                return take()[()]
-            return None if is_array(leaf) or isinstance(leaf, Buffer) else leaf
+                return _Slot(next(sources), is_number=True)
+            is_setting = owner is not None and not (is_array(leaf) or isinstance(leaf, Buffer))
+            return leaf if is_setting else None
 
         return map_parameters(
-            lambda _, frozen: None if frozen else take(), self.tree, None, on_other
+            lambda _, frozen: None if frozen else _Slot(next(sources)), self.tree, None, on_other
         )
+
+
+class _Slot:
+    """The place of one source's gradient in an outline."""
+
+    __slots__ = ("is_number", "node")
+
+    def __init__(self, node: Node, is_number: bool = False) -> None:
+        self.node = node
+        self.is_number = is_number
 
 
 def _is_variable(leaf: Any, owner: Owner) -> bool:
@@ -155,9 +168,20 @@ def _watch_all(tape: Tape, args: tuple[Tree, ...], loan: Loan | None) -> list[Wa
     return watched
 
 
-def _gradient_trees(watched: list[Watched], grads: dict[Node, Array]) -> tuple[Tree, ...]:
+def _gradient_trees(outlines: list[Tree], grads: dict[Node, Array]) -> tuple[Tree, ...]:
     handed_out: set[int] = set()
-    return tuple(argument.gradients(grads, handed_out) for argument in watched)
+    filled: dict[Node, Array] = {}
+
+    def fill(leaf: Any) -> Any:
+        if type(leaf) is not _Slot:
+            return None if is_array(leaf) else leaf  # one that was appended to a list meanwhile
+        node = leaf.node
+        if node not in filled:
+            g = owned(grads[node], handed_out) if node in grads else np.zeros_like(node.out)
+            filled[node] = g[()] if leaf.is_number else g
+        return filled[node]
+
+    return tuple(map_leaves(fill, outline) for outline in outlines)
 
 
 def call_tracked(f: Function, watched: list[Watched]) -> Any:
@@ -201,6 +225,7 @@ def loss_in(result: Any) -> Array:
 
 def backward_from(tape: Tape, loss: Array) -> dict[Node, Array]:
     tape.close()
+    loss = tape.settled(loss)
     if not tape.owns(loss):
         return {}
     one = broadcast(create(loss._value, Cast(loss.dtype), 1.0), loss.shape)
@@ -218,9 +243,9 @@ def unwrap(tape: Tape, result: Any) -> Any:
     """Replace the tape's arrays in ``result`` with copies of their values."""
 
     def untracked(leaf: Any) -> Any:
-        if not tape.owns(leaf):
+        if not tape.owns(tape.settled(leaf)):
             return leaf
-        value = leaf._value
+        value = tape.settled(leaf)._value
         return value._snapshot() if isinstance(value, Box) else np.array(value)[()]
 
     return untracked(result) if tape.owns(result) else map_leaves(untracked, result)

@@ -129,6 +129,12 @@ class Tape(Trace):
     def owns(self, x: Any) -> bool:
         return isinstance(x, TrackedArray) and x._trace is self
 
+    def settled(self, x: Any) -> Any:
+        """Unwrap an array that has outlived an inner gradient, and may hold one of this tape's."""
+        while isinstance(x, TrackedArray) and x._trace is not self and not x._trace.open:
+            x = x._value
+        return x
+
     def follows(self, box: TrackedArray) -> bool:
         """Tell whether a gradient may yet flow through ``box``."""
         return self.open

@@ -1,0 +1,233 @@
+"""Writes are seen through views and aliases as in NumPy, or they raise."""
+
+import numpy as np
+import pytest
+
+import flux
+from flux.errors import LostGradientError
+
+X = np.array([[0.3, 0.7, 0.5], [0.8, 0.1, 0.4]])
+PROGRAMS = []
+
+
+def program(f):
+    PROGRAMS.append(f)
+    return f
+
+
+@program
+def an_alias_sees_a_write(x):
+    alias, same = x, np.asarray(x, like=x)
+    x[0] = x[1] ** 2
+    return alias, same
+
+
+@program
+def earlier_results_and_copies_keep_their_values(x):
+    kept = x * x, x.copy(), x[0, 0], x[[0]], x.flatten(), x.astype(x.dtype), np.take(x, 0, 0)
+    x[0] = 5
+    return kept
+
+
+@program
+def views_see_a_write_to_their_parent(x):
+    views = x[0], x.T, x[:, ::-1][1:], x.ravel(), np.broadcast_to(x, (2, 2, 3)), *np.split(x, 2)
+    x *= x
+    return views
+
+
+@program
+def a_write_to_a_view_reaches_its_parent_and_siblings(x):
+    column, flat = x[:, 1], x.reshape(-1)
+    x.T[1:][0][::-1] = x[0, :2] * 3
+    flat[[0, 4]] *= 2
+    return x, column, flat
+
+
+@program
+def a_reshape_that_must_copy_is_no_view(x):
+    copies = x.T.reshape(-1), x[:, :2].ravel(), np.broadcast_to(x, (2, 2, 3)).reshape(-1)
+    copies[0][0] = 9
+    x[0] = 7
+    return x, *copies
+
+
+@program
+def the_layout_survives_copies_and_writes(x):
+    arrays = [np.copy(x.T), x.T * 2, np.zeros_like(x.T), np.take(x, [0, 1], 1)]
+    for a in arrays:
+        a[[0]] = x[0, 0]
+        a.reshape(-1)[1] = 9
+        a.T.reshape(-1)[2] = 8
+    return arrays
+
+
+@program
+def overlapping_slices_are_read_before_they_are_written(x):
+    x[:, 1:] += x[:, :-1]
+    x[0], x[1] = x[1], x[0]
+    return (x,)
+
+
+@program
+def rows_from_a_loop_are_views(x):
+    for row in x:
+        row /= row.sum()
+    return (x,)
+
+
+@program
+def every_operator_works_in_place(x):
+    alias = x
+    x += x[0]
+    x -= 0.1
+    x *= x
+    x /= x[:, :1] + 1
+    x **= 2
+    x @= x.T @ x
+    x %= 0.37
+    np.exp(x, out=x)
+    x[0] //= 0.25
+    return (alias,)
+
+
+@program
+def a_scalar_is_never_changed(x):
+    total = first = x[0] @ x[1]
+    boxed = first[None]
+    total += x.sum()
+    boxed[0] = 3
+    return total, first, boxed
+
+
+@program
+def an_array_with_no_axes_is_changed(x):
+    cell, total = x[0, 0, ...], np.zeros_like(x[0, 0])
+    alias = total
+    cell += x[1, 1]
+    cell.ravel()[0] *= 2
+    total += cell
+    return x, alias
+
+
+@program
+def a_row_at_a_computed_position_is_a_view(x):
+    best = np.argmax(x[:, 0])
+    row, element = x[best], x[best, best]
+    row[0] = x[0, 0] ** 2
+    x[:, 1] = 4
+    return x, row, element
+
+
+@program
+def the_parts_of_a_complex_array_are_views(x):
+    z = x * (1 + 2j)
+    real = z.real
+    z.imag[0] = x[1]
+    z *= z
+    real[1] *= 2
+    return z, real
+
+
+@program
+def an_array_is_filled_step_by_step(x):
+    out = np.zeros((3, 3), like=x)
+    for t in range(2):
+        out[t + 1] = np.tanh(out[t] + x[t])
+    out[out > 0.7] = x[0, 0]
+    return (out,)
+
+
+@program
+def a_write_replaces_the_logits_of_a_softmax(x):
+    p = flux.softmax(x)
+    p[0][:] = x[1]
+    return (flux.crossentropy(p, np.array([0, 1])),)
+
+
+@pytest.mark.parametrize("f", PROGRAMS)
+def test_a_tracked_program_gives_numpys_values_and_their_derivatives(f):
+    for a, b in zip(flux.pullback(f, X)[0], f(X.copy()), strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-13, strict=True)
+    assert flux.gradcheck(lambda x: [y * y for y in f(x)], X, order=2)
+
+
+@pytest.mark.usefixtures("native")
+@pytest.mark.parametrize("is_tracked", [False, True])
+def test_recorded_programs_give_numpys_values(is_tracked):
+    def run(x):
+        return [flux.pullback(f, x)[0] if is_tracked else f(x.copy()) for f in PROGRAMS]
+
+    for f, found in zip(PROGRAMS, flux.compile(run)(X), strict=True):
+        for a, b in zip(found, f(X.copy()), strict=True):
+            np.testing.assert_allclose(a, b, rtol=1e-13, strict=True, err_msg=f.__name__)
+
+
+def test_a_write_to_a_tracked_argument_leaves_the_callers_array_alone():
+    def f(x):
+        x[0] = 0
+        return np.sum(x)
+
+    x = np.ones(3)
+    assert flux.gradient(f, x)[0].tolist() == [0, 1, 1]
+    assert x.tolist() == [1, 1, 1]
+
+
+def test_numpys_own_code_cannot_write_into_a_tracked_array():
+    x = np.ones(3)
+    with pytest.raises(ValueError, match="read-only"):
+        flux.gradient(lambda x: np.round(np.zeros(3), out=x).sum(), x)
+    assert x.tolist() == [1, 1, 1]
+
+
+def test_a_write_in_an_inner_gradient_keeps_the_outer_one():
+    def outer(x):
+        total = x * 1
+
+        def inner(y):
+            total[0] = total[0] * y
+            return total.sum()
+
+        return flux.gradient(inner, 3.0)[0] + total.sum()
+
+    assert flux.gradient(outer, np.ones(2))[0].tolist() == [4, 1]
+
+
+@pytest.mark.parametrize(
+    ("error", "message", "write"),
+    [
+        (ValueError, "read-only", lambda x: np.broadcast_to(x, (2, 2, 3)).fill(0)),
+        (ValueError, "shape", lambda x: x[0].__iadd__(x)),
+        (TypeError, "complex", lambda x: x.__imul__(1j)),
+        (TypeError, "item assignment", lambda x: np.add.at(x, [0], 1)),
+        (LostGradientError, "put", lambda x: x.put([0], 1)),
+        (LostGradientError, "copyto", lambda x: np.copyto(x, 0)),
+    ],
+)
+def test_a_write_that_cannot_be_done_raises(error, message, write, staged):
+    with pytest.raises(error, match=message):
+        staged(lambda x: flux.pullback(write, x))(X)
+
+
+def test_working_in_place_keeps_the_dtype(staged):
+    def f(x):
+        x += X
+        x[0] = X[1]
+        return x
+
+    found = staged(lambda x: flux.pullback(f, x)[0])(np.float32(X))
+    np.testing.assert_array_equal(found, f(np.float32(X)), strict=True)
+
+
+@pytest.mark.usefixtures("native")
+@pytest.mark.parametrize("export", [np.asarray, np.diagonal, lambda y: np.asarray(y.T)[0]])
+def test_a_plain_view_of_a_recorded_array_is_never_left_stale(export):
+    def f(x, keep):
+        y = x + 1
+        view = keep(export(y))
+        y[0] = 0
+        return view
+
+    with pytest.raises(ValueError, match=r"\.copy\(\)"):
+        flux.compile(f)(X, lambda view: view)
+    np.testing.assert_array_equal(flux.compile(f)(X, np.copy), export(X + 1))

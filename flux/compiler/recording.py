@@ -110,7 +110,7 @@ class Recording(Trace):
     def __exit__(self, failure: type[BaseException] | None, *_: Any) -> None:
         _current.reset(self._token)
         if failure is not None:
-            self._salvage()
+            self.salvage()
         self.close()
         self.differentiating = False
         # An array that outlives the call still points here, and must not keep the rest alive.
@@ -189,12 +189,16 @@ class Recording(Trace):
             self.boxes.append(ref(box))
 
     def borrow(self, array: Array, live: bool = False) -> RecordedArray:
-        """Return the recorded form of one of the call's own arrays, which is not copied."""
+        """Return the recorded form of one of the call's own arrays, which is not copied.
+
+        A ``live`` one stands apart: the same array, met again in the batch, is a constant.
+        """
         box = self.sources.get(id(array))
         if box is None:
             self.arrays.append(array)
-            node = self.input_node(len(self.arrays) - 1, live)
-            box = self.sources[id(array)] = RecordedArray(array, node, self)
+            box = RecordedArray(array, self.input_node(len(self.arrays) - 1, live), self)
+            if not live:
+                self.sources[id(array)] = box
         return box
 
     def input_node(self, ordinal: int, live: bool = False) -> Node:
@@ -242,20 +246,26 @@ class Recording(Trace):
         return self.open and self.sources.get(id(box._value)) is box
 
     def rebind(self, box: Box, new: Array) -> None:
-        if not self.is_source(box) or box._node.live:
+        if not self.is_source(box):
             return super().rebind(box, new)
         if self.flush is None or not box._value.flags.writeable:
             raise ValueError("assignment destination is read-only: write into a .copy() of it")
+        families = self._families()
         self.flush(self, ())  # all that was recorded so far must see the old values
         value = np.asarray(new)  # raises if a gradient would be lost
-        if not self.is_rehearsal:
-            box._value[...] = self.arrays[box._node.primitive.ordinal][...] = value
+        ordinal = box._node.primitive.ordinal
+        if self.is_rehearsal:
+            self.arrays[ordinal] = value.copy()
+        else:
+            box._value[...] = self.arrays[ordinal][...] = value
+        for source, views in families:  # another argument may share this one's memory
+            derive_again(source, views)
         return None
 
     def commit(self, writes: Writes) -> None:
         """Run what is recorded so far, and with it ``writes`` into borrowed arrays."""
         assert self.flush is not None
-        families = [(box, living_views(box)) for box in self.sources.values() if box._links]
+        families = self._families()
         self.flush(self, writes)
         for source, views in families:
             derive_again(source, views)
@@ -267,6 +277,19 @@ class Recording(Trace):
             box._node = self.input_node(len(self.arrays) - 1)
         self.nodes, self.checks, self.boxes, self.known = [], [], [], {}
 
+    def salvage(self) -> list[RecordedArray]:
+        """Give values to the arrays that outlive a failure, as eager code would have."""
+        saved = []
+        for box in self.unresolved():
+            with suppress(Exception):  # this one is at or after the failure
+                box._value = np.array(self.value_of(box._node))
+                saved.append(box)
+        return saved
+
+    def _families(self) -> list[tuple[Box, list[Box]]]:
+        """List each borrowed array that has views, with them."""
+        return [(box, living_views(box)) for box in self.sources.values() if box._links]
+
     def _number(self, number: float) -> Node:
         self.numbers.append(number)
         return self.number_node(len(self.numbers) - 1)
@@ -276,9 +299,3 @@ class Recording(Trace):
             x = np.asarray(x, np.result_type(x, *(a.dtype for a in args if hasattr(a, "dtype"))))
         self.arrays.append(capture(x))
         return self.input_node(len(self.arrays) - 1)
-
-    def _salvage(self) -> None:
-        """Give values to the arrays that outlive a failed call, as eager code would have."""
-        for box in self.unresolved():
-            with suppress(Exception):  # this one is at or after the failure
-                box._value = np.array(self.value_of(box._node))

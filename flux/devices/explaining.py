@@ -3,15 +3,19 @@
 from dataclasses import dataclass
 from typing import Any
 
-from flux.compiler.graph import Graph, interpret
+import numpy as np
+
+from flux.compiler.graph import Graph, Writes, interpret
 from flux.compiler.recording import Recording
 from flux.devices.backend import describe
 from flux.devices.compiling import record_and_run
 from flux.devices.plans import Plan, Site
+from flux.ops.primitive import is_differentiated
 from flux.ops.random import generator
 from flux.tracker.gradients import Function
 from flux.tree.buffer import Transaction
 from flux.tree.leaves import Array
+from flux.tree.walking import walk
 
 
 @dataclass(frozen=True)
@@ -31,25 +35,38 @@ class Explanation:
     _listing: tuple[str, ...]
 
     def __repr__(self) -> str:
-        head = f"{len(self.kernels)} kernels, {len(self.library_calls)} library calls"
+        head = f"{_counted(self.kernels, 'kernel')}, {_counted(self.library_calls, 'library call')}"
         return "\n".join([head, *(f"{i:4}  {line}" for i, line in enumerate(self._listing))])
+
+
+def _counted(items: tuple[Any, ...], noun: str) -> str:
+    return f"{len(items)} {noun}{'' if len(items) == 1 else 's'}"
 
 
 def explain(f: Function, *args: Any, **kwargs: Any) -> Explanation:
     """Return the plan that ``compile(f)(*args)`` would run: ``.kernels``, with their ``.source``.
 
-    The Python of ``f`` runs once, but arrays, buffers and optimiser state are left as they were.
+    The Python of ``f`` runs once, but arrays, buffers, optimiser state and the random state of
+    flux and of the arguments are left as they were.
     """
+    given = [node for _, node, _ in walk((f, args, kwargs))]
+    if any(map(is_differentiated, given)):
+        raise TypeError(
+            "With tracked arguments a compiled function runs eagerly, so there is no plan to "
+            "explain. Pass flux.detach(x), or explain the function that calls flux.gradient."
+        )
     site = _Rehearsal(f)
     recording = Recording(site.table, site.flush)
     recording.is_rehearsal = True
-    random_state = generator().bit_generator.state
+    held = (node for node in given if isinstance(node, np.random.Generator))
+    random_states = [(rng, rng.bit_generator.state) for rng in (generator(), *held)]
     try:
         with Transaction() as writes:
             record_and_run(site, recording, f, args, kwargs)
             writes.undo()
     finally:
-        generator().bit_generator.state = random_state
+        for rng, state in random_states:
+            rng.bit_generator.state = state
     steps = [step for graph in site.graphs for step in describe(graph)]
     return Explanation(
         tuple(ExplainedKernel(name, source) for name, source in steps if source),
@@ -59,7 +76,7 @@ def explain(f: Function, *args: Any, **kwargs: Any) -> Explanation:
 
 
 class _Rehearsal(Site):
-    """Notes each graph, and computes it on NumPy without its writes."""
+    """Notes each graph, and computes it on NumPy, with its writes going to copies."""
 
     def __init__(self, function: Function) -> None:
         super().__init__(function)
@@ -68,6 +85,12 @@ class _Rehearsal(Site):
     def build(self, graph: Graph) -> None:
         return None
 
+    def flush(self, recording: Recording, writes: Writes) -> None:
+        targets: list[Any] = [write.target.primitive for bundle in writes for write in bundle]
+        for target in targets:
+            recording.arrays[target.ordinal] = recording.arrays[target.ordinal].copy()
+        super().flush(recording, writes)
+
     def execute(self, plan: Plan, arrays: list[Array], numbers: list[float]) -> list[Array]:
         self.graphs.append(plan.graph)
-        return interpret(plan.graph._replace(writes=()), arrays, numbers)
+        return interpret(plan.graph, arrays, numbers)

@@ -15,6 +15,9 @@ from flux.tree.leaves import Array
 MOST_MISSES = 32
 """Calls that may need a new plan, before a function is taken to change without end."""
 
+MOST_PLANS = 512
+"""Plans that one function keeps. A call needs one for each of its writes and updates."""
+
 
 class Plan(NamedTuple):
     graph: Graph
@@ -33,6 +36,7 @@ class Site:
         self.plans: dict[Hashable, Plan] = {}
         self.backend: Backend | None = native_backend()
         self.misses = 0
+        self.disjoint: dict[int, Array] = {}  # by id, the parameters last found not to overlap
         self._last_miss: Recording | None = None
 
     @property
@@ -60,7 +64,9 @@ class Site:
         key = label, outputs, tuple(recording.checks), len(arrays), len(numbers)
         plan = self.plans.get(key)
         if plan is None:
-            plan = self.plans[key] = self._plan(recording, outputs, finish)
+            plan = self._plan(recording, outputs, finish)
+            if len(self.plans) < MOST_PLANS:
+                self.plans[key] = plan
         values = dict(
             zip(
                 outputs,
@@ -77,7 +83,12 @@ class Site:
 
     def flush(self, recording: Recording, writes: Writes) -> None:
         """Run what has been recorded so far, and let the recording go on."""
-        recording.restart(self.run(recording, writes, lambda: writes))
+        try:
+            resolved = self.run(recording, writes, lambda: writes)
+        except Exception:  # the function may catch it and go on, and must not meet it again
+            recording.restart(recording.salvage())
+            raise
+        recording.restart(resolved)
 
     def execute(self, plan: Plan, arrays: list[Array], numbers: list[float]) -> list[Array]:
         outputs = plan.executable.run(arrays, numbers) if plan.executable else None

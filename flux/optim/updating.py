@@ -26,7 +26,7 @@ def update(opt: OptimiserState, model: Tree, grads: Tree) -> None:
     skipped. If any gradient is not finite, this raises and changes nothing.
     """
     require_state(opt)
-    if type(grads) is tuple and len(grads) == 1 and type(model) is not tuple:
+    if _is_one_tuple(grads) and not _is_one_tuple(model):
         raise TypeError(
             "update got the whole tuple that gradient returns. Open it first: "
             "(grads,) = flux.gradient(loss, model)."
@@ -51,6 +51,10 @@ def update(opt: OptimiserState, model: Tree, grads: Tree) -> None:
     apply_gradients(opt, model, parameters, found)
 
 
+def _is_one_tuple(tree: Tree) -> bool:
+    return type(tree) is tuple and len(tree) == 1
+
+
 def apply_gradients(
     opt: OptimiserState, model: Tree, parameters: Parameters, grads: Gradients, loss: Array = None
 ) -> None:
@@ -59,14 +63,12 @@ def apply_gradients(
     refuse_overlaps(model, [x for x, _ in parameters])
     boxes = [x for x in (*arrays.values(), *grads.values()) if isinstance(x, Box)]
     if any(is_differentiated(box) and not is_param(box) for box in boxes):
-        raise LostGradientError(
-            "update writes in place, so no gradient can flow through it. To differentiate a "
-            "step, build the new model with flux.fmap(lambda p, g: p - lr * g, model, grads)."
-        )
+        raise not_differentiable()
     recording = current_recording()
     try:
         if recording is None or recording.flush is None or any(map(is_param, boxes)):
-            _update_now(opt, arrays, grads, loss)
+            if recording is None or not recording.is_rehearsal:
+                _update_now(opt, arrays, grads, loss)
         else:
             feed = feed_state(recording, opt, list(grads))
             targets = {i: _borrowed(recording, x, model) for i, x in arrays.items()}
@@ -75,6 +77,14 @@ def apply_gradients(
         raise not_finite(failure, opt, model, parameters) from None
     if recording is None or not recording.is_rehearsal:
         opt._advance(list(grads))
+
+
+def not_differentiable() -> LostGradientError:
+    return LostGradientError(
+        "update and train_step write in place, so no gradient can flow through them. To "
+        "differentiate a step, build the new model with flux.fmap(lambda p, g: p - lr * g, model, "
+        "grads). To train values from flux.param with train_step, pass flux.detach(model)."
+    )
 
 
 def not_finite(

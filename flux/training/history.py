@@ -43,8 +43,18 @@ def _figures(result: Any) -> dict[str, float]:
         for name, figure in extra.items() if isinstance(extra, Mapping) else ():
             if name == "loss":
                 raise ValueError("The loss's own entries cannot include 'loss'. Rename that one.")
-            figures[name] = float(np.mean(figure) if np.ndim(figure) else figure)
+            figures[name] = _number(name, figure)
     return figures
+
+
+def _number(name: str, figure: Any) -> float:
+    try:
+        return float(np.mean(figure) if np.ndim(figure) else figure)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"train averages the entries that the loss returns, but {name!r} is a "
+            f"{type(figure).__name__}. Return a number or an array, or call flux.train_step."
+        ) from None
 
 
 def _size(batch: Any) -> int:

@@ -2,7 +2,7 @@
 
 import operator
 import sys
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 from flux.optim.rules import Rule
@@ -76,7 +76,8 @@ def train(
 
 
 def _check_batches(name: str, batches: Any, epochs: int) -> None:
-    if isinstance(batches, tuple) and batches and all(map(is_array, batches)):
+    is_arrays = isinstance(batches, tuple) and batches and all(map(is_array, batches))
+    if is_arrays or isinstance(batches, Mapping):
         raise TypeError(
             f"{name} must be an iterable of batches, but this looks like one batch. Pass "
             "flux.DataLoader((x, y), batch_size=...), or [(x, y)]."

@@ -7,13 +7,20 @@ import numpy as np
 from flux.compiler.graph import Node, Writes
 from flux.compiler.recording import RecordedArray, Recording, current_recording
 from flux.compiler.rewriting import differentiate
-from flux.devices.compiling import recorded
+from flux.devices.mirror import recorded
 from flux.devices.plans import Site, site_of
 from flux.ops.capture import Loan, is_lendable
 from flux.ops.checks import NonFinite
 from flux.ops.onehot import OneHotArray
+from flux.ops.primitive import is_differentiated
 from flux.optim.state import OptimiserState, Parameters, require_state
-from flux.optim.updating import apply_gradients, feed_state, not_finite, record_update
+from flux.optim.updating import (
+    apply_gradients,
+    feed_state,
+    not_differentiable,
+    not_finite,
+    record_update,
+)
 from flux.tracker.gradients import (
     Function,
     Watched,
@@ -95,7 +102,7 @@ def _compiled_step(
         if not isinstance(array, np.ndarray):
             raise TypeError(
                 f"{path_to(array, model)} is a {type(array).__name__}, but a compiled step trains "
-                "plain arrays. Pass flux.detach(model), or compile=False."
+                "plain arrays. Pass flux.detach(model)."
             )
         parameters.append((array, frozen))
         box = recording.borrow(array, live=not frozen)
@@ -104,7 +111,6 @@ def _compiled_step(
         return box
 
     def backward_and_update() -> Writes:
-        refuse_overlaps(model, [array for array, _ in parameters])
         found = differentiate(recording, value._node, sources)
         if all(g is None for g in found):
             raise unreached()
@@ -119,10 +125,15 @@ def _compiled_step(
     with recording:
         copy = map_parameters(borrow, model, recording)
         trained = _trained(model, parameters, opt)
+        if (arrays := {id(x): x for x, _ in parameters}).keys() != site.disjoint.keys():
+            refuse_overlaps(model, list(arrays.values()))
+            site.disjoint = arrays
         result = call_clearly(loss, copy, *[recorded(recording, x) for x in batch])
         value = loss_in(result)
         if not (isinstance(value, RecordedArray) and value._trace is recording):
-            raise unreached()
+            raise not_differentiable() if is_differentiated(value) else unreached()
+        if result is not value or value._value is not None:
+            result = map_leaves(_as_output, result)
         feed = feed_state(recording, opt, trained)
         try:
             if recording.rules:  # a user's derivative is Python, and so must run on every step
@@ -136,6 +147,12 @@ def _compiled_step(
             raise not_finite(failure, opt, model, parameters) from None
         opt._advance(trained)
     return _plain(result) if result is value else map_leaves(_plain, result)
+
+
+def _as_output(leaf: Any) -> Any:
+    """Have the plan copy a weight that the loss returns, as the update will overwrite it."""
+    is_weight = isinstance(leaf, RecordedArray) and leaf._node.live and leaf._value is not None
+    return leaf._snapshot() if is_weight else leaf
 
 
 def _plain(leaf: Any) -> Any:

@@ -45,7 +45,8 @@ class Buffer:
 
 
 def _own(array: Array) -> Array:
-    return array._detached() if isinstance(array, StandIn) else np.array(array)
+    array = array._detached() if isinstance(array, StandIn) else array
+    return array if isinstance(array, StandIn) else np.array(array)
 
 
 class Transaction:
@@ -62,15 +63,16 @@ class Transaction:
         _journal.reset(self._token)
         if failure is not None:
             self.undo()
-        elif (enclosing := _journal.get()) is not None:
-            for buffer, before in self._before.items():
+        for buffer, before in self._before.items():
+            if (enclosing := _journal.get()) is not None:
                 enclosing.setdefault(buffer, before)
-        else:
-            for buffer in self._before:
-                if isinstance(buffer._value, StandIn):
-                    buffer._value = np.array(buffer._value)
+            elif isinstance(buffer._value, StandIn):
+                buffer._value = _own(buffer._value)
 
     def undo(self) -> None:
         for buffer, before in self._before.items():
-            buffer._value = before
-        self._before.clear()
+            if self._takes_back(buffer._value):
+                buffer._value = before
+
+    def _takes_back(self, written: Array) -> bool:
+        return True

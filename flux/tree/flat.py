@@ -43,7 +43,8 @@ def restructure(model: Tree, flat: Array, state: bool = False) -> Tree:
 
     def replace(leaf: Any, owner: Owner) -> Any:
         if id(leaf) not in new and is_parameter(leaf):
-            new[id(leaf)] = leaf.astype(flat.dtype, copy=False)
+            # A frozen array may be thawed and trained, except in a gradient's passing copy.
+            new[id(leaf)] = leaf.astype(flat.dtype, copy=scope is None)
         return new.get(id(leaf), leaf)
 
     return Copier(replace, scope).copy(model)

@@ -1,6 +1,8 @@
 """The base class of every layer."""
 
-from typing import Any
+import copy
+from reprlib import recursive_repr
+from typing import Any, Self
 
 from flux.tree.leaves import Scope, is_array
 
@@ -16,6 +18,14 @@ class Layer:
     _mode: bool | None = None
     _scope: Scope | None = None
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if vars(cls).get("__slots__"):
+            raise TypeError(
+                f"{cls.__name__} cannot have __slots__, as flux would not find the parameters "
+                "in them. Remove __slots__, or slots=True."
+            )
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define __call__(self, x).")
 
@@ -28,8 +38,20 @@ class Layer:
         super().__delattr__(name)
 
     def __getstate__(self) -> dict[str, Any]:
+        from flux.tree.parameters import refuse_overlaps  # the walk is built on this module
+
+        refuse_overlaps(self)
         return {name: value for name, value in vars(self).items() if name != "_scope"}
 
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Self:
+        from flux.tree.parameters import OverlapWatch
+
+        twin = memo[id(self)] = copy.copy(self)
+        memo.setdefault(OverlapWatch, OverlapWatch()).add(self)  # a view may be in a sibling
+        vars(twin).update(copy.deepcopy(dict(vars(twin)), memo))
+        return twin
+
+    @recursive_repr()
     def __repr__(self) -> str:
         fields = (
             f"{name}={describe(value)}" for name, value in vars(self).items() if name[0] != "_"

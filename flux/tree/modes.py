@@ -89,4 +89,4 @@ def _mark_frozen(part: Tree, frozen: bool) -> None:
             "layer or part of a model; keep a single fixed array in a flux.Buffer."
         )
     for layer in layers:
-        layer._frozen = frozen
+        Layer.__setattr__(layer, "_frozen", frozen)  # also on a dataclass that is immutable

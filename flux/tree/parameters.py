@@ -80,7 +80,8 @@ def fmap(f: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
         if id(leaf) not in mapped:
             result = f(*(a.value if isinstance(a, Buffer) else a for a in (leaf, *extras)))
             # Arithmetic turns a 0-d array into a scalar, which would pass for a setting.
-            result = np.asarray(result) if isinstance(result, np.generic) else result
+            if (is_array(result) or isinstance(result, np.generic)) and not result.shape:
+                result = result if type(result) is np.ndarray else np.copy(result)
             mapped[id(leaf)] = Buffer(result) if isinstance(leaf, Buffer) else result
         return mapped[id(leaf)]
 
@@ -111,7 +112,7 @@ def counterparts(tree: Tree, other: Tree) -> dict[int, Any]:
 def refuse_overlaps(model: Tree, arrays: list[Array] | None = None) -> None:
     """Raise if two parameters are views of the same memory: a copy would silently untie them."""
     if arrays is None:
-        arrays = list({id(n): n for _, n, _ in walk(model) if is_parameter(n)}.values())
+        arrays = list(_float_arrays(model).values())
     plain = [array for array in arrays if isinstance(array, np.ndarray)]
     if all(array.base is None for array in plain):
         return
@@ -126,6 +127,25 @@ def refuse_overlaps(model: Tree, arrays: list[Array] | None = None) -> None:
                     "slice it in __call__. To train them apart, .copy() one."
                 )
         reaching.append(array)
+
+
+class OverlapWatch:
+    """``refuse_overlaps`` for a model that is met one layer at a time, as by ``deepcopy``."""
+
+    def __init__(self) -> None:
+        self._parts: list[Tree] = []
+        self._arrays: dict[int, Array] = {}
+
+    def add(self, part: Tree) -> None:
+        arrays = _float_arrays(part)
+        if not arrays.keys() <= self._arrays.keys():
+            self._parts.append(part)
+            self._arrays |= arrays
+            refuse_overlaps(self._parts, list(self._arrays.values()))
+
+
+def _float_arrays(model: Tree) -> dict[int, Array]:
+    return {id(node): node for _, node, _ in walk(model) if is_parameter(node)}
 
 
 class LayerShapeError(ShapeError):

@@ -44,6 +44,8 @@ class Fold(NamedTuple):
     combine: str
     start: str
     accumulator: str
+    drifts: bool = False
+    """Whether it is a float sum with no spare digits, whose rounding errors pile up if long."""
 
 
 class Product(NamedTuple):

@@ -111,7 +111,9 @@ class KernelWriter:
         combine = "{0} | {1}" if is_any else reduction.combine.code
         assert combine is not None
         accumulator = "f64" if widens else value_type(node.dtype)
-        self.fold = Fold(value.code, combine, literal(reduction.start(node.dtype)), accumulator)
+        drifts = isinstance(reduction, Sum) and node.dtype == np.float64
+        start = literal(reduction.start(node.dtype))
+        self.fold = Fold(value.code, combine, start, accumulator, drifts)
         self.names.append(name_of(node))
 
     def scatter(self, node: Node, into: Ref) -> None:

@@ -28,6 +28,8 @@ from flux.devices.cpu.source import (
 _VECTOR = 16
 _TASK_WORK = 100_000
 """Elements times lines. With less, waking another thread costs more than it saves."""
+_SHORT_SUM = 64
+"""Terms in each lane, up to which a plain sum is about as accurate as NumPy's pairwise one."""
 _COSTLY = re.compile(r"\b(exp|log|tanh)\(")
 
 
@@ -119,18 +121,30 @@ class _Nest:
             *loop("lane", 0, width, [f"total[lane] = {fold.start};"]),
         ]
         if self.parts == 1:
-            return [*start, *self._elements(self._add(fold, fold.value)), *self._store(fold)]
+            return [*start, *self._accumulate(fold), *self._store(fold)]
         count = sum(operand.dtype is not None for operand in self.kernel.operands)
         partial = f"(({kind} *)args[{count}])[(part * {self.results} + result) * {width} + lane]"
         first_phase = block(
             f"if (task < {self.parts * self.chunks})",
             [f"const i64 part = task / {self.chunks};"],
-            self._elements(self._add(fold, fold.value), "part"),
+            self._accumulate(fold, "part"),
             loop("lane", 0, width, [f"{partial} = total[lane];"]),
             ["continue;"],
         )
         second_phase = loop("part", 0, self.parts, loop("lane", 0, width, self._add(fold, partial)))
         return [*start, *first_phase, *second_phase, *self._store(fold)]
+
+    def _accumulate(self, fold: Fold, part: str = "0") -> Lines:
+        """Fold one part into ``total``. A long sum also keeps what rounding lost, and adds it."""
+        add = self._add(fold, fold.value)
+        if not fold.drifts or self.per_part <= _SHORT_SUM:
+            return self._elements(add, part)
+        mend = "total[lane] += lost[lane] == lost[lane] ? lost[lane] : 0;"  # NaN after an infinity
+        return [
+            f"f64 lost[{self.width}] = {{0}};",
+            *self._elements([*add, "lost[lane] += lost_in_sum(so_far, next);"], part),
+            *loop("lane", 0, self.width, [mend]),
+        ]
 
     def _add(self, fold: Fold, value: str, into: str = "total[lane]") -> Lines:
         return [

@@ -25,6 +25,12 @@ INLINE i32 to_bits(f32 x) { return (union { f32 value; i32 bits; }){x}.bits; }
 INLINE f32 from_bits(i32 x) { return (union { i32 bits; f32 value; }){x}.value; }
 INLINE f32 two_to(i32 n) { return from_bits((i32)((u32)(n + 127) << 23)); }
 
+/* Exactly what rounding takes from a + b: Knuth's two-sum. */
+INLINE f64 lost_in_sum(f64 a, f64 b) {
+    const f64 sum = a + b, b_kept = sum - a;
+    return (a - (sum - b_kept)) + (b - b_kept);
+}
+
 /* The C library's exp, log and tanh stop a loop from vectorising, so float32 has its own. */
 
 #define LN2_HIGH 0x1.62e4p-1f /* short enough that its multiples are exact */

@@ -1,0 +1,331 @@
+"""What generated kernels compute, how they are fused, and where their memory lies."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+import flux
+from flux.compiler.kernels import Kernel, Operand, Product
+from flux.compiler.program import ALIGNMENT, Home, Storage, plan_memory
+from flux.devices.cpu import products
+from flux.devices.cpu.source import SCRATCH_BYTES
+from flux.devices.cpu.toolchain import Target
+from flux.optim.rules import Rule
+
+pytestmark = pytest.mark.usefixtures("native")
+
+
+def normal(*shape, dtype=np.float32):
+    return np.random.default_rng(shape).normal(size=shape).astype(dtype)
+
+
+def assert_identical(got, want):
+    np.testing.assert_array_equal(got, want, strict=True)
+
+
+# Matrix products
+
+LAYOUTS = {
+    "dense": lambda x: x,
+    "transposed": lambda x: x.mT.copy().mT,
+    "reversed": lambda x: np.flip(np.flip(x).copy()),
+    "spaced": lambda x: np.repeat(x, 3, axis=-1)[..., ::3],
+    "one row": lambda x: np.broadcast_to(x[..., :1, :].copy(), x.shape),
+    "one column": lambda x: np.broadcast_to(x[..., :1].copy(), x.shape),
+}
+PRODUCTS = [
+    *(((13, 9), (9, 35), *pair) for pair in itertools.product(LAYOUTS, repeat=2)),
+    *(((m, 5), (5, n), "dense", "dense") for m in (2, 7, 49) for n in (2, 32, 64, 65)),
+    ((301, 270), (270, 523), "dense", "transposed"),  # several blocks each way
+    ((301, 270), (270, 523), "transposed", "dense"),  # both operands packed
+    ((5, 20_011), (20_011, 7), "dense", "dense"),  # the inner axis in parts
+    ((33, 9001), (9001, 130), "transposed", "reversed"),
+    ((1001, 601), (601, 10), "dense", "dense"),  # streamed by rows
+    ((61, 10_007), (10_007, 10), "transposed", "dense"),  # streamed by columns
+    ((1031, 601), (601, 10), "transposed", "dense"),
+    ((3, 1, 7, 5), (4, 5, 9), "reversed", "transposed"),  # stacks that broadcast
+    ((2, 3, 9001), (2, 9001, 3), "dense", "spaced"),
+    *(((m, k), (k, n), "dense", "dense") for m, k, n in [(1, 9, 35), (9, 1, 35), (35, 9, 1)]),
+    *(((m, k), (k, n), "dense", "dense") for m, k, n in [(0, 3, 4), (3, 0, 4), (1, 0, 1)]),
+]
+
+
+def check_products(cases, dtype, f=np.matmul):
+    """Small whole numbers make every sum exact, so one term too few or too many shows."""
+    rng = np.random.default_rng(0)
+
+    def whole(shape, layout):
+        return LAYOUTS[layout](rng.integers(-4, 5, shape).astype(dtype))
+
+    pairs = [(whole(a, left), whole(b, right)) for a, b, left, right in cases]
+    results = flux.compile(lambda pairs: [f(*pair) for pair in pairs])(pairs)
+    for case, pair, got in zip(cases, pairs, results, strict=True):
+        np.testing.assert_array_equal(got, f(*pair), err_msg=str(case), strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_products_are_exact_for_awkward_shapes_and_strides(dtype):
+    check_products(PRODUCTS, dtype)
+
+
+def test_an_epilogue_sees_each_element_of_its_product():
+    def f(a, b):
+        y = flux.relu(a @ b + b[..., :1, :]) * a[..., :1]
+        return np.concatenate([np.where(y > 3, y, -1), y[..., :2]], axis=-1)
+
+    check_products(PRODUCTS[-15:-6], np.float32, f)
+
+
+def test_nan_and_infinity_stay_in_their_rows_and_columns_of_a_product():
+    a, b = np.ones((13, 9), np.float32), np.ones((9, 35), np.float32)
+    a[12, 8], b[0, 34] = np.nan, np.inf
+    with np.errstate(invalid="ignore"):
+        assert_identical(flux.compile(np.matmul)(a, b), a @ b)
+
+
+@pytest.mark.parametrize("target", [Target(16, 16), Target(16, 32), Target(32, 16), Target(64, 32)])
+@pytest.mark.parametrize("dtype", [np.dtype("f4"), np.dtype("f8")])
+def test_the_blocks_of_any_product_fit_the_scratch_space(target, dtype):
+    sizes = [2, 9, 64, 65, 264, 270, 1024, 1031, 8192, 16_385, 10**6]
+    for m, n, k, is_transposed in itertools.product(sizes, sizes, sizes, [False, True]):
+        operands = Operand(dtype, (1, m) if is_transposed else (k, 1)), Operand(dtype, (n, 1))
+        kernel = Kernel((m, n), operands, (), (), product=Product(k))
+        tile = products._tile(n, target.vector_bytes // dtype.itemsize, target.registers)
+        g = products._geometry(kernel, tile, dtype.itemsize)
+        packed = g.block_k * (tile.width + g.packs_a * g.block_m)
+        assert (g.block_m * g.block_n + packed) * dtype.itemsize <= SCRATCH_BYTES
+        assert g.block_m % tile.rows == g.block_n % tile.width == g.part_k % g.block_k == 0
+
+
+# Accuracy
+
+SPECIALS = [0.0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 1e-45, -1e-45, 1e-38, 3.4e38, -3.4e38]
+MOST_ULPS = {np.exp: 1.5, np.log: 1.5, np.tanh: 3}
+
+
+def check_elementary_functions():
+    x = np.arange(0, 2**32, 4099).astype(np.uint32).view(np.float32)
+    edges = np.concatenate([np.linspace(-105, -86, 10**4), np.linspace(88, 89.5, 10**4)])
+    x = np.concatenate([x, np.float32(edges), np.float32(SPECIALS)])
+    results = flux.compile(lambda x: [f(x) for f in MOST_ULPS])(x)
+    for (f, most), got in zip(MOST_ULPS.items(), results, strict=True):
+        with np.errstate(all="ignore"):
+            want = f(x.astype(np.float64))
+            rounded = want.astype(np.float32)
+        finite, number = np.isfinite(rounded), ~np.isnan(rounded)
+        assert_identical(got[~finite], rounded[~finite])
+        assert_identical(np.signbit(got[number]), np.signbit(rounded[number]))
+        ulp = np.spacing(np.minimum(abs(rounded[finite]), np.float32(3e38)))
+        assert (abs(got[finite] - want[finite]) / ulp).max() <= most, f
+
+
+def test_float32_exp_log_and_tanh_are_right_to_the_last_digits():
+    check_elementary_functions()
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((2**22,), 0), ((2**20, 3), 0), ((3, 2**20), 1)])
+def test_a_long_float32_sum_stays_accurate(shape, axis):
+    x = np.full(shape, 0.1, np.float32)
+    got = flux.compile(lambda x: x.sum(axis))(x)
+    assert_identical(got, x.sum(axis, np.float64).astype(np.float32))
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((2**22,), 0), ((2**20, 3), 0), ((3, 2**15), 1)])
+def test_a_long_float64_sum_stays_accurate_and_keeps_an_infinity(shape, axis):
+    x, total = np.full(shape, 0.1), flux.compile(lambda x: x.sum(axis))
+    np.testing.assert_allclose(total(x), 0.1 * shape[axis], rtol=8 * np.finfo(float).eps)
+    x.flat[0] = -np.inf
+    assert np.ravel(total(x))[0] == -np.inf
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_constants_and_nan_act_exactly_as_in_numpy(dtype):
+    def f(x):
+        numbers = 0.1, 1 / 3, 1e-50, np.inf, -np.inf, np.nan, 2**24 + 1
+        ufuncs = np.add, np.multiply, np.divide, np.maximum, np.minimum, np.equal
+        results = [g(*pair) for g in ufuncs for c in numbers for pair in [(x, c), (c, x)]]
+        return [*results, flux.relu(x), x.max(), x.min(), x.argmax(), x * 0.1 + 0.7]
+
+    x = np.concatenate([normal(37), SPECIALS, [0.1]]).astype(dtype)
+    with np.errstate(all="ignore"):
+        for got, want in zip(flux.compile(f)(x), f(x), strict=True):
+            assert_identical(got, want)
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"])
+def test_integers_wrap_as_in_numpy(dtype):
+    def f(x):
+        return x + x, x * x, -x, x - x[::-1], x + 1 > x, x.max(), x.min(), x.sum(dtype=dtype)
+
+    x = np.array([np.iinfo(dtype).min, 0, 1, np.iinfo(dtype).max], dtype)
+    for got, want in zip(flux.compile(f)(x), f(x), strict=True):
+        assert_identical(got, want)
+
+
+def test_any_byte_but_zero_is_true():
+    flags = np.array([0, 1, 2, 255], np.uint8).view(bool)
+    totals = flux.compile(lambda x, i: (x.sum(), x[i].sum()))(flags, np.arange(4))
+    assert totals == (3, 3)
+
+
+def test_a_short_fold_keeps_its_accumulators_aligned():
+    """GCC 12 crashed here on AVX-512, with its accumulators in the red zone."""
+
+    def f(x, y, mask):
+        a = x * 0.5
+        b = 1 / a
+        c = y * x[::-1]
+        d = c * b
+        return a, b, c, d, np.where(mask, d, 0).sum(1)
+
+    for width in 6, 10, 12:
+        x = np.ones((2, 3, width))
+        args = x, np.ones(()), x > 0
+        for got, want in zip(flux.compile(f)(*args), f(*args), strict=True):
+            assert_identical(got, want)
+
+
+# Indices
+
+
+def check_bad_indices():
+    def store(table, i):
+        table = table.copy()
+        table[i] = 0
+        return table
+
+    uses = [
+        lambda table, i: table[i],
+        lambda table, i: np.sin(table[i, i]).sum(),
+        lambda table, i: flux.gradient(lambda t: t[i].sum(), table),
+        lambda table, i: flux.gradient(lambda t: flux.logitcrossentropy(t, i), table),
+        store,
+    ]
+    for use in map(flux.compile, uses):
+        for bad in 5, -6, 2**40, 2**63 - 1, -(2**63):
+            with pytest.raises(IndexError, match=str(bad)):
+                use(normal(5, 5), np.array([0, 1, bad, 2, 3]))
+
+
+def test_a_bad_index_is_named_and_never_followed():
+    check_bad_indices()
+
+
+def test_a_bad_index_is_found_by_whichever_task_meets_it():
+    look_up, table = flux.compile(lambda table, i: table[i]), normal(5)
+    for place in 0, 150_000, 300_006:
+        indices = np.zeros(300_007, np.int32)
+        indices[place] = 2**31 - 1
+        with pytest.raises(IndexError, match="2147483647"):
+            look_up(table, indices)
+
+
+def test_no_index_fits_an_empty_table():
+    with pytest.raises(IndexError, match="size 0"):
+        flux.compile(lambda table, i: table[i])(normal(0, 3), np.array([0]))
+
+
+def test_a_scatter_shared_among_tasks_counts_every_repeat():
+    indices = np.random.default_rng(0).integers(7, size=5003)
+    count = flux.compile(lambda table, i: flux.gradient(lambda t: t[i].sum(), table)[0])
+    got = count(normal(7, 131), indices)
+    assert_identical(got, np.repeat(np.float32(np.bincount(indices))[:, None], 131, axis=1))
+
+
+# Fusion
+
+
+def kernel_names(f, *args):
+    return [kernel.name for kernel in flux.explain(f, *args).kernels]
+
+
+def test_an_elementwise_chain_is_one_kernel():
+    names = kernel_names(lambda x, b: np.tanh(x * 2 + b) - x, normal(8, 5), normal(5))
+    assert names == ["multiply, add, tanh, subtract over (8, 5)"]
+
+
+def test_a_chain_fuses_into_the_fold_that_it_feeds():
+    names = kernel_names(lambda x, y: np.sum((x - y) ** 2), normal(8, 5), normal(8, 5))
+    assert names == ["subtract, square, sum over (8, 5)"]
+
+
+def test_bias_and_relu_finish_the_product():
+    names = kernel_names(flux.Dense(5, 3, flux.relu), normal(8, 5))
+    assert names == ["matmul, add, relu over (8, 3)"]
+
+
+def test_views_cost_no_kernel():
+    names = kernel_names(lambda x: -x.reshape(5, 8).T[::-2, None, 1:], normal(8, 5))
+    assert names == ["negative over (4, 1, 4)"]
+
+
+def test_no_kernel_fills_an_empty_array():
+    assert not any("(0, 3)" in name for name in kernel_names(np.ones_like, normal(0, 3)))
+
+
+def test_a_long_chain_is_cut_into_kernels_that_repeat():
+    def f(x):
+        for _ in range(1000):
+            x = x * 0.999 + 0.001
+        return x
+
+    kernels = flux.explain(f, normal(5)).kernels
+    assert len({kernel.source for kernel in kernels}) <= 2 < len(kernels)
+    assert_identical(flux.compile(f)(normal(5)), f(normal(5)))
+
+
+# Memory
+
+
+def test_a_chain_of_temporaries_takes_turns_in_two_places():
+    chain = [Storage(Home.TEMPORARY, nbytes=1024) for _ in range(100)]
+    offsets, size = plan_memory([list(pair) for pair in itertools.pairwise(chain)])
+    assert (set(offsets.values()), size) == ({0, 1024}, 2048)
+
+
+@pytest.mark.parametrize("longest_life", [3, 40, 900])
+def test_temporaries_that_live_at_once_never_overlap(longest_life):
+    rng = np.random.default_rng(0)
+    lives = {
+        Storage(Home.TEMPORARY, nbytes=int(rng.integers(300))): (i, i + rng.integers(longest_life))
+        for i in range(600)
+    }
+    uses = [[] for _ in range(600 + longest_life)]
+    for storage, life in lives.items():
+        for step in life:
+            uses[step].append(storage)
+    offsets, size = plan_memory(uses)
+    assert all(at % ALIGNMENT == 0 and at + s.nbytes <= size for s, at in offsets.items())
+    for a, b in itertools.combinations(lives, 2):
+        if lives[b][0] <= lives[a][1]:
+            assert offsets[a] + a.nbytes <= offsets[b] or offsets[b] + b.nbytes <= offsets[a]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_a_write_reads_the_old_values_of_other_written_arrays(dtype):
+    def step(model, opt):
+        a, b, c = model
+        flux.update(opt, model, [b + c.T, a * 2, c.T - a])
+
+    model = [normal(3, 40, 40, dtype=dtype)[i].copy() for i in range(3)]
+    twin = [x.copy() for x in model]
+    flux.compile(step)(model, flux.setup(flux.Descent(0.5), model))
+    step(twin, flux.setup(flux.Descent(0.5), twin))
+    assert_identical(np.array(model), np.array(twin))
+
+
+@dataclass(frozen=True)
+class Shuffle(Rule):
+    """Steps each element by another element of the same parameter."""
+
+    def apply(self, slots, x, g, t):
+        return slots, x[np.arange(len(x))[::-1]]
+
+
+def test_a_write_that_gathers_from_its_own_target_reads_the_old_values(staged):
+    model, before = [normal(100)], normal(100)
+    opt = flux.setup(Shuffle(), model)
+    staged(lambda model: flux.update(opt, model, [np.zeros_like(model[0])]))(model)
+    assert_identical(model[0], before - before[::-1])

@@ -1,0 +1,143 @@
+"""Random programs: compiled = eager = NumPy, and derivatives = finite differences."""
+
+import gc
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from random_programs import (
+    OPERATIONS,
+    check_against_differences,
+    check_compiled_derivatives,
+    check_values,
+    derivatives,
+    random_program,
+)
+from support import ROOT, require, run_python
+
+import flux
+from flux.compiler.graph import Input, Node, Number, RuleSlot
+from flux.ops.elementwise import UFUNCS, Elementwise
+from flux.ops.primitive import Primitive
+
+ROUND = len(OPERATIONS)
+"""This many consecutive seeds feature every operation once."""
+
+
+def programs(rounds, smooth=False):
+    return [random_program(seed, smooth) for seed in range(rounds * ROUND)]
+
+
+@pytest.mark.parametrize("first", [0, ROUND])
+def test_compiled_equals_eager_equals_numpy(native, first):
+    check_values([random_program(seed) for seed in range(first, first + ROUND)])
+
+
+def test_derivatives_equal_finite_differences_to_second_order():
+    for program in programs(3, smooth=True):
+        check_against_differences(program)
+
+
+def test_compiled_derivatives_equal_eager_ones_to_second_order(native):
+    check_compiled_derivatives(programs(1, smooth=True))
+
+
+def test_the_programs_meet_every_primitive(monkeypatch):
+    def kind(primitive):
+        return primitive if isinstance(primitive, Elementwise) else type(primitive)
+
+    def note(primitive, *args):
+        met.add(kind(primitive))
+        return make_node(primitive, *args)
+
+    met, make_node = set(), Node.of
+    monkeypatch.setattr(Node, "of", note)
+    for program in programs(2):
+        flux.explain(program.__call__, program.inputs)
+    for program in programs(1, smooth=True):
+        flux.explain(lambda inputs, p=program: derivatives(p, inputs), program.inputs)
+
+    everything = gc.get_objects()
+    rows = {x for x in everything if type(x) is Elementwise}
+    classes = {x for x in everything if isinstance(type(x), type) and issubclass(type(x), type)}
+    concrete = {
+        cls
+        for cls in classes
+        if issubclass(cls, Primitive) and not cls.__subclasses__() and not cls.per_call
+        if cls.__module__.startswith("flux.")
+    }
+    assert rows > set(UFUNCS.values())
+    assert (rows | concrete) - met == {Elementwise, Input, Number, RuleSlot}
+
+
+def test_the_programs_meet_every_kind_of_array():
+    inputs = [x for program in programs(2) for x in program.inputs.values()]
+    assert {x.dtype.char for x in inputs} >= set("efdF?bBHi")
+    assert {x.ndim for x in inputs} >= {0, 1, 2, 3, 4}
+    assert {0, 1, 70_001} <= {x.size for x in inputs}
+    assert {np.sign(step) for x in inputs if x.size > 1 for step in x.strides} == {-1, 0, 1}
+    assert any(np.isnan(x).any() for x in inputs)
+    assert any(np.isinf(x).any() for x in inputs)
+
+
+@pytest.mark.parametrize(
+    ("ufunc", "code"), [(np.exp, "exp({0}) * 1.0001f"), (np.divide, "{0} * (1 / {1})")]
+)
+def test_a_slightly_wrong_kernel_is_caught(native, monkeypatch, ufunc, code):
+    monkeypatch.setattr(UFUNCS[ufunc], "code", code)
+    first = next(i for i, op in enumerate(OPERATIONS) if f".{ufunc.__name__}(" in op.template)
+    with pytest.raises(AssertionError, match=r"is not .* in compiled"):
+        for seed in range(first, 200 * ROUND, ROUND):
+            check_values([random_program(seed)])
+
+
+def test_a_slightly_wrong_derivative_is_caught(monkeypatch):
+    monkeypatch.setattr(UFUNCS[np.cos], "rules", [lambda g, out, x: g * np.sin(x) * -1.001])
+    with pytest.raises(AssertionError, match="Not equal"):
+        check_against_differences(random_program(0, smooth=True))
+
+
+@pytest.fixture
+def sanitised():
+    """Runs Python code whose kernels are built with AddressSanitizer."""
+    require(shutil.which("gcc"), "gcc")
+    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    require(Path(runtime).is_absolute(), "gcc's AddressSanitizer")
+    return lambda code: run_python(
+        *("-c", code),
+        cwd=ROOT / "tests",
+        PYTHONPATH=ROOT,
+        FLUX_CC="gcc",
+        FLUX_CFLAGS="-fsanitize=address",
+        LD_PRELOAD=runtime,
+        ASAN_OPTIONS="detect_leaks=0",
+    )
+
+
+def test_kernels_pass_under_address_sanitizer(sanitised):
+    done = sanitised("""
+from random_programs import *
+import test_kernels
+
+check_values([random_program(seed) for seed in range(len(OPERATIONS))])
+check_compiled_derivatives([random_program(seed, True) for seed in range(0, len(OPERATIONS), 5)])
+test_kernels.check_products(test_kernels.PRODUCTS, np.float32)
+test_kernels.check_bad_indices()
+flux.compile(np.ones_like)(np.empty((0, 3)))
+""")
+    assert done.stderr == ""
+
+
+@pytest.mark.parametrize("f", ["np.sin", "lambda x: np.sin(x * x.sum(0)).max(0) + 1"])
+def test_address_sanitizer_catches_a_kernel_that_overruns(sanitised, f):
+    code = f"""
+import numpy as np, flux
+from flux.devices.cpu.loops import _Nest
+
+_Nest._lanes = lambda nest: f"const i64 lanes = {{nest.width + 1}};"
+flux.compile({f})(np.ones((5, 7)))
+"""
+    with pytest.raises(AssertionError, match=r"AddressSanitizer: \w+-buffer-overflow"):
+        sanitised(code)

@@ -3,20 +3,51 @@
 import copy
 import operator
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, NamedTuple
 
-from flux.data.observations import as_dataset, count_observations, select
+import numpy as np
+
+from flux.data.observations import (
+    Rows,
+    as_dataset,
+    count_observations,
+    observation,
+    positions,
+    select,
+    sources,
+)
+from flux.data.prefetching import prefetched
+from flux.data.stacking import refuse_unequal_shapes
 from flux.ops.random import generator
-from flux.tree.leaves import Array, Tree
+from flux.tree.leaves import Array, Tree, is_array
+
+
+class Cursor(NamedTuple):
+    """How far an epoch has come. Checkpoints hold it as JSON, so its fields are a file format."""
+
+    seed: int | None
+    """Decides the order of the epoch, if that is shuffled."""
+    done: int
+    """The batches that have been trained on."""
+    observations: int
+    batch_size: int
+    shuffle: bool
+    drop_last: bool
+    rng: dict[str, Any] | None
+    """The state of the loader's own generator, if it has one."""
 
 
 class DataLoader:
     """Iterates over ``data`` in batches, as often as asked, and shuffles anew each time.
 
-    ``data`` is an array, or a tuple or dict of arrays with equally many rows; each batch has the
-    same structure. The last batch may be shorter, unless ``drop_last`` is set. ``rng``, a seed or
-    a NumPy generator, gives the loader an order of its own; without it, ``flux.seed`` decides.
+    ``data`` is an array, a memory map, an HDF5 data set, a data frame, any object with ``__len__``
+    and ``__getitem__``, or a tuple or dict of those; each batch has the same structure. Only the
+    rows of a batch are ever read. The last batch may be shorter, unless ``drop_last`` is set.
+
+    ``rng``, a seed or a NumPy generator, gives the loader an order of its own; without it,
+    ``flux.seed`` decides. ``collate`` makes a batch from a list of observations, in place of
+    ``flux.batch``. ``num_workers`` threads prepare batches ahead of their use, in the same order.
     """
 
     def __init__(
@@ -26,11 +57,20 @@ class DataLoader:
         shuffle: bool = False,
         drop_last: bool = False,
         rng: Any = None,
+        *,
+        collate: Callable[[list[Any]], Any] | None = None,
+        num_workers: int = 0,
     ) -> None:
         self.data = as_dataset(data)
         self._count = count_observations(self.data)
         if operator.index(batch_size) < 1:
             raise ValueError(f"batch_size must be at least 1 but is {batch_size}.")
+        if operator.index(num_workers) < 0:
+            raise ValueError(f"num_workers must not be negative but is {num_workers}.")
+        if collate is None:
+            _refuse_ragged_lists(self.data)
+        elif not callable(collate):
+            raise TypeError(f"collate must be a function of a list but is {collate!r}.")
         if batch_size > self._count > 0:
             warnings.warn(
                 f"batch_size={batch_size} exceeds the {self._count} observations, so each "
@@ -38,9 +78,11 @@ class DataLoader:
                 stacklevel=2,
             )
             batch_size = self._count
-        self.batch_size = batch_size
-        self.shuffle = shuffle
-        self.drop_last = drop_last
+        self.batch_size = int(batch_size)
+        self.shuffle = bool(shuffle)
+        self.drop_last = bool(drop_last)
+        self.collate = collate
+        self.num_workers = int(num_workers)
         self._rng = None if rng is None else generator(rng)
 
     def __len__(self) -> int:
@@ -48,15 +90,63 @@ class DataLoader:
         return whole + (rest > 0 and not self.drop_last)
 
     def __iter__(self) -> Iterator[Tree]:
-        order = generator(self._rng).permutation(self._count) if self.shuffle else None
-        for start in range(0, len(self) * self.batch_size, self.batch_size):
-            rows = slice(start, start + self.batch_size)
-            yield select(self.data, rows if order is None else order[rows])
+        return self._batches(self._start())
 
     def __repr__(self) -> str:
         options = "".join(f", {name}=True" for name in ("shuffle", "drop_last") if vars(self)[name])
+        options += f", num_workers={self.num_workers}" if self.num_workers else ""
         return f"DataLoader(<{self._count} observations>, batch_size={self.batch_size}{options})"
+
+    def _start(self) -> Cursor:
+        """Begin an epoch. Its whole order follows from one draw, so a checkpoint can hold it."""
+        seed = int(generator(self._rng).integers(2**63)) if self.shuffle else None
+        return self._cursor(seed, 0)
+
+    def _cursor(self, seed: int | None, done: int) -> Cursor:
+        rng = None if self._rng is None else _as_json(self._rng.bit_generator.state)
+        return Cursor(seed, done, self._count, self.batch_size, self.shuffle, self.drop_last, rng)
+
+    def _fits(self, cursor: Cursor) -> bool:
+        def settings(of: Cursor) -> Cursor:
+            return of._replace(seed=None, done=0, rng=of.rng and of.rng.get("bit_generator"))
+
+        return settings(cursor) == settings(self._cursor(None, 0))
+
+    def _resume(self, cursor: Cursor) -> Cursor:
+        """Take up the epoch that ``cursor`` was in, or the next if that was finished."""
+        if self._rng is not None and cursor.rng is not None:
+            self._rng.bit_generator.state = cursor.rng
+        return cursor if cursor.done < len(self) else self._start()
+
+    def _batches(self, cursor: Cursor) -> Generator[Tree, None, None]:
+        size = self.batch_size
+        starts = range(cursor.done * size, len(self) * size, size)
+        keys: Iterator[Rows] = (slice(start, start + size) for start in starts)
+        if cursor.seed is not None:
+            order = generator(cursor.seed).permutation(self._count)
+            keys = (order[rows] for rows in keys)
+        if self.num_workers:
+            return prefetched(self._read, keys, self.num_workers)
+        return (self._read(rows) for rows in keys)
+
+    def _read(self, rows: Rows) -> Tree:
+        if self.collate is None:
+            return select(self.data, rows)
+        return self.collate([observation(self.data, i) for i in positions(rows, self._count)])
 
     def _map_arrays(self, f: Callable[[Array], Array]) -> "DataLoader":
         """A loader moves batch by batch, never as a whole, and batches are on the CPU already."""
         return copy.copy(self)
+
+
+def _refuse_ragged_lists(data: Tree) -> None:
+    """Catch ``[x, y]`` for ``(x, y)`` at once, which batches of one would never reveal."""
+    for path, source in sources(data):
+        if isinstance(source, list):
+            refuse_unequal_shapes([entry.shape for entry in source if is_array(entry)], path)
+
+
+def _as_json(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {name: _as_json(entry) for name, entry in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray | np.generic) else state

@@ -1,34 +1,84 @@
-"""A data set is an array, or a tuple or dict of them, with one observation in each row."""
+"""Counting and reading the observations of a data set, without reading the rest.
 
+A data set is a source, or a tuple or dict of data sets of one length. A source is an array, a data
+frame, or any object with ``__len__`` and ``__getitem__``.
+"""
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from numbers import Number
 from typing import Any
 
 import numpy as np
 
+from flux.data.stacking import stack_observations
 from flux.errors import ShapeError
-from flux.ops.primitive import Box
-from flux.tree.leaves import Array, Tree
-from flux.tree.walking import map_leaves, walk
+from flux.tree.leaves import Array, Tree, is_array
+
+Rows = slice | Array
+"""Positions along the first axis. None is negative."""
+
+
+class View(ABC):
+    """A source that reads from another data set, and only when it is asked."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def _observation(self, i: int) -> Tree: ...
+
+    @abstractmethod
+    def _batch(self, rows: Rows) -> Tree: ...
+
+    def __getitem__(self, key: Any) -> Tree:
+        """Return an observation for an integer; a batch for a slice, positions or a mask."""
+        if isinstance(key, tuple):
+            raise TypeError(f"{self!r} takes one index. Read rows first, as in data[:10][:, 0].")
+        if isinstance(key, slice):
+            return self._batch(np.arange(*key.indices(len(self))))
+        if np.ndim(key):
+            return self._batch(np.arange(len(self))[key])
+        if not -len(self) <= operator.index(key) < len(self):
+            raise IndexError(f"There is no observation {key} among {len(self)}.")
+        return self._observation(int(key) % len(self))
+
+    def __iter__(self) -> Iterator[Tree]:
+        return (self._observation(i) for i in range(len(self)))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError(f"{self!r} holds no array, so making one is a copy.")
+        return np.asarray(self[:], dtype)
+
+    def __repr__(self) -> str:
+        return f"<view of {len(self)} observations>"
+
+
+def map_sources(f: Callable[[Any], Any], data: Tree) -> Tree:
+    if isinstance(data, tuple):
+        return tuple.__new__(type(data), [map_sources(f, part) for part in data])
+    if isinstance(data, Mapping):
+        return {name: map_sources(f, part) for name, part in data.items()}
+    return f(data)
+
+
+def sources(data: Tree, path: str = "data") -> Iterator[tuple[str, Any]]:
+    if isinstance(data, tuple | Mapping):
+        for key, part in enumerate(data) if isinstance(data, tuple) else data.items():
+            yield from sources(part, f"{path}[{key!r}]")
+    else:
+        yield path, data
 
 
 def as_dataset(data: Any) -> Tree:
-    """Return ``data`` with an array for each list or data frame in it. Arrays are not copied."""
-    if isinstance(data, dict):
-        return {name: as_dataset(part) for name, part in data.items()}
-    if isinstance(data, tuple):
-        return tuple.__new__(type(data), map(as_dataset, data))
-    if isinstance(data, np.ndarray | Box):
-        return data
-    try:
-        return np.asarray(data)
-    except ValueError as error:
-        raise ShapeError(
-            "A list is read as one observation for each entry, but these differ in shape. "
-            "To pair inputs with targets, pass a tuple: (x, y)."
-        ) from error
+    """Return ``data`` with an array for each list of plain numbers. Nothing else is copied."""
+    return map_sources(_as_source, data)
 
 
 def count_observations(data: Tree) -> int:
-    shapes = {path: x.shape for path, x, _ in walk(data, "data") if hasattr(x, "shape")}
+    shapes = {path: _shape(path, source) for path, source in sources(data)}
     lengths = {shape[:1] for shape in shapes.values()}
     if len(lengths) != 1 or () in lengths:
         found = ", ".join(f"{path} has shape {shape}" for path, shape in shapes.items())
@@ -39,5 +89,75 @@ def count_observations(data: Tree) -> int:
     return int(lengths.pop()[0])
 
 
-def select(data: Tree, rows: slice | Array) -> Tree:
-    return map_leaves(lambda array: array[rows], data)
+def observation(data: Tree, i: int) -> Tree:
+    return map_sources(lambda source: _read_one(source, i), data)
+
+
+def select(data: Tree, rows: Rows) -> Tree:
+    """Return ``rows`` of ``data`` as a batch in memory."""
+    return map_sources(lambda source: _read_many(source, rows), data)
+
+
+def positions(rows: Rows, count: int) -> Sequence[int]:
+    return range(count)[rows] if isinstance(rows, slice) else rows.tolist()
+
+
+def is_frame(source: Any) -> bool:
+    return hasattr(source, "iloc")
+
+
+def _is_array_like(source: Any) -> bool:
+    """Tell whether ``source`` can read many rows at once, as an HDF5 data set or a tensor can."""
+    return all(hasattr(source, name) for name in ("shape", "dtype", "__array__"))
+
+
+def _as_source(source: Any) -> Any:
+    first = source
+    while isinstance(first, list) and first:
+        first = first[0]
+    if isinstance(first, Number) or (type(first) is list and not first):
+        try:
+            return np.asarray(source)  # as a whole, so that every batch has the same dtype
+        except ValueError:
+            return source  # ragged
+    if hasattr(source, "__array__") and not hasattr(source, "__getitem__"):
+        return np.asarray(source)
+    return source
+
+
+def _shape(path: str, source: Any) -> tuple[int, ...]:
+    if is_array(source) or is_frame(source) or _is_array_like(source):
+        return tuple(source.shape)
+    is_indexable = hasattr(source, "__len__") and hasattr(source, "__getitem__")
+    if not is_indexable or isinstance(source, str | bytes):
+        raise TypeError(
+            f"{path} is a {type(source).__name__}, but a data set is an array, an object with "
+            "__len__ and __getitem__, or a tuple or dict of those."
+        )
+    return (len(source),)
+
+
+def _read_one(source: Any, i: int) -> Tree:
+    try:
+        return np.asarray(source.iloc[i])[()] if is_frame(source) else source[i]
+    except Exception as error:
+        if not isinstance(source, View):
+            error.add_note(f"This happened in reading observation {i} of the data set.")
+        raise
+
+
+def _read_many(source: Any, rows: Rows) -> Tree:
+    if isinstance(source, np.memmap):
+        return np.array(source[rows])  # now, so that it is a worker that waits for the disk
+    if is_array(source):
+        return source[rows]
+    if isinstance(source, View):
+        return source._batch(rows)
+    if is_frame(source):
+        return np.asarray(source.iloc[rows])
+    if not _is_array_like(source):
+        return stack_observations([_read_one(source, i) for i in positions(rows, len(source))])
+    if isinstance(rows, slice):
+        return np.asarray(source[rows])
+    rising, order = np.unique(rows, return_inverse=True)  # HDF5 takes no other order
+    return np.asarray(source[rising])[order]

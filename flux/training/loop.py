@@ -9,6 +9,7 @@ from flux.optim.rules import Rule
 from flux.optim.state import OptimiserState, require_state, setup
 from flux.tracker.gradients import Function
 from flux.training.callbacks import Run, hooks
+from flux.training.epochs import Epoch
 from flux.training.history import History, Means
 from flux.training.inference import mean_results
 from flux.training.step import train_step
@@ -52,9 +53,10 @@ def train(
         while run.epoch < epochs and not run._is_stopped:
             run.epoch += 1
             bar.set_description(f"epoch {run.epoch}/{epochs}", refresh=False)
-            means = Means()
-            for batch in data:
+            means, epoch = Means(), Epoch(data, opt)
+            for batch in epoch.batches():
                 run.loss = means.add(train_step(loss, model, batch, opt, compile), batch)
+                epoch.advance()
                 run.step += 1
                 if is_shown:
                     bar.set_postfix_str(_summary(means.values()), refresh=False)

@@ -1,0 +1,44 @@
+"""One pass over the training data, with its place kept where a checkpoint finds it."""
+
+from collections.abc import Generator, Iterable
+from typing import Any
+
+from flux.data.loader import Cursor, DataLoader
+from flux.notices import notify
+from flux.optim.state import OptimiserState
+
+
+class Epoch:
+    """Begins a pass over ``data``, or after ``flux.load`` takes up the one that was cut short."""
+
+    def __init__(self, data: Iterable[Any], opt: OptimiserState) -> None:
+        self._data, self._opt = data, opt
+        # A subclass that iterates in its own way has an order that we cannot repeat.
+        is_loader = isinstance(data, DataLoader) and type(data).__iter__ is DataLoader.__iter__
+        self._loader: Any = data if is_loader else None
+        self._start = self._first_cursor(opt._cursor if opt._resumes else None)
+        opt._cursor, opt._resumes = self._start, False
+        self.done = self._start.done if self._start else 0
+
+    def batches(self) -> Generator[Any, None, None]:
+        if self._start is None:
+            return (batch for batch in self._data)
+        return self._loader._batches(self._start)  # type: ignore[no-any-return]
+
+    def advance(self) -> None:
+        """Count a batch as trained on. The loader cannot, as it may be reading ahead."""
+        self.done += 1
+        if self._start is not None:
+            self._opt._cursor = self._loader._cursor(self._start.seed, self.done)
+
+    def _first_cursor(self, saved: Cursor | None) -> Cursor | None:
+        loader: DataLoader | None = self._loader
+        if saved is not None:
+            if loader is not None and loader._fits(saved):
+                return loader._resume(saved)
+            notify(
+                f"the checkpoint was made with another loader ({saved.observations} observations, "
+                f"batch_size={saved.batch_size}, shuffle={saved.shuffle}, drop_last="
+                f"{saved.drop_last}, {'its own' if saved.rng else 'no'} rng), so a new epoch begins."
+            )
+        return None if loader is None else loader._start()

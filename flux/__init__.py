@@ -28,6 +28,11 @@ from flux.functional.pooling import maxpool, meanpool
 from flux.functional.resampling import grid_sample
 from flux.functional.reshaping import flatten
 from flux.functional.scattering import gather, scatter
+from flux.inspection.parts import activations, modules
+from flux.inspection.shapes import outputsize
+from flux.inspection.table import summary
+from flux.io.checkpoints import load, save
+from flux.io.weights import loadmodel, state
 from flux.layers.alpha_dropout import AlphaDropout
 from flux.layers.attention import MultiHeadAttention
 from flux.layers.branching import Maxout, PairwiseFusion, Parallel, SkipConnection
@@ -47,13 +52,18 @@ from flux.layers.pools import (
     MaxPool,
     MeanPool,
 )
+from flux.layers.precision import f16, f32, f64
 from flux.layers.recurrent import GRU, LSTM, RNN, Bidirectional, GRUv3, Recurrence
 from flux.layers.upsampling import PixelShuffle, Upsample
 from flux.layers.weight_norm import WeightNorm
 from flux.losses import crossentropy, logitcrossentropy, mse
 from flux.ops.onehot import OneHotArray
 from flux.ops.random import seed
-from flux.optim.rules import Adam, Descent
+from flux.optim.adams import AdaBelief, Adam, AdaMax, AdamW, AMSGrad, Lion, NAdam, OAdam, RAdam
+from flux.optim.chains import AccumGrad, MixedPrecision, OptimiserChain
+from flux.optim.descents import AdaDelta, AdaGrad, Descent, Momentum, Nesterov, RMSProp, Rprop
+from flux.optim.limits import ClipGlobalNorm, ClipGrad, ClipNorm, SignDecay, WeightDecay
+from flux.optim.schedules import CosAnneal, Exp, OneCycle, Step, Warmup
 from flux.optim.state import adjust, setup
 from flux.optim.updating import update
 from flux.tracker.checking import gradcheck
@@ -78,7 +88,14 @@ __all__ = [
     "GRU",
     "LSTM",
     "RNN",
+    "AMSGrad",
+    "AccumGrad",
+    "AdaBelief",
+    "AdaDelta",
+    "AdaGrad",
+    "AdaMax",
     "Adam",
+    "AdamW",
     "AdaptiveMaxPool",
     "AdaptiveMeanPool",
     "AlphaDropout",
@@ -87,8 +104,12 @@ __all__ = [
     "Bilinear",
     "Buffer",
     "Chain",
+    "ClipGlobalNorm",
+    "ClipGrad",
+    "ClipNorm",
     "Conv",
     "ConvTranspose",
+    "CosAnneal",
     "DataLoader",
     "Dense",
     "DepthwiseConv",
@@ -96,6 +117,7 @@ __all__ = [
     "Dropout",
     "Embedding",
     "EmbeddingBag",
+    "Exp",
     "GRUCell",
     "GRUv3",
     "GRUv3Cell",
@@ -107,25 +129,41 @@ __all__ = [
     "LSTMCell",
     "Layer",
     "LayerNorm",
+    "Lion",
     "LostGradientError",
     "MaxPool",
     "Maxout",
     "MeanPool",
+    "MixedPrecision",
+    "Momentum",
     "MultiHeadAttention",
+    "NAdam",
+    "Nesterov",
     "NonFiniteError",
+    "OAdam",
+    "OneCycle",
     "OneHotArray",
+    "OptimiserChain",
     "PairwiseFusion",
     "Parallel",
     "PixelShuffle",
+    "RAdam",
     "RMSNorm",
+    "RMSProp",
     "RNNCell",
     "Recurrence",
+    "Rprop",
     "Scale",
     "ShapeError",
+    "SignDecay",
     "SkipConnection",
+    "Step",
     "TrackedArray",
     "Upsample",
+    "Warmup",
+    "WeightDecay",
     "WeightNorm",
+    "activations",
     "adjust",
     "back",
     "compile",
@@ -139,6 +177,9 @@ __all__ = [
     "device_of",
     "dot_product_attention",
     "explain",
+    "f16",
+    "f32",
+    "f64",
     "flatten",
     "fmap",
     "freeze",
@@ -150,16 +191,20 @@ __all__ = [
     "grid_sample",
     "identity",
     "is_training",
+    "load",
+    "loadmodel",
     "logitcrossentropy",
     "logsoftmax",
     "maxpool",
     "meanpool",
+    "modules",
     "mse",
     "normalise",
     "onecold",
     "onehot",
     "onehotbatch",
     "ones32",
+    "outputsize",
     "pad_circular",
     "pad_constant",
     "pad_reflect",
@@ -174,11 +219,14 @@ __all__ = [
     "randn32",
     "relu",
     "restructure",
+    "save",
     "scatter",
     "seed",
     "setup",
     "sigmoid",
     "softmax",
+    "state",
+    "summary",
     "testmode",
     "thaw",
     "throttle",

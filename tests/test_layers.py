@@ -153,7 +153,7 @@ def test_dense_keeps_the_arrays_that_it_is_given():
         (lambda: Dense(3, 2, init=lambda *_: np.ones((2, 3))), "must return an array of that"),
         (lambda: Dense(np.ones(3)), r"shape \(in, out\)"),
         (lambda: Chain([Dense(1, 1)]), r"Chain\(\*layers\)"),
-        (lambda: Chain(Dropout), "is a class"),
+        (lambda: Chain(Dropout), "got a class"),
         (lambda: Dropout(1.5), "from 0 to 1"),
         (lambda: Dropout(np.nan), "from 0 to 1"),
         (lambda: flux.flatten(1.0), "first axis is the batch"),

@@ -59,7 +59,7 @@ def test_adjust_changes_the_rate_and_keeps_the_moments(staged):
         update(scheduled, y, g)
         flux.adjust(adjusted, lr=0.5)
     assert_array_equal(x, y)
-    assert (rule, adjusted.rule) == (Adam(0.1), Adam(0.5))
+    assert (rule, adjusted.rules[0]) == (Adam(0.1), Adam(0.5))
 
 
 def test_a_refused_adjustment_leaves_the_rule():
@@ -68,7 +68,7 @@ def test_a_refused_adjustment_leaves_the_rule():
         flux.adjust(opt, lr=1, eta=1)
     with pytest.raises(ValueError, match="not negative"):
         flux.adjust(opt, lr=-1)
-    assert opt.rule == Adam()
+    assert opt.rules == (Adam(),)
 
 
 def test_a_rule_is_an_immutable_value():

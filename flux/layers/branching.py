@@ -2,18 +2,16 @@
 
 import functools
 import operator
-import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from flux.layers.common import require_sizes
+from flux.layers.containers import Function, Holder, checked_function, spelled
 from flux.tree.layer import Layer, describe
 from flux.tree.parameters import LayerShapeError
-
-Function = Callable[..., Any]
 
 _BINARY = (operator.add, operator.sub, operator.mul, operator.truediv, operator.matmul)
 _OF_ONE_SEQUENCE = (sum, np.sum, np.mean, np.max, np.concatenate, np.stack, np.hstack, np.vstack)
@@ -23,7 +21,7 @@ class SkipConnection(Layer):
     """``connection(layer(x), x)``. With ``np.add`` it is a residual block."""
 
     def __init__(self, layer: Function, connection: Function) -> None:
-        self.layer = _checked_function(self, "its layer", layer)
+        self.layer = checked_function(self, "its layer", layer)
         self.connection = _checked_connection(self, connection)
 
     def __call__(self, x: Any) -> Any:
@@ -31,57 +29,10 @@ class SkipConnection(Layer):
             return _join(self, self.connection, self.layer(x), x)
 
     def __repr__(self) -> str:
-        return _spelled(self, [describe(self.layer), describe(self.connection)])
+        return spelled(self, [describe(self.layer), describe(self.connection)])
 
 
-class _Branches(Layer):
-    """Holds ``layers`` as ``Chain`` does: in a tuple, or in a dict if they have names."""
-
-    layers: Any
-
-    def _hold(self, layers: tuple[Function, ...], named: dict[str, Function]) -> None:
-        name = type(self).__name__
-        if layers and named:
-            raise TypeError(f"{name} needs a name for each of its layers, or for none.")
-        if not (layers or named):
-            raise TypeError(f"{name} needs at least one layer but got none.")
-        for key, layer in named.items() or enumerate(layers):
-            _checked_function(self, f"entry {key!r}", layer)
-        self.layers = named or layers
-
-    def __getitem__(self, key: int | str | slice) -> Any:
-        if isinstance(key, slice):
-            return self._sliced(key)
-        if not isinstance(key, str):
-            return tuple(self)[key]
-        names = list(self.layers) if isinstance(self.layers, dict) else []
-        if key not in names:
-            raise KeyError(f"{type(self).__name__} has no entry {key!r}. Its names are {names}.")
-        return self.layers[key]
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.layers.values() if isinstance(self.layers, dict) else self.layers)
-
-    def __len__(self) -> int:
-        return len(self.layers)
-
-    def _sliced(self, part: slice) -> Self:
-        twin = object.__new__(type(self))
-        is_named = isinstance(self.layers, dict)
-        layers = dict(list(self.layers.items())[part]) if is_named else self.layers[part]
-        vars(twin).update(vars(self), layers=layers)
-        return twin
-
-    def _entries(self) -> list[str]:
-        if isinstance(self.layers, dict):
-            return [f"{name}={describe(layer)}" for name, layer in self.layers.items()]
-        return list(map(describe, self.layers))
-
-    def _label(self, attribute: str) -> str:
-        return "" if attribute == "layers" else super()._label(attribute)
-
-
-class _Connected(_Branches):
+class _Connected(Holder):
     """Branches whose outputs a ``connection`` joins."""
 
     def __init__(self, connection: Function, /, *layers: Function, **named: Function) -> None:
@@ -89,7 +40,7 @@ class _Connected(_Branches):
         self._hold(layers, named)
 
     def __repr__(self) -> str:
-        return _spelled(self, [describe(self.connection), *self._entries()])
+        return spelled(self, [describe(self.connection), *self._entries()])
 
     def _one_each(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         """Return an input for each layer. A single input serves them all."""
@@ -135,7 +86,7 @@ class PairwiseFusion(_Connected):
         return tuple(outputs)
 
 
-class Maxout(_Branches):
+class Maxout(Holder):
     """The elementwise maximum of its layers' outputs.
 
     ``Maxout(make, count)`` calls ``make()`` that many times, for layers with separate weights.
@@ -158,7 +109,7 @@ class Maxout(_Branches):
             return _join(self, np.maximum, *[layer(x) for layer in self])
 
     def __repr__(self) -> str:
-        return _spelled(self, self._entries())
+        return spelled(self, self._entries())
 
 
 def _unpacked(x: Any, more: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -188,16 +139,6 @@ def _locating(layer: Layer) -> Iterator[None]:
         raise
 
 
-def _checked_function(layer: Layer, role: str, f: Any) -> Function:
-    needs = f"{type(layer).__name__} needs a layer or a function for {role}"
-    if isinstance(f, type) and issubclass(f, Layer):
-        raise TypeError(f"{needs} but got a class. Pass {f.__name__}(...).")
-    if not callable(f):
-        hint = " Unpack it with *." if isinstance(f, list | tuple) else ""
-        raise TypeError(f"{needs} but got a {type(f).__name__}.{hint}")
-    return f  # type: ignore[no-any-return]
-
-
 def _checked_connection(layer: Layer, connection: Any) -> Function:
     is_unary = isinstance(connection, np.ufunc) and connection.nin == 1
     if is_unary or any(connection is f for f in _OF_ONE_SEQUENCE):
@@ -206,12 +147,4 @@ def _checked_connection(layer: Layer, connection: Any) -> Function:
             f"{describe(connection)} takes just one. Use np.add to sum them, or wrap it, as in "
             "lambda *ys: np.concatenate(ys, axis=-1)."
         )
-    return _checked_function(layer, "its connection", connection)
-
-
-def _spelled(layer: Layer, entries: list[str]) -> str:
-    one_line = f"{type(layer).__name__}({', '.join(entries)})"
-    if len(one_line) <= 88 and "\n" not in one_line:
-        return one_line
-    lines = textwrap.indent("".join(f"{entry},\n" for entry in entries), "    ")
-    return f"{type(layer).__name__}(\n{lines})"
+    return checked_function(layer, "its connection", connection)

@@ -1,58 +1,107 @@
-"""Layers that hold other layers."""
+"""``Chain``, and what it shares with the other layers that hold a row of layers."""
 
 import textwrap
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 from flux.tree.layer import Layer, describe
 from flux.tree.parameters import LayerShapeError
 
+Function = Callable[..., Any]
 
-class Chain(Layer):
+
+class Holder(Layer):
+    """Holds ``layers`` in a tuple, or in a dict if they have names."""
+
+    layers: Any
+
+    def _hold(self, layers: tuple[Function, ...], named: dict[str, Function]) -> None:
+        name = type(self).__name__
+        if layers and named:
+            raise TypeError(f"{name} needs a name for each of its layers, or for none.")
+        if not (layers or named or isinstance(self, Chain)):
+            raise TypeError(f"{name} needs at least one layer but got none.")
+        for key, layer in named.items() or enumerate(layers):
+            checked_function(self, f"entry {key!r}", layer)
+        self.layers = named or layers
+
+    def __getitem__(self, key: int | str | slice) -> Any:
+        if isinstance(key, slice):
+            return self._sliced(key)
+        if not isinstance(key, str):
+            return tuple(self)[key]
+        names = list(self.layers) if isinstance(self.layers, dict) else []
+        if key not in names:
+            raise KeyError(f"{type(self).__name__} has no entry {key!r}. Its names are {names}.")
+        return self.layers[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.layers.values() if isinstance(self.layers, dict) else self.layers)
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def _sliced(self, part: slice) -> Self:
+        twin = object.__new__(type(self))
+        is_named = isinstance(self.layers, dict)
+        layers = dict(list(self.layers.items())[part]) if is_named else self.layers[part]
+        vars(twin).update(vars(self), layers=layers)
+        return twin
+
+    def _entries(self) -> list[str]:
+        if isinstance(self.layers, dict):
+            return [f"{name}={describe(layer)}" for name, layer in self.layers.items()]
+        return list(map(describe, self.layers))
+
+    def _label(self, attribute: str) -> str:
+        return "" if attribute == "layers" else super()._label(attribute)
+
+
+class Chain(Holder):
     """Calls its layers one after another. A plain function counts as a layer.
 
-    It can be indexed and iterated, and a slice of it is a ``Chain`` of the same layers.
-    Several arguments reach the first layer as one tuple.
+    It can be indexed and iterated, and a slice of it is a ``Chain`` of the same layers. Entries
+    may have names: ``Chain(body=..., head=...)["head"]``. Several arguments reach the first layer
+    as one tuple.
     """
 
-    def __init__(self, *layers: Callable[..., Any]) -> None:
-        for i, layer in enumerate(layers):
-            if isinstance(layer, type) and issubclass(layer, Layer):
-                raise TypeError(f"Entry {i} of the Chain is a class. Pass {layer.__name__}(...).")
-            if not callable(layer):
-                hint = " Unpack it: Chain(*layers)." if isinstance(layer, list | tuple) else ""
-                raise TypeError(
-                    f"Entry {i} of the Chain is a {type(layer).__name__}, not a layer or a "
-                    f"function.{hint}"
-                )
-        self.layers = layers
+    def __init__(self, /, *layers: Function, **named: Function) -> None:
+        self._hold(layers, named)
 
     def __call__(self, x: Any, *more: Any) -> Any:
         x = (x, *more) if more else x
         try:
-            for layer in self.layers:
+            for layer in self.layers if type(self.layers) is tuple else self:
                 x = layer(x)
         except LayerShapeError as error:
             error.locate(self)
             raise
         return x
 
-    def __getitem__(self, index: int | slice) -> Any:
-        return Chain(*self.layers[index]) if isinstance(index, slice) else self.layers[index]
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.layers)
-
-    def __len__(self) -> int:
-        return len(self.layers)
-
     def __repr__(self) -> str:
-        entries = [describe(layer) for layer in self.layers]
-        one_line = f"{type(self).__name__}({', '.join(entries)})"
-        if len(one_line) <= 88 and "\n" not in one_line:
-            return one_line
-        lines = textwrap.indent("".join(f"{entry},\n" for entry in entries), "    ")
-        return f"{type(self).__name__}(\n{lines})"
+        return spelled(self, self._entries())
 
-    def _label(self, attribute: str) -> str:
-        return "" if attribute == "layers" else super()._label(attribute)
+    def _sliced(self, part: slice) -> Any:
+        if isinstance(self.layers, dict):
+            return Chain(**dict(list(self.layers.items())[part]))
+        return Chain(*self.layers[part])
+
+
+def checked_function(layer: Layer, role: str, f: Any) -> Function:
+    needs = f"{type(layer).__name__} needs a layer or a function for {role}"
+    if isinstance(f, type) and issubclass(f, Layer):
+        raise TypeError(f"{needs} but got a class. Pass {f.__name__}(...).")
+    if not callable(f):
+        hint = (
+            f" Unpack it: {type(layer).__name__}(*layers)." if isinstance(f, list | tuple) else ""
+        )
+        raise TypeError(f"{needs} but got a {type(f).__name__}.{hint}")
+    return f  # type: ignore[no-any-return]
+
+
+def spelled(layer: Layer, entries: list[str]) -> str:
+    one_line = f"{type(layer).__name__}({', '.join(entries)})"
+    if len(one_line) <= 88 and "\n" not in one_line:
+        return one_line
+    lines = textwrap.indent("".join(f"{entry},\n" for entry in entries), "    ")
+    return f"{type(layer).__name__}(\n{lines})"

@@ -232,6 +232,8 @@ UFUNCS: dict[np.ufunc, Elementwise] = {}
 
 ALL, REAL, WHOLE = "fiub", "fiu", "iub"
 LN2, LN10 = math.log(2), math.log(10)
+# C's integer division may trap on these divisors, and it rounds towards zero.
+_TRAPS, _ROUNDED_UP = "({1} == 0) | ({1} == -1)", "({0} % {1} != 0) & (({0} ^ {1}) < 0)"
 row = Elementwise
 
 where = Where()
@@ -250,7 +252,8 @@ divide = row(np.divide, "{0} / {1}",
              lambda g, out, x, y: over(g, _promoted(y, out)),
              lambda g, out, x, y: times(g, -out / y))
 power = row(np.power, "pow({0}, {1})", _power_base, _power_exponent)
-row(np.remainder, None, _same, lambda g, out, x, y: times(g, -(x // y)))
+row(np.remainder, f"{_TRAPS} ? 0 : {{0}} % {{1}} + ({_ROUNDED_UP} ? {{1}} : 0)",
+    _same, lambda g, out, x, y: times(g, -(x // y)), kinds="i")
 row(np.negative, "-{0}", lambda g, out, x: -g, kinds=REAL)
 row(np.positive, "{0}", _same, kinds=REAL)
 row(np.absolute, "fabs({0})", _absolute)
@@ -313,7 +316,7 @@ row(np.floor, "floor({0})")
 row(np.ceil, "ceil({0})")
 row(np.trunc, "trunc({0})")
 row(np.rint, "rint({0})")
-row(np.floor_divide, None)
+row(np.floor_divide, f"{_TRAPS} ? {{0}} * {{1}} : {{0}} / {{1}} - ({_ROUNDED_UP})", kinds="i")
 row(np.equal, "{0} == {1}", kinds=ALL)
 row(np.not_equal, "{0} != {1}", kinds=ALL)
 row(np.less, "{0} < {1}", kinds=ALL)

@@ -1,15 +1,14 @@
-"""Rules that turn a gradient into the step that is subtracted from a parameter."""
+"""What every rule is: a value that turns a gradient into the step to subtract from a parameter."""
 
 import copy
+import dataclasses
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from numbers import Real
-from typing import Any
+from collections.abc import Callable, Iterator
+from numbers import Integral, Real
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from flux.ops.numpy_math import squared_modulus
 from flux.tree.leaves import Array
 
 Rate = Any
@@ -17,8 +16,20 @@ Rate = Any
 
 Slots = tuple[Array, ...]
 
+_SHAPES_THE_PLAN = ("n", "p")
+"""Numbers that a rule may branch on, and that are therefore not inputs of a plan."""
 
-@dataclass(frozen=True)
+
+class Entry(NamedTuple):
+    """One parameter ``x`` with its gradient ``g``, at its ``t``-th update, counted from 1."""
+
+    slots: Slots
+    x: Array
+    g: Array
+    t: Array
+
+
+@dataclasses.dataclass(frozen=True)
 class Rule:
     """Immutable numbers and two functions.
 
@@ -28,79 +39,96 @@ class Rule:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if isinstance(value, list):
-                object.__setattr__(self, name, tuple(value))
-            if name in ("lr", "eps") and not callable(value):
-                require_rate(f"{type(self).__name__}'s {name}", value)
+                object.__setattr__(self, name, value := tuple(value))
+            if name in _ALLOWED and not _ALLOWED[name][1](value):
+                what = f"{type(self).__name__}'s {name}"
+                raise ValueError(f"{what} must be {_ALLOWED[name][0]}, but is {value!r}.")
 
     def init(self, x: Array) -> Slots:
-        """Return the arrays to keep for the parameter ``x``, each of its shape."""
+        """Return the arrays to keep for the parameter ``x``: zeros of its shape."""
         return ()
 
     def apply(self, slots: Slots, x: Array, g: Array, t: Array) -> tuple[Slots, Array]:
-        """Return the new slots and the step, at the ``t``-th update of ``x``, counted from 1.
+        """Return the new slots and the step.
 
         It may update the slots in place, which spares the eager path much memory traffic.
         """
         raise NotImplementedError
 
-
-@dataclass(frozen=True)
-class Descent(Rule):
-    """Gradient descent: the step is ``lr * g``."""
-
-    lr: Rate = 0.1
-
-    def apply(self, slots: Slots, x: Array, g: Array, t: Array) -> tuple[Slots, Array]:
-        return slots, self.lr * g
+    def apply_all(self, entries: list[Entry]) -> list[tuple[Slots, Array]]:
+        """Do so for every parameter. A rule that looks across them overrides this instead."""
+        return [self.apply(*entry) for entry in entries]
 
 
-@dataclass(frozen=True)
-class Adam(Rule):
-    """Kingma and Ba's Adam: ``lr * m / (sqrt(v) + eps)``, for bias-corrected averages m and v."""
-
-    lr: Rate = 1e-3
-    betas: tuple[float, float] = (0.9, 0.999)
-    eps: float = 1e-8
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if np.shape(self.betas) != (2,) or not all(0 <= beta < 1 for beta in self.betas):
-            raise ValueError(f"betas must be two numbers in [0, 1) but is {self.betas!r}.")
-
-    def init(self, x: Array) -> Slots:
-        return np.zeros(x.shape, x.dtype), np.zeros(x.shape, x.real.dtype)
-
-    def apply(self, slots: Slots, x: Array, g: Array, t: Array) -> tuple[Slots, Array]:
-        (m, v), (beta1, beta2) = slots, self.betas
-        m = _averaged(m, g, beta1)
-        v = _averaged(v, squared_modulus(g), beta2)
-        # Both corrections are folded into the numbers, which saves two passes over the arrays.
-        root = (1 - beta2**t) ** 0.5
-        spread = np.sqrt(v)
-        spread += self.eps * root
-        step = m / spread
-        step *= self.lr * root / (1 - beta1**t)
-        return (m, v), step
+def zeros(*likes: Array) -> Slots:
+    return tuple(np.zeros(like.shape, like.dtype) for like in likes)
 
 
-def _averaged(average: Array, new: Array, decay: float) -> Array:
+def averaged(average: Array, new: Array, decay: float) -> Array:
     average *= decay
     average += (1 - decay) * new
     return average
-
-
-def require_rate(what: str, value: Any) -> None:
-    if not (isinstance(value, Real) and 0 <= float(value) < math.inf):
-        raise ValueError(f"{what} must be a finite number, not negative, but is {value!r}.")
 
 
 def map_numbers(f: Callable[[Any], Any], rule: Any) -> Any:
     """Copy ``rule`` with ``f`` applied to each of its numbers and schedules, in order."""
     if isinstance(rule, Rule):
         twin = copy.copy(rule)
-        vars(twin).update({name: map_numbers(f, field) for name, field in vars(rule).items()})
+        fields = {name: field for name, field in vars(rule).items() if name not in _SHAPES_THE_PLAN}
+        vars(twin).update({name: map_numbers(f, field) for name, field in fields.items()})
         return twin
     if isinstance(rule, tuple):
         return tuple(map_numbers(f, entry) for entry in rule)
     is_number = isinstance(rule, Real) and not isinstance(rule, bool)
     return f(rule) if is_number or callable(rule) else rule
+
+
+def map_rules(f: Callable[[Rule], Rule], rule: Any) -> Any:
+    """Copy ``rule`` with ``f`` applied to it and to each rule inside it."""
+    if isinstance(rule, Rule):
+        twin = copy.copy(rule)
+        vars(twin).update({name: map_rules(f, field) for name, field in vars(rule).items()})
+        return f(twin)
+    return tuple(map_rules(f, entry) for entry in rule) if isinstance(rule, tuple) else rule
+
+
+def rules_in(rule: Any) -> Iterator[Rule]:
+    if isinstance(rule, Rule):
+        yield rule
+    for inner in vars(rule).values() if isinstance(rule, Rule) else rule:
+        if isinstance(inner, Rule | tuple):
+            yield from rules_in(inner)
+
+
+def require_rule(caller: str, rule: Any) -> None:
+    if not isinstance(rule, Rule):
+        is_class = isinstance(rule, type) and issubclass(rule, Rule)
+        example = f"flux.{rule.__name__ if is_class else 'Adam'}()"
+        raise TypeError(f"{caller} needs a rule, such as {example}, but got {rule!r}.")
+
+
+def require_rate(what: str, value: Any) -> None:
+    if not _within(value, math.inf):
+        raise ValueError(f"{what} must be a finite number, not negative, but is {value!r}.")
+
+
+def _within(value: Any, limit: float) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < limit
+
+
+def _pair(value: Any, limit: float) -> bool:
+    return isinstance(value, tuple) and len(value) == 2 and all(_within(v, limit) for v in value)
+
+
+_Range = tuple[str, Callable[[Any], bool]]
+_RATE: _Range = "a finite number, not negative", lambda v: callable(v) or _within(v, math.inf)
+_FLAG: _Range = "True or False", lambda v: isinstance(v, bool)
+_ALLOWED: dict[str, _Range] = {
+    **dict.fromkeys(("lr", "eps", "weight_decay", "delta", "omega"), _RATE),
+    **dict.fromkeys(("centred", "couple"), _FLAG),
+    **dict.fromkeys(("ell", "gamma"), ("two numbers, not negative", lambda v: _pair(v, math.inf))),
+    "betas": ("two numbers in [0, 1)", lambda v: _pair(v, 1)),
+    "rho": ("a number in [0, 1)", lambda v: _within(v, 1)),
+    "n": ("a positive integer", lambda v: isinstance(v, Integral) and int(v) > 0),
+    "p": ("a number, at least 1", lambda v: isinstance(v, Real) and float(v) >= 1),
+}

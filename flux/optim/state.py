@@ -2,13 +2,22 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from flux.ops.primitive import Box
-from flux.optim.rules import Rule, Slots, map_numbers, require_rate
+from flux.optim.rules import (
+    Entry,
+    Rule,
+    Slots,
+    map_numbers,
+    map_rules,
+    require_rate,
+    require_rule,
+    rules_in,
+)
 from flux.tree.leaves import Array, Tree
 from flux.tree.parameters import all_parameters, path_to, refuse_overlaps
 
@@ -16,44 +25,61 @@ Parameters = Sequence[tuple[Array, bool]]
 """A model's distinct float arrays, in order, each with whether it is frozen."""
 
 
-class OptimiserState:
-    """A rule, with its slots and a count of updates for each parameter. ``setup`` makes one."""
+Rules = tuple[Rule, ...]
 
-    def __init__(self, rule: Rule, arrays: Sequence[Array]) -> None:
+
+class OptimiserState:
+    """Rules, with their slots and a count of updates for each parameter. ``setup`` makes one."""
+
+    _cursor: Any = None
+    """Where ``train`` stood in its loader after the latest step."""
+    _resumes = False
+    """Whether ``train`` should go on from there, as it does after ``load``."""
+
+    def __init__(self, rules: Rules, arrays: Sequence[Array], rule_of: Sequence[int]) -> None:
         self.step = 0
         """How many updates have been made."""
         self._layout = [(x.shape, x.dtype) for x in arrays]
+        self._rule_of = rule_of
         self._counts = [0] * len(arrays)
         self._slots: list[Slots] = [
-            rule.init(np.broadcast_to(np.zeros((), working_dtype(x)), x.shape)) for x in arrays
+            rules[r].init(np.broadcast_to(np.zeros((), working_dtype(x)), x.shape))
+            for x, r in zip(arrays, rule_of, strict=True)
         ]
-        self._set_rule(rule)
+        self._set_rules(rules)
 
     @property
-    def rule(self) -> Rule:
-        """The rule as it now stands. ``adjust`` changes it."""
-        return self._rule
+    def rules(self) -> Rules:
+        """The model's rule, then those of its ``parts``, as they stand after any ``adjust``."""
+        return self._rules
 
     def __repr__(self) -> str:
-        return f"<{self._rule!r} for {len(self._slots)} arrays, after {self.step} steps>"
+        rules = ", ".join(map(repr, self._rules))
+        return f"<{rules} for {len(self._slots)} arrays, after {self.step} steps>"
 
-    def _set_rule(self, rule: Rule) -> None:
-        self._rule = rule
+    def _set_rules(self, rules: Rules) -> None:
+        self._rules = rules
         self._settings: list[Any] = []
-        self._form = repr(map_numbers(self._settings.append, rule))  # the rule without its numbers
+        self._form = repr(map_numbers(self._settings.append, rules))  # without their numbers
         is_scheduled = any(map(callable, self._settings))
-        self._fixed: Rule | None = None if is_scheduled else map_numbers(float, rule)
+        self._fixed: Rules | None = None if is_scheduled else map_numbers(float, rules)
 
     def _numbers(self) -> list[float]:
-        """Return the rule's numbers for the coming step."""
+        """Return the rules' numbers for the coming step."""
         return [self._scheduled(s) if callable(s) else float(s) for s in self._settings]
 
-    def _rule_now(self) -> Rule:
-        """Return the rule with a float for each number and schedule."""
-        if self._fixed is not None:
-            return self._fixed
-        numbers = iter(self._numbers())
-        return map_numbers(lambda _: next(numbers), self._rule)  # type: ignore[no-any-return]
+    def _rules_with(self, numbers: Iterator[Any]) -> Rules:
+        return map_numbers(lambda _: next(numbers), self._rules)  # type: ignore[no-any-return]
+
+    def _apply(self, rules: Rules, entries: dict[int, Entry]) -> dict[int, tuple[Slots, Array]]:
+        """Return the new slots and the step of each parameter, by its position."""
+        results: dict[int, tuple[Slots, Array]] = {}
+        for r, rule in enumerate(rules):
+            if covered := [i for i in entries if self._rule_of[i] == r]:
+                results.update(
+                    zip(covered, rule.apply_all([entries[i] for i in covered]), strict=True)
+                )
+        return results
 
     def _scheduled(self, schedule: Callable[[int], Any]) -> float:
         value = np.asarray(schedule(self.step)).item()
@@ -97,8 +123,13 @@ def working_dtype(x: Array) -> Any:
     return np.dtype(np.float32) if x.dtype.char == "e" else x.dtype
 
 
-def setup(rule: Rule, model: Tree) -> OptimiserState:
-    """Return the state with which ``rule`` will train ``model``."""
+def setup(rule: Rule, model: Tree, parts: Any = ()) -> OptimiserState:
+    """Return the state with which ``rule`` will train ``model``.
+
+    ``parts`` gives some of the model rules of their own, as a dict or a list of pairs from a
+    layer, a slice of a chain or any tree of its arrays to a rule. Of two that overlap, the later
+    one wins.
+    """
     if not isinstance(rule, Rule):
         hint = f"{rule.__name__}()" if isinstance(rule, type) else "flux.Adam()"
         raise TypeError(f"setup takes a rule and then the model, as in flux.setup({hint}, model).")
@@ -115,18 +146,62 @@ def setup(rule: Rule, model: Tree) -> OptimiserState:
                 f"Replace it with its .astype(np.{x.dtype.name})."
             )
     refuse_overlaps(model, arrays)
-    return OptimiserState(rule, arrays)
+    rules, rule_of = [rule], dict.fromkeys(map(id, arrays), 0)
+    for part, its_rule in parts.items() if isinstance(parts, Mapping) else parts:
+        require_rule("Each of setup's parts", its_rule)
+        covered = [id(x) for x, _ in all_parameters(part)]
+        if not covered or not rule_of.keys() >= set(covered):
+            raise ValueError(
+                f"The part for {its_rule!r} must hold parameters, and all of them the model's own. "
+                "Take it from the model itself, after any gpu(), f32() or copy."
+            )
+        rule_of.update(dict.fromkeys(covered, len(rules)))
+        rules.append(its_rule)
+    return OptimiserState(tuple(rules), arrays, list(rule_of.values()))
 
 
-def adjust(opt: OptimiserState, **changes: Any) -> None:
-    """Change numbers of the rule, such as ``lr``, and keep its state."""
+def adjust(opt: OptimiserState, which: int | None = None, /, **changes: Any) -> None:
+    """Change numbers such as ``lr`` in every rule that has them, in chains too, and keep the state.
+
+    ``which``, a position in ``opt.rules``, confines the change to one part of the model.
+    """
     require_state(opt)
-    if unknown := changes.keys() - vars(opt.rule).keys():
+    if which is not None and (type(which) is not int or which not in range(len(opt.rules))):
         raise TypeError(
-            f"{type(opt.rule).__name__} has no {min(unknown)!r} to adjust. "
-            f"It has {', '.join(vars(opt.rule))}."
+            f"adjust takes numbers by name, as in adjust(opt, lr=0.01), after an optional position "
+            f"among the {len(opt.rules)} in opt.rules, but got {which!r}."
         )
-    opt._set_rule(dataclasses.replace(opt.rule, **changes))
+    chosen = opt.rules if which is None else opt.rules[which : which + 1]
+    fields = {name: v for rule in rules_in(chosen) for name, v in vars(rule).items()}
+    known = [name for name in fields if name not in ("rule", "rules", "dtype", "centred")]
+    if unknown := changes.keys() - known:
+        kinds = " or ".join(dict.fromkeys(type(rule).__name__ for rule in rules_in(chosen)))
+        raise TypeError(f"{kinds} has no {min(unknown)!r} to adjust. It has {', '.join(known)}.")
+
+    def changed(rule: Rule) -> Rule:
+        own = {name: value for name, value in changes.items() if name in vars(rule)}
+        return dataclasses.replace(rule, **own) if own else rule
+
+    rules = enumerate(opt.rules)
+    opt._set_rules(tuple(map_rules(changed, r) if which in (None, i) else r for i, r in rules))
+
+
+def scale_rates(opt: OptimiserState, factor: float, least: float = 0) -> float:
+    """Multiply each ``lr`` by ``factor``, but not down past ``least``. Return the largest."""
+
+    def rates() -> list[Any]:
+        return [vars(rule)["lr"] for rule in rules_in(opt.rules) if "lr" in vars(rule)]
+
+    def scaled(rule: Any) -> Any:
+        if "lr" not in vars(rule):
+            return rule
+        return dataclasses.replace(rule, lr=max(rule.lr * factor, min(least, rule.lr)))
+
+    if not rates() or any(map(callable, rates())):
+        has = "follows a schedule" if rates() else "has no rate"
+        raise ValueError(f"The rate cannot be lowered, as {opt!r} {has}. Give lr as a number.")
+    opt._set_rules(map_rules(scaled, opt.rules))
+    return float(max(rates()))
 
 
 def require_state(opt: Any) -> None:

@@ -9,7 +9,7 @@ from flux.errors import LostGradientError, NonFiniteError, ShapeError
 from flux.ops.checks import CheckFinite, NonFinite
 from flux.ops.elementwise import all_finite, cast, copy
 from flux.ops.primitive import Box, as_array, concrete, is_differentiated
-from flux.optim.rules import map_numbers
+from flux.optim.rules import Entry
 from flux.optim.state import OptimiserState, Parameters, require_state, working_dtype
 from flux.tracker.classic import is_param
 from flux.tree.leaves import Array, Tree
@@ -103,19 +103,20 @@ def _update_now(
 ) -> None:
     if loss is not None and not all_finite(concrete(loss)):
         raise NonFinite(None)
-    checked = {}
+    entries = {}
     for i, g in grads.items():
-        checked[i] = g = cast(concrete(g), working_dtype(arrays[i]))
+        dtype = working_dtype(arrays[i])
+        g = cast(concrete(g), dtype)
         if not all_finite(g):
             raise NonFinite(i)
-    rule, steps = opt._rule_now(), []
-    for i, g in checked.items():
-        slots, step = rule.apply(opt._slots[i], concrete(arrays[i]), g, opt._counts[i] + 1)
-        steps.append((arrays[i], step))
+        entries[i] = Entry(opt._slots[i], concrete(arrays[i]), g, opt._counts[i] + 1)
+    rules = opt._fixed or opt._rules_with(iter(opt._numbers()))
+    # All steps are found before any is taken, as a gradient may be a view of a parameter.
+    for i, (slots, step) in opt._apply(rules, entries).items():
         for old, new in zip(opt._slots[i], slots, strict=True):
             if new is not old:
                 old[...] = new
-    for x, step in steps:  # only now, as a gradient may be a view of a parameter
+        x = arrays[i]
         x -= step
 
 
@@ -149,16 +150,20 @@ def record_update(
         recording.box(recording.number_node(ordinal))
         for ordinal in range(feed.first_number, len(recording.numbers))
     )
-    rule = map_numbers(lambda _: next(numbers), opt.rule)
+    rules = opt._rules_with(numbers)
     if loss is not None:
         recording.apply(CheckFinite(None), (loss,))
-    bundles = []
+    slots = {i: [next(slot_nodes) for _ in opt._slots[i]] for i in targets}
+    entries = {}
     for i, target in targets.items():
-        x, slots = recording.box(target), [next(slot_nodes) for _ in opt._slots[i]]
-        g = cast(recording.apply(copy, (grads[i],)), working_dtype(x))
+        g = cast(recording.apply(copy, (grads[i],)), working_dtype(target))
         CheckFinite(i)(g)
-        new_slots, step = rule.apply(tuple(map(recording.box, slots)), x, g, next(numbers))
-        pairs = zip((target, *slots), (x - step, *new_slots), strict=True)
+        entries[i] = Entry(
+            tuple(map(recording.box, slots[i])), recording.box(target), g, next(numbers)
+        )
+    bundles = []
+    for i, (new_slots, step) in opt._apply(rules, entries).items():
+        pairs = zip((targets[i], *slots[i]), (entries[i].x - step, *new_slots), strict=True)
         bundles.append(tuple(Write(old, cast(new, old.dtype)._node) for old, new in pairs))
     return tuple(bundles)
 

@@ -1,0 +1,1 @@
+"""Looking at a model: its parts, their outputs, and shapes found without computing."""

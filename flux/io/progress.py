@@ -1,0 +1,147 @@
+"""What training needs, beside the weights, to go on exactly where it stopped."""
+
+import copy
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from flux.data.loader import Cursor
+from flux.io.hdf5 import as_json, from_json
+from flux.io.matching import Damaged, Loading, Stored
+from flux.io.places import Key, Place, dotted, places
+from flux.ops.random import generator
+from flux.optim.rules import Rule
+from flux.optim.state import OptimiserState
+from flux.tree.leaves import Array, Tree
+from flux.tree.parameters import all_parameters
+
+_SETTINGS, _RANDOM = ("optimiser", "settings"), ("random",)
+
+
+def random_entries(model: Tree) -> dict[Key, Array]:
+    layers = {name: rng.bit_generator.state for name, rng in _generators(model).items()}
+    return {_RANDOM: as_json({"flux": generator().bit_generator.state, "layers": layers})}
+
+
+def optimiser_entries(model: Tree, opt: OptimiserState) -> dict[Key, Array]:
+    settings = {
+        "step": opt.step,
+        "rules": _described(opt.rules),
+        "loader": opt._cursor and opt._cursor._asdict(),
+    }
+    arrays = {key: place.content for key, place in _state_places(model, opt).items()}
+    return {_SETTINGS: as_json(settings), **arrays}
+
+
+def stage_progress(
+    loading: Loading, model: Tree, opt: OptimiserState, stored: Mapping[Key, Stored]
+) -> dict[Key, Any]:
+    """Check the optimiser's and the random state, and return readers for the arrays that fit."""
+    if _SETTINGS not in stored:
+        raise ValueError(
+            f"{loading.source} holds no optimiser state, so nothing was loaded. Load it without "
+            "opt, or save with flux.save(path, model, opt)."
+        )
+    try:
+        settings, states = from_json(stored[_SETTINGS]), from_json(stored[_RANDOM])
+        _stage_random(loading, model, states)
+        step, cursor = int(settings["step"]), settings["loader"] and Cursor(**settings["loader"])
+        try:
+            rules = _restored(opt.rules, settings["rules"])
+        except _OtherRule:
+            theirs, ours = (_names(each) for each in (settings["rules"], _described(opt.rules)))
+            loading.mismatches.append(f"opt uses {ours}, but the stored state is for {theirs}")
+            return {}
+    except (Damaged, KeyError, TypeError, ValueError) as damage:
+        raise ValueError(f"{loading.source} is damaged in its training state: {damage}") from None
+    wanted = _state_places(model, opt)
+    ours = {key: entry for key, entry in stored.items() if key[:2] == ("optimiser", "state")}
+    counts = [place.content for key, place in wanted.items() if key[-1] == "count"]
+
+    def finish() -> None:
+        opt._set_rules(rules)
+        opt.step, opt._counts = step, [int(count) for count in counts]
+        opt._cursor, opt._resumes = cursor, True
+
+    loading.then(finish)
+    return {key: (wanted[key], read) for key, read in loading.match(wanted, ours).items()}
+
+
+def _state_places(model: Tree, opt: OptimiserState) -> dict[Key, Place]:
+    """Key each parameter's slots and count by the first place that holds the parameter."""
+    parameters = all_parameters(model)
+    opt._check_fits(model, parameters)
+    homes = {id(place.content): place for place in reversed(list(places(model)))}
+    found = {}
+    for (x, _), slots, count in zip(parameters, opt._slots, opt._counts, strict=True):
+        home = homes[id(x)]
+        for name, array in [*enumerate(slots), ("count", np.array(count, np.int64))]:
+            key = ("optimiser", "state", *home.key, str(name))
+            found[key] = Place(key, f"the optimiser's entry {name} for {home.path}", array)
+    return found
+
+
+def _generators(model: Tree) -> dict[str, "np.random.Generator"]:
+    leaves = places(model)
+    return {dotted(p.key): p.content for p in leaves if isinstance(p.content, np.random.Generator)}
+
+
+def _stage_random(loading: Loading, model: Tree, states: Any) -> None:
+    pairs = [(generator(), states["flux"])]
+    for name, rng in _generators(model).items():
+        saved = states["layers"].get(name, {})
+        if saved.get("bit_generator") == type(rng.bit_generator).__name__:
+            pairs.append((rng, saved))
+        else:
+            loading.mismatches.append(f"the state of the random generator {name!r} is not stored")
+    for rng, saved in pairs:
+        copy.deepcopy(rng.bit_generator).state = saved  # raises now, if it is going to
+        loading.then(functools.partial(setattr, rng.bit_generator, "state", saved))
+
+
+class _OtherRule(Exception):
+    pass
+
+
+def _described(value: Any) -> Any:
+    """Spell a rule for JSON. A schedule is code, so it stays with the program and is null here."""
+    if isinstance(value, Rule):
+        fields = {name: _described(field) for name, field in vars(value).items()}
+        return {"rule": type(value).__name__, "fields": fields}
+    if isinstance(value, tuple):
+        return [_described(entry) for entry in value]
+    return str(value) if isinstance(value, np.dtype) else None if callable(value) else value
+
+
+def _restored(value: Any, saved: Any) -> Any:
+    """Return ``value`` with the saved numbers, which ``adjust`` may have changed since setup."""
+    if isinstance(value, Rule):
+        if not isinstance(saved, dict) or saved["rule"] != type(value).__name__:
+            raise _OtherRule
+        twin, fields = copy.copy(value), saved["fields"]
+        vars(twin).update(
+            {n: _restored(v, fields[n]) for n, v in vars(value).items() if n in fields}
+        )
+        return twin
+    if isinstance(value, tuple):
+        if not isinstance(saved, list) or len(saved) != len(value):
+            raise _OtherRule
+        return tuple(map(_restored, value, saved))
+    if isinstance(value, bool | np.dtype) and _described(value) != saved:
+        raise _OtherRule  # such a setting decides what the slots mean
+    is_number = type(saved) in (int, float) and not callable(value)
+    return saved if is_number else value
+
+
+def _names(described: Any) -> str:
+    if isinstance(described, list):
+        return ", ".join(filter(None, map(_names, described)))
+    if not isinstance(described, dict):
+        return ""
+    fields = described["fields"]
+    settings = [
+        f"{name}={value}" for name, value in fields.items() if isinstance(value, bool | str)
+    ]
+    return f"{described['rule']}({', '.join(filter(None, [_names(list(fields.values())), *settings]))})"

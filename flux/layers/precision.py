@@ -1,0 +1,47 @@
+"""Copies of a model, or of any tree of arrays, in another float dtype."""
+
+from typing import Any
+
+import numpy as np
+
+from flux.layers.norms import BatchNorm, GroupNorm, InstanceNorm
+from flux.tree.buffer import Buffer
+from flux.tree.leaves import Array, Tree, is_parameter
+from flux.tree.parameters import refuse_overlaps
+from flux.tree.walking import Copier, Owner
+
+
+def f16(tree: Tree) -> Tree:
+    """Return a copy in float16. Batch, instance and group norms stay in float32, for their sums."""
+    return _converted(tree, np.float16)
+
+
+def f32(tree: Tree) -> Tree:
+    """Return a copy with every float array in float32, and every complex one in complex64."""
+    return _converted(tree, np.float32)
+
+
+def f64(tree: Tree) -> Tree:
+    """Return a copy with every float array in float64, and every complex one in complex128."""
+    return _converted(tree, np.float64)
+
+
+def _converted(tree: Tree, dtype: Any) -> Tree:
+    refuse_overlaps(tree)
+    copies: dict[int, Any] = {}
+
+    def converted(array: Array, owner: Owner) -> Array:
+        if not is_parameter(array):
+            return array.copy()
+        is_norm = isinstance(owner, BatchNorm | InstanceNorm | GroupNorm)
+        least = np.complex64 if array.dtype.kind == "c" else np.float32 if is_norm else np.float16
+        return array.astype(np.promote_types(dtype, least))
+
+    def replace(leaf: Any, owner: Owner) -> Any:
+        if id(leaf) not in copies and isinstance(leaf, Buffer):
+            copies[id(leaf)] = Buffer(converted(leaf.value, owner))
+        elif id(leaf) not in copies and is_parameter(leaf):
+            copies[id(leaf)] = converted(leaf, owner)
+        return copies.get(id(leaf), leaf)
+
+    return Copier(replace).copy(tree)

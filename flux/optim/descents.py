@@ -1,0 +1,127 @@
+"""Gradient descent, with momentum, and with a rate for each element."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from flux.ops.numpy_math import squared_modulus
+from flux.optim.rules import Rate, Rule, Slots, averaged, zeros
+from flux.tree.leaves import Array
+
+
+@dataclass(frozen=True)
+class Descent(Rule):
+    """Gradient descent: the step is ``lr * g``."""
+
+    lr: Rate = 0.1
+
+    def apply(self, slots: Slots, x: Array, g: Array, t: Array) -> tuple[Slots, Array]:
+        return slots, self.lr * g
+
+
+@dataclass(frozen=True)
+class Momentum(Rule):
+    """The step is ``u = rho * u + lr * g``. Unlike in PyTorch, the rate is inside ``u``."""
+
+    lr: Rate = 0.01
+    rho: float = 0.9
+
+    def init(self, x: Array) -> Slots:
+        return zeros(x)
+
+    def apply(self, slots: Slots, x: Array, g: Array, t: Array) -> tuple[Slots, Array]:
+        u = self.rho * slots[0] + self.lr * g
+        return (u,), u
+
+
+@dataclass(frozen=True)
+class Nesterov(Rule):
+    """Momentum that looks ahead: ``u = rho * u + lr * g``, and the step is ``rho * u + lr * g``."""
+
+    lr: Rate = 1e-3
+    rho: float = 0.9
+
+    def init(self, x: Array) -> Slots:
+        return zeros(x)
+
+    def apply(self, slots: Slots, x: Array, g: Array, t: Array) -> tuple[Slots, Array]:
+        u = self.rho * slots[0] + self.lr * g
+        return (u,), self.rho * u + self.lr * g
+
+
+@dataclass(frozen=True)
+class RMSProp(Rule):
+    """``lr * g / (sqrt(v) + eps)``, for a mean square ``v``, or if ``centred``, a variance."""
+
+    lr: Rate = 1e-3
+    rho: float = 0.9
+    eps: float = 1e-8
+    centred: bool = False
+
+    def init(self, x: Array) -> Slots:
+        return zeros(x.real, x) if self.centred else zeros(x.real)
+
+    def apply(self, slots: Slots, x: Array, g: Array, t: Array) -> tuple[Slots, Array]:
+        spread = v = averaged(slots[0], squared_modulus(g), self.rho)
+        means = tuple(averaged(mean, g, self.rho) for mean in slots[1:])
+        if self.centred:  # rounding can take a variance below zero
+            spread = np.maximum(v - squared_modulus(means[0]), 0)
+        return (v, *means), self.lr * g / (np.sqrt(spread) + self.eps)
+
+
+@dataclass(frozen=True)
+class Rprop(Rule):
+    """Steps by the gradient's sign alone, with a size for each element that starts at ``lr``.
+
+    The size is scaled by ``ell[1]`` while the sign holds and by ``ell[0]`` when it flips, and stays
+    within ``gamma``. A flip takes no step.
+    """
+
+    lr: Rate = 1e-3
+    ell: tuple[float, float] = (0.5, 1.2)
+    gamma: tuple[float, float] = (1e-6, 50)
+
+    def init(self, x: Array) -> Slots:
+        if x.dtype.kind == "c":
+            raise TypeError("Rprop follows signs, so it cannot train complex parameters.")
+        return zeros(x, x)
+
+    def apply(self, slots: Slots, x: Array, g: Array, t: Array) -> tuple[Slots, Array]:
+        (previous, size), (shrink, grow) = slots, self.ell
+        size = np.where(t == 1, self.lr, size)
+        agreement = previous * np.sign(g)
+        size = np.where(agreement > 0, np.minimum(size * grow, self.gamma[1]), size)
+        size = np.where(agreement < 0, np.maximum(size * shrink, self.gamma[0]), size)
+        sign = np.where(agreement < 0, 0, np.sign(g))
+        return (sign, size), sign * size
+
+
+@dataclass(frozen=True)
+class AdaGrad(Rule):
+    """``lr * g / (sqrt(total) + eps)``, for a ``total`` of squares that starts at ``eps``."""
+
+    lr: Rate = 0.1
+    eps: float = 1e-8
+
+    def init(self, x: Array) -> Slots:
+        return zeros(x.real)
+
+    def apply(self, slots: Slots, x: Array, g: Array, t: Array) -> tuple[Slots, Array]:
+        squares = slots[0] + squared_modulus(g)
+        return (squares,), self.lr * g / (np.sqrt(squares + self.eps) + self.eps)
+
+
+@dataclass(frozen=True)
+class AdaDelta(Rule):
+    """``g * sqrt(d + eps) / sqrt(v + eps)``, for averages of squared steps and gradients."""
+
+    rho: float = 0.9
+    eps: float = 1e-8
+
+    def init(self, x: Array) -> Slots:
+        return zeros(x.real, x.real)
+
+    def apply(self, slots: Slots, x: Array, g: Array, t: Array) -> tuple[Slots, Array]:
+        v, d = averaged(slots[0], squared_modulus(g), self.rho), slots[1]
+        step = g * np.sqrt(d + self.eps) / np.sqrt(v + self.eps)
+        return (v, averaged(d, squared_modulus(step), self.rho)), step

@@ -1,0 +1,78 @@
+"""Rules that penalise or clip. They go in an ``OptimiserChain``, before a rule with a rate."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from flux.ops.elementwise import cast
+from flux.optim.rules import Entry, Rate, Rule, Slots
+from flux.tree.leaves import Array
+
+
+@dataclass(frozen=True)
+class WeightDecay(Rule):
+    """Adds ``weight_decay * x`` to the gradient: an L2 penalty, on biases too."""
+
+    weight_decay: Rate = 5e-4
+
+    def apply(self, slots: Slots, x: Array, g: Array, t: Array) -> tuple[Slots, Array]:
+        return slots, g + self.weight_decay * cast(x, g.dtype)
+
+
+@dataclass(frozen=True)
+class SignDecay(Rule):
+    """Adds ``weight_decay * sign(x)`` to the gradient: an L1 penalty, on biases too."""
+
+    weight_decay: Rate = 1e-3
+
+    def apply(self, slots: Slots, x: Array, g: Array, t: Array) -> tuple[Slots, Array]:
+        return slots, g + self.weight_decay * cast(np.sign(x), g.dtype)
+
+
+@dataclass(frozen=True)
+class ClipGrad(Rule):
+    """Clips each element of the gradient to within ``delta`` of zero."""
+
+    delta: Rate = 10.0
+
+    def apply(self, slots: Slots, x: Array, g: Array, t: Array) -> tuple[Slots, Array]:
+        if g.dtype.kind == "c":
+            return slots, np.sign(g) * np.minimum(np.abs(g), self.delta)
+        return slots, np.clip(g, -self.delta, self.delta)
+
+
+@dataclass(frozen=True)
+class ClipNorm(Rule):
+    """Scales each array's gradient down, separately, until its ``p``-norm is at most ``omega``."""
+
+    omega: Rate = 10.0
+    p: float = 2
+
+    def apply(self, slots: Slots, x: Array, g: Array, t: Array) -> tuple[Slots, Array]:
+        return slots, _clipped([g], self.omega, self.p)[0]
+
+
+@dataclass(frozen=True)
+class ClipGlobalNorm(Rule):
+    """Scales all gradients down together, until their joint ``p``-norm is at most ``omega``."""
+
+    omega: Rate = 10.0
+    p: float = 2
+
+    def apply_all(self, entries: list[Entry]) -> list[tuple[Slots, Array]]:
+        return [((), g) for g in _clipped([entry.g for entry in entries], self.omega, self.p)]
+
+
+def _clipped(grads: list[Array], omega: Array, p: float) -> list[Array]:
+    sizes = [np.abs(g) for g in grads if g.size]
+    if not sizes:
+        return grads
+    # In units of the largest element, so that an exploding gradient's norm cannot overflow.
+    peak = functools.reduce(np.maximum, map(np.max, sizes))
+    unit = np.where(peak > 0, peak, 1)
+    powers = 1 if math.isinf(p) else sum(np.sum((size / unit) ** p) for size in sizes)
+    largest_allowed = omega / np.maximum(powers, np.ones_like(unit)) ** (1 / p)
+    scale = np.minimum(unit, largest_allowed) / unit
+    return [g * cast(scale, g.real.dtype) for g in grads]

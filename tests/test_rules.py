@@ -1,0 +1,307 @@
+"""Every rule, over 20 steps: against PyTorch where it has the rule, else against the formula."""
+
+import copy
+import math
+import pickle
+
+import numpy as np
+import pytest
+from support import optional
+
+import flux
+from flux import OptimiserChain
+from flux.optim.rules import Rule
+
+STEPS = 20
+START = np.random.default_rng(0).normal(size=(2, 3))
+NOISE = np.random.default_rng(1).normal(size=(STEPS, 2, 3))
+
+
+def slope(x, step):
+    return x + NOISE[step].astype(x.dtype)
+
+
+def trained(rule, start=START):
+    model = [start.copy()]
+    opt = flux.setup(rule, model)
+    for step in range(STEPS):
+        flux.update(opt, model, [slope(model[0], step)])
+    return model[0]
+
+
+def except_at_the_fifth(step):
+    """Flux.jl's RAdam rectifies one step sooner than PyTorch's, so neither moves on that one."""
+    return 0.0 if step == 4 else 0.1
+
+
+IN_PYTORCH = [
+    (flux.Descent(), "SGD", {"lr": 0.1}),
+    (flux.Momentum(), "SGD", {"lr": 0.01, "momentum": 0.9}),
+    (flux.Nesterov(0.05, 0.8), "SGD", {"lr": 0.05, "momentum": 0.8, "nesterov": True}),
+    (flux.RMSProp(), "RMSprop", {"lr": 1e-3, "alpha": 0.9}),
+    (flux.RMSProp(0.1, 0.7, 0.01, True), "RMSprop", {"lr": 0.1, "alpha": 0.7, "eps": 0.01, "centered": True}),
+    (flux.Rprop(0.1), "Rprop", {"lr": 0.1}),
+    (flux.Rprop(0.1, (0.3, 2), (0.05, 0.3)), "Rprop", {"lr": 0.1, "etas": (0.3, 2), "step_sizes": (0.05, 0.3)}),
+    (flux.Adam(), "Adam", {}),
+    (flux.AdamW(0.1, weight_decay=0.2), "AdamW", {"lr": 0.1, "weight_decay": 0.2}),
+    (flux.AdamW(0.1, weight_decay=0.02, couple=False), "AdamW", {"lr": 0.1, "weight_decay": 0.2}),
+    (flux.RAdam(except_at_the_fifth, eps=0), "RAdam", {"eps": 0}),
+    (flux.AdaMax(0.1, eps=0), "Adamax", {"lr": 0.1, "eps": 0}),
+    (flux.AdaGrad(), "Adagrad", {"lr": 0.1, "eps": 1e-8, "initial_accumulator_value": 1e-8}),
+    (flux.AdaDelta(0.8, 1e-3), "Adadelta", {"rho": 0.8, "eps": 1e-3}),
+    (OptimiserChain(flux.WeightDecay(0.3), flux.Adam(0.1)), "Adam", {"lr": 0.1, "weight_decay": 0.3}),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("rule", "name", "options"), IN_PYTORCH, ids=[n for _, n, _ in IN_PYTORCH])
+def test_a_rule_agrees_with_pytorch(rule, name, options):
+    torch = optional("torch")
+    x = torch.tensor(START)
+    theirs = getattr(torch.optim, name)([x], **options)
+    for step in range(STEPS):
+        if name == "RAdam":
+            theirs.param_groups[0]["lr"] = rule.lr(step)
+        x.grad = torch.tensor(slope(x.numpy(), step))
+        theirs.step()
+    np.testing.assert_allclose(trained(rule), x.numpy(), 1e-10)
+
+
+def by_formula(step_of, **state):
+    x = START
+    for step in range(STEPS):
+        x = x - step_of(state, x, slope(x, step), step + 1)
+    return x
+
+
+def moments(s, g, t, b1=0.9, b2=0.999):
+    s["m"], s["v"] = b1 * s["m"] + (1 - b1) * g, b2 * s["v"] + (1 - b2) * g**2
+    return s["m"] / (1 - b1**t), s["v"] / (1 - b2**t)
+
+
+def radam(s, x, g, t):
+    m, v = moments(s, g, t)
+    rho = 1999 - 2 * t * 0.999**t / (1 - 0.999**t)
+    if rho <= 4:
+        return 0.1 * m
+    return (
+        0.1
+        * m
+        / (np.sqrt(v) + 0.01)
+        * math.sqrt((rho - 4) * (rho - 2) * 1999 / (1995 * 1997 * rho))
+    )
+
+
+def adamax(s, x, g, t):
+    s["u"] = np.maximum(0.999 * s.get("u", 0), abs(g))
+    return 0.1 * moments(s, g, t)[0] / (s["u"] + 0.01)
+
+
+def oadam(s, x, g, t):
+    m, v = moments(s, g, t, 0.5, 0.9)
+    previous, s["step"] = s.get("step", 0), 1e-3 * m / (np.sqrt(v) + 1e-8)
+    return 2 * s["step"] - previous
+
+
+def amsgrad(s, x, g, t):
+    s.update({"m": 0.01, "v": 0.01, "most": 0.01} if t == 1 else {})
+    moments(s, g, t, 0.9, 0.5)
+    s["most"] = np.maximum(s["most"], s["v"])
+    return 0.1 * s["m"] / (np.sqrt(s["most"]) + 0.01)
+
+
+def nadam(s, x, g, t):
+    _, v = moments(s, g, t)
+    ahead = 0.9 * s["m"] / (1 - 0.9 ** (t + 1)) + 0.1 * g / (1 - 0.9**t)
+    return 1e-3 * ahead / (np.sqrt(0.999 * v) + 1e-8)
+
+
+def adabelief(s, x, g, t):
+    s["m"] = 0.9 * s["m"] + 0.1 * g
+    s["v"] = 0.999 * s["v"] + 0.001 * (g - s["m"]) ** 2 + 1e-3
+    return 0.1 * s["m"] / (1 - 0.9**t) / (np.sqrt(s["v"] / (1 - 0.999**t)) + 1e-3)
+
+
+def lion(s, x, g, t):
+    blend, s["m"] = 0.9 * s["m"] + 0.1 * g, 0.99 * s["m"] + 0.01 * g
+    return 0.1 * np.sign(blend)
+
+
+def accumulated_adam(s, x, g, t):
+    s["total"] = s.get("total", 0) + g
+    if t % 3:
+        return 0
+    m, v = moments(s, s.pop("total") / 3, t // 3)
+    return 0.1 * m / (np.sqrt(v) + 1e-8)
+
+
+def clipped(p):
+    return lambda s, x, g, t: g * min(1, 2 / np.linalg.norm(g.ravel(), p))
+
+
+BY_FORMULA = [
+    (flux.RAdam(0.1, eps=0.01), radam),
+    (flux.AdaMax(0.1, eps=0.01), adamax),
+    (flux.OAdam(), oadam),
+    (flux.AMSGrad(0.1, (0.9, 0.5), 0.01), amsgrad),
+    (flux.NAdam(), nadam),
+    (flux.AdaBelief(0.1, eps=1e-3), adabelief),
+    (flux.Lion(0.1), lion),
+    (flux.WeightDecay(), lambda s, x, g, t: g + 5e-4 * x),
+    (flux.SignDecay(), lambda s, x, g, t: g + 1e-3 * np.sign(x)),
+    (flux.ClipGrad(0.5), lambda s, x, g, t: np.clip(g, -0.5, 0.5)),
+    *((flux.ClipNorm(2, p), clipped(p)) for p in (1, 2, 3, math.inf)),
+    (flux.ClipGlobalNorm(2), clipped(2)),
+    (OptimiserChain(), lambda s, x, g, t: g),
+    (OptimiserChain(OptimiserChain(flux.AccumGrad(3)), flux.Adam(0.1)), accumulated_adam),
+    (flux.MixedPrecision(flux.Lion(0.1)), lion),
+]
+RULES = [case[0] for case in IN_PYTORCH + BY_FORMULA]
+
+
+@pytest.mark.parametrize(
+    ("rule", "formula"), BY_FORMULA, ids=[type(r).__name__ for r, _ in BY_FORMULA]
+)
+def test_a_rule_follows_its_formula(rule, formula):
+    np.testing.assert_allclose(trained(rule), by_formula(formula, m=0, v=0), 1e-9)
+
+
+def test_every_exported_rule_has_a_case():
+    exported = {
+        kind for kind in vars(flux).values() if isinstance(kind, type) and issubclass(kind, Rule)
+    }
+    inner = {type(part) for rule in RULES for part in getattr(rule, "rules", [rule])}
+    assert exported == inner | {OptimiserChain}
+
+
+def test_all_rules_train_alike_compiled_as_parts_of_one_model_and_keep_float32(native):
+    def run(compile):
+        model = [START.astype(np.float32) for _ in RULES]
+        opt = flux.setup(flux.Descent(), model, parts=zip(model, RULES, strict=True))
+        for noise in NOISE.astype(np.float32):
+            flux.train_step(loss, model, noise, opt, compile)
+        assert {slot.dtype for slots in opt._slots for slot in slots} == {np.dtype(np.float32)}
+        return model
+
+    def loss(model, noise):
+        return np.sum((np.stack(model) + noise) ** 2) / 2
+
+    for rule, compiled, eager in zip(RULES, run(True), run(False), strict=True):
+        np.testing.assert_allclose(compiled, eager, 1e-5, 1e-6, err_msg=repr(rule))
+        np.testing.assert_allclose(eager, trained(rule), 1e-4, 1e-5, err_msg=repr(rule))
+
+
+def test_accumulating_needs_no_library_call():
+    model = [START.copy()]
+    opt = flux.setup(OptimiserChain(flux.AccumGrad(3), flux.Adam()), model)
+    assert flux.explain(lambda m: flux.update(opt, m, m), model).library_calls == ()
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.complex64])
+def test_rules_keep_other_dtypes_and_zero_gradients_give_no_nan(dtype):
+    for rule in RULES:
+        if (dtype == np.complex64 and isinstance(rule, flux.Rprop)) or vars(rule).get("eps") == 0:
+            continue
+        model = [START.astype(dtype), np.ones((), dtype), np.ones(0, dtype)]
+        opt = flux.setup(rule, model)
+        for grads in flux.fmap(np.zeros_like, model), copy.deepcopy(model):
+            flux.update(opt, model, grads)
+        assert all(x.dtype == dtype and np.isfinite(x).all() for x in model), rule
+
+
+def test_adamw_decays_a_weight_whose_gradient_is_zero(staged):
+    model = [np.ones(1)]
+    opt = flux.setup(flux.AdamW(lr=1e-3, weight_decay=0.1), model)
+    staged(flux.update)(opt, model, [np.zeros(1)])
+    assert model[0] == pytest.approx(0.9999, abs=1e-12)
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1, 1e30])
+def test_the_global_norm_is_clipped_as_pytorch_does_and_cannot_overflow(scale, staged):
+    grads = [np.float32([3 * scale, 0]), np.float32([[-4 * scale]])]
+    model = flux.fmap(np.zeros_like, grads)
+    staged(flux.update)(flux.setup(flux.ClipGlobalNorm(1), model), model, grads)
+    shrunk = min(scale, 1 / 5)
+    np.testing.assert_allclose(flux.destructure(model)[0], [-3 * shrunk, 0, 4 * shrunk], 1e-6)
+
+
+def test_mixed_precision_adds_up_steps_that_float16_would_lose_and_notices_new_weights(staged):
+    def after_100_steps(rule):
+        model = [np.ones(2, np.float16)]
+        opt, update = flux.setup(rule, model), staged(flux.update)
+        for step in range(100):
+            model[0][1] = 2 if step == 50 else model[0][1]
+            update(opt, model, [np.ones(2, np.float16)])
+        return model[0]
+
+    assert after_100_steps(flux.Descent(1e-4)).tolist() == [1, 2]
+    mixed = after_100_steps(flux.MixedPrecision(flux.Descent(1e-4)))
+    np.testing.assert_array_equal(mixed, np.float16([0.99, 1.995]))
+
+
+def test_parts_have_their_own_rules_and_can_be_adjusted_alone():
+    model = flux.Chain(*(flux.Dense(np.zeros((1, 1)), False) for _ in range(3)))
+    chain = OptimiserChain(flux.ClipGrad(), flux.Descent(2))
+    opt = flux.setup(flux.Descent(1), model, parts={model[1:]: chain, model[2]: flux.Descent(4)})
+
+    def steps():
+        before = flux.destructure(model)[0]
+        flux.update(opt, model, flux.fmap(np.ones_like, model))
+        return (before - flux.destructure(model)[0]).tolist()
+
+    assert steps() == [1, 2, 4]
+    flux.adjust(opt, 1, lr=8)
+    assert steps() == [1, 8, 4]
+    flux.adjust(opt, lr=2, delta=0.25)
+    assert steps() == [2, 0.5, 2]
+    assert pickle.loads(pickle.dumps(opt)).rules == opt.rules
+    with pytest.raises(ValueError, match="the model's own"):
+        flux.setup(flux.Adam(), flux.cpu(model), parts={model[0]: flux.Descent()})
+    with pytest.raises(TypeError, match=r"adjust\(opt, lr=0.01\)"):
+        flux.adjust(opt, 0.01)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "name", "arguments"),
+    [
+        (flux.Exp(0.1, 0.9), "ExponentialLR", [0.9]),
+        (flux.Step(0.1, 0.5, 3), "StepLR", [3, 0.5]),
+        (flux.Step(0.1, 0.5, [2, 5]), "MultiStepLR", [[2, 7], 0.5]),
+        (flux.CosAnneal(0.01, 0.1, 7), "CosineAnnealingWarmRestarts", [7, 1, 0.01]),
+        (flux.CosAnneal(0.1, 0.01, 7, restart=False), "CosineAnnealingLR", [7, 0.01]),
+        (flux.Warmup(5, 0.1), "LinearLR", [0.2, 1, 4]),
+    ],
+)
+def test_a_schedule_agrees_with_pytorch(schedule, name, arguments):
+    torch = optional("torch")
+    sgd = torch.optim.SGD([torch.zeros(1)], 0.1)
+    theirs = getattr(torch.optim.lr_scheduler, name)(sgd, *arguments)
+    for step in range(STEPS):
+        assert schedule(step) == pytest.approx(theirs.get_last_lr()[0])
+        sgd.step()
+        theirs.step()
+
+
+def test_one_cycle_rises_falls_and_stays_and_a_warmup_leads_into_a_schedule():
+    rates = [flux.OneCycle(16, 1.0)(step) for step in (0, 2, 4, 10, 16, 99)]
+    assert rates == pytest.approx([0.04, 0.52, 1, 0.500005, 1e-5, 1e-5])
+    assert list(map(flux.Warmup(2, flux.Exp(8, 0.5)), range(5))) == [4, 8, 8, 4, 2]
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("Momentum(rho=1.5)", "Momentum's rho"),
+        ("AdamW(weight_decay=-1)", "AdamW's weight_decay"),
+        ("AccumGrad(0)", "positive integer"),
+        ("ClipNorm(p=0)", "at least 1"),
+        ("OptimiserChain(Adam)", r"flux.Adam\(\)"),
+        ("OptimiserChain(MixedPrecision(Adam()))", "around"),
+        ("MixedPrecision(Adam(), int)", "float dtype"),
+        ("CosAnneal(1, 0, 0)", "CosAnneal needs a positive number of steps for period"),
+        ("OneCycle(10, 1, percent_start=30)", "percent_start"),
+        ("Exp(-1, 0.9)", "Exp's start"),
+    ],
+)
+def test_a_wrong_argument_is_refused_at_once(text, complaint):
+    with pytest.raises((TypeError, ValueError), match=complaint):
+        eval(text, vars(flux))

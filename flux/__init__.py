@@ -4,17 +4,43 @@ What this module and ``flux.data`` export is the public API. All else may change
 """
 
 from flux import data
+from flux.data.batching import batch, batchseq, chunk, unbatch
 from flux.data.encoding import onecold, onehot, onehotbatch
 from flux.data.loader import DataLoader
+from flux.data.splits import kfolds, splitobs
+from flux.data.views import mapobs
 from flux.devices.compiling import compile
 from flux.devices.explaining import explain
 from flux.devices.placement import cpu, device_of, gpu
 from flux.errors import LostGradientError, NonFiniteError, ShapeError
-from flux.functional.activations import identity, logsoftmax, relu, sigmoid, softmax
+from flux.functional.activations import identity, logsoftmax, logsumexp, relu, sigmoid, softmax
 from flux.functional.attention import dot_product_attention
 from flux.functional.convolution import conv
+from flux.functional.curves import (
+    gelu,
+    gelu_erf,
+    glu,
+    lisht,
+    logcosh,
+    logsigmoid,
+    mish,
+    softplus,
+    softsign,
+    swish,
+    tanhshrink,
+)
 from flux.functional.fills import ones32, rand32, randn32, zeros32
-from flux.functional.initialisers import glorot_uniform
+from flux.functional.initialisers import (
+    glorot_normal,
+    glorot_uniform,
+    identity_init,
+    kaiming_normal,
+    kaiming_uniform,
+    lecun_normal,
+    orthogonal,
+    sparse_init,
+    truncated_normal,
+)
 from flux.functional.norms import normalise
 from flux.functional.padding import (
     pad_circular,
@@ -25,6 +51,19 @@ from flux.functional.padding import (
     pad_zeros,
 )
 from flux.functional.pooling import maxpool, meanpool
+from flux.functional.rectifiers import (
+    celu,
+    elu,
+    hardsigmoid,
+    hardswish,
+    hardtanh,
+    leakyrelu,
+    relu6,
+    rrelu,
+    selu,
+    softshrink,
+    trelu,
+)
 from flux.functional.resampling import grid_sample
 from flux.functional.reshaping import flatten
 from flux.functional.scattering import gather, scatter
@@ -56,7 +95,18 @@ from flux.layers.precision import f16, f32, f64
 from flux.layers.recurrent import GRU, LSTM, RNN, Bidirectional, GRUv3, Recurrence
 from flux.layers.upsampling import PixelShuffle, Upsample
 from flux.layers.weight_norm import WeightNorm
-from flux.losses import crossentropy, logitcrossentropy, mse
+from flux.losses.binary import binary_focal_loss, binarycrossentropy, logitbinarycrossentropy
+from flux.losses.categorical import (
+    crossentropy,
+    focal_loss,
+    kldivergence,
+    label_smoothing,
+    logitcrossentropy,
+)
+from flux.losses.ctc import ctc_loss
+from flux.losses.margins import hinge_loss, siamese_contrastive_loss, squared_hinge_loss
+from flux.losses.overlap import dice_coeff_loss, tversky_loss
+from flux.losses.regression import huber_loss, mae, mse, msle, poisson_loss
 from flux.ops.onehot import OneHotArray
 from flux.ops.random import seed
 from flux.optim.adams import AdaBelief, Adam, AdaMax, AdamW, AMSGrad, Lion, NAdam, OAdam, RAdam
@@ -65,17 +115,21 @@ from flux.optim.descents import AdaDelta, AdaGrad, Descent, Momentum, Nesterov, 
 from flux.optim.limits import ClipGlobalNorm, ClipGrad, ClipNorm, SignDecay, WeightDecay
 from flux.optim.schedules import CosAnneal, Exp, OneCycle, Step, Warmup
 from flux.optim.state import adjust, setup
-from flux.optim.updating import update
 from flux.tracker.checking import gradcheck
 from flux.tracker.classic import back, param
 from flux.tracker.custom import custom_gradient
 from flux.tracker.gradients import detach, gradient, pullback, withgradient
 from flux.tracker.tape import TrackedArray
 from flux.training.callbacks import throttle
+from flux.training.fitting import evaluate, fit
 from flux.training.history import History
 from flux.training.inference import predict
 from flux.training.loop import train
-from flux.training.step import train_step
+from flux.training.metrics import accuracy
+from flux.training.monitoring import EarlyStopping, ReduceLROnPlateau
+from flux.training.records import Checkpoint, CSVLogger
+from flux.training.step import train_step, update
+from flux.training.triggers import early_stopping, patience, plateau
 from flux.tree.buffer import Buffer
 from flux.tree.flat import destructure, restructure
 from flux.tree.layer import Layer
@@ -103,7 +157,9 @@ __all__ = [
     "Bidirectional",
     "Bilinear",
     "Buffer",
+    "CSVLogger",
     "Chain",
+    "Checkpoint",
     "ClipGlobalNorm",
     "ClipGrad",
     "ClipNorm",
@@ -115,6 +171,7 @@ __all__ = [
     "DepthwiseConv",
     "Descent",
     "Dropout",
+    "EarlyStopping",
     "Embedding",
     "EmbeddingBag",
     "Exp",
@@ -152,6 +209,7 @@ __all__ = [
     "RMSProp",
     "RNNCell",
     "Recurrence",
+    "ReduceLROnPlateau",
     "Rprop",
     "Scale",
     "ShapeError",
@@ -163,47 +221,88 @@ __all__ = [
     "Warmup",
     "WeightDecay",
     "WeightNorm",
+    "accuracy",
     "activations",
     "adjust",
     "back",
+    "batch",
+    "batchseq",
+    "binary_focal_loss",
+    "binarycrossentropy",
+    "celu",
+    "chunk",
     "compile",
     "conv",
     "cpu",
     "crossentropy",
+    "ctc_loss",
     "custom_gradient",
     "data",
     "destructure",
     "detach",
     "device_of",
+    "dice_coeff_loss",
     "dot_product_attention",
+    "early_stopping",
+    "elu",
+    "evaluate",
     "explain",
     "f16",
     "f32",
     "f64",
+    "fit",
     "flatten",
     "fmap",
+    "focal_loss",
     "freeze",
     "gather",
+    "gelu",
+    "gelu_erf",
+    "glorot_normal",
     "glorot_uniform",
+    "glu",
     "gpu",
     "gradcheck",
     "gradient",
     "grid_sample",
+    "hardsigmoid",
+    "hardswish",
+    "hardtanh",
+    "hinge_loss",
+    "huber_loss",
     "identity",
+    "identity_init",
     "is_training",
+    "kaiming_normal",
+    "kaiming_uniform",
+    "kfolds",
+    "kldivergence",
+    "label_smoothing",
+    "leakyrelu",
+    "lecun_normal",
+    "lisht",
     "load",
     "loadmodel",
+    "logcosh",
+    "logitbinarycrossentropy",
     "logitcrossentropy",
+    "logsigmoid",
     "logsoftmax",
+    "logsumexp",
+    "mae",
+    "mapobs",
     "maxpool",
     "meanpool",
+    "mish",
     "modules",
     "mse",
+    "msle",
     "normalise",
     "onecold",
     "onehot",
     "onehotbatch",
     "ones32",
+    "orthogonal",
     "outputsize",
     "pad_circular",
     "pad_constant",
@@ -213,26 +312,45 @@ __all__ = [
     "pad_zeros",
     "param",
     "params",
+    "patience",
+    "plateau",
+    "poisson_loss",
     "predict",
     "pullback",
     "rand32",
     "randn32",
     "relu",
+    "relu6",
     "restructure",
+    "rrelu",
     "save",
     "scatter",
     "seed",
+    "selu",
     "setup",
+    "siamese_contrastive_loss",
     "sigmoid",
     "softmax",
+    "softplus",
+    "softshrink",
+    "softsign",
+    "sparse_init",
+    "splitobs",
+    "squared_hinge_loss",
     "state",
     "summary",
+    "swish",
+    "tanhshrink",
     "testmode",
     "thaw",
     "throttle",
     "train",
     "train_step",
     "trainmode",
+    "trelu",
+    "truncated_normal",
+    "tversky_loss",
+    "unbatch",
     "update",
     "withgradient",
     "zeros32",

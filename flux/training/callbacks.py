@@ -4,7 +4,7 @@ import functools
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from flux.optim.state import OptimiserState
@@ -26,6 +26,8 @@ class Run:
     loss: float = math.nan
     """Of the latest step."""
     _is_stopped: bool = False
+    _at_end: list[Callable[[], Any]] = field(default_factory=list)
+    """What to call once the last callback has run, unless training fails."""
 
     def stop(self) -> None:
         """End training once the callbacks of this step or epoch have run."""
@@ -36,6 +38,8 @@ def hooks(callbacks: Any) -> tuple[list[Callable[[Run], Any]], list[Callable[[Ru
     """Sort callbacks into what to call after each step, and after each epoch."""
     on_step, on_epoch = [], []
     for callback in callbacks if isinstance(callbacks, list | tuple) else [callbacks]:
+        if isinstance(callback, type):
+            raise TypeError(f"{callback.__name__} is a class. Pass {callback.__name__}(...).")
         if hasattr(callback, "on_epoch"):
             on_epoch.append(callback.on_epoch)
         if hasattr(callback, "on_step"):

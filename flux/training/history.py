@@ -1,12 +1,13 @@
 """The figures that training reports."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from flux.tree.leaves import is_array
+from flux.training.plotting import plot_curves
+from flux.tree.leaves import Tree, is_array
 from flux.tree.walking import walk
 
 
@@ -15,6 +16,21 @@ class History(dict[str, list[float]]):
 
     opt: Any = None
     """The optimiser's state, to go on from."""
+
+    def plot(self) -> Any:
+        """Draw each entry by epoch, beside its validation curve, and return the matplotlib figure.
+
+        Call ``.savefig(path)`` on that, or ``matplotlib.pyplot.show()``.
+        """
+        return plot_curves(self)
+
+
+class Unscored(NamedTuple):
+    """Returned beside a loss, to have its entries computed after the step, on plain arrays."""
+
+    prediction: Tree
+    score: Callable[[Tree, Any], Mapping[str, Any]]
+    """Takes the prediction and the batch."""
 
 
 class Means:
@@ -26,7 +42,7 @@ class Means:
 
     def add(self, result: Any, batch: Any) -> float:
         """Count one batch's result, and return its loss."""
-        figures, weight = _figures(result), _size(batch)
+        figures, weight = _figures(result, batch), _size(batch)
         for name, figure in figures.items():
             self._totals[name] += figure * weight
             self._weights[name] += weight
@@ -36,10 +52,12 @@ class Means:
         return {prefix + name: total / self._weights[name] for name, total in self._totals.items()}
 
 
-def _figures(result: Any) -> dict[str, float]:
+def _figures(result: Any, batch: Any) -> dict[str, float]:
     loss, *extras = result if isinstance(result, tuple) else (result,)
     figures = {"loss": np.asarray(loss).item()}
     for extra in extras:
+        if isinstance(extra, Unscored):
+            extra = extra.score(extra.prediction, batch)
         for name, figure in extra.items() if isinstance(extra, Mapping) else ():
             if name == "loss":
                 raise ValueError("The loss's own entries cannot include 'loss'. Rename that one.")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from flux.data.loader import DataLoader
-from flux.data.observations import as_dataset, count_observations
+from flux.data.observations import as_dataset, count_observations, select
 from flux.devices.compiling import call_compiled
 from flux.devices.plans import site_of
 from flux.errors import ShapeError
@@ -22,7 +22,7 @@ from flux.tree.modes import evaluating
 def predict(model: Any, x: Any, batch_size: int = 256, compile: bool = True) -> Any:
     """Return ``model(x)`` in test mode, computed a batch at a time.
 
-    ``x`` is an array, a tuple of arrays for a model of several arguments, or a dict of arrays.
+    ``x`` is any data set that a ``DataLoader`` takes. A tuple gives the model several arguments.
     """
     if isinstance(x, DataLoader):
         raise TypeError(
@@ -30,7 +30,7 @@ def predict(model: Any, x: Any, batch_size: int = 256, compile: bool = True) -> 
         )
     x = as_dataset(x)
     count = count_observations(x)
-    batches = DataLoader(x, min(batch_size, count)) if count else [x]
+    batches = DataLoader(x, min(batch_size, count)) if count else [select(x, slice(0))]
     site = site_of(model, "predict", model) if compile else None
     with evaluating():
         return _joined(
@@ -44,10 +44,10 @@ def predict(model: Any, x: Any, batch_size: int = 256, compile: bool = True) -> 
 
 
 def mean_results(
-    loss: Function, model: Tree, data: Iterable[Any], opt: Any, compile: bool
+    loss: Function, model: Tree, data: Iterable[Any], owner: Any, compile: bool
 ) -> Means:
-    """Average what ``loss`` returns over ``data``, in test mode."""
-    site = site_of(opt, "validate", loss) if compile else None
+    """Average what ``loss`` returns over ``data``, in test mode. ``owner`` keeps the plans."""
+    site = site_of(owner, "validate", loss) if compile else None
     means = Means()
     for batch in data:
         with evaluating():

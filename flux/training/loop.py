@@ -1,10 +1,13 @@
 """The training loop."""
 
+import math
 import operator
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
+from contextlib import closing
 from typing import Any
 
+from flux.ops.random import generator
 from flux.optim.rules import Rule
 from flux.optim.state import OptimiserState, require_state, setup
 from flux.tracker.gradients import Function
@@ -12,7 +15,8 @@ from flux.training.callbacks import Run, hooks
 from flux.training.epochs import Epoch
 from flux.training.history import History, Means
 from flux.training.inference import mean_results
-from flux.training.step import train_step
+from flux.training.interrupts import uninterrupted
+from flux.training.step import take_step
 from flux.tree.leaves import Tree, is_array
 
 
@@ -34,6 +38,8 @@ def train(
     step, or an object with ``on_step`` and ``on_epoch``. It is given one object, with ``.model``,
     ``.opt``, ``.epoch``, ``.step``, ``.loss``, ``.history`` and ``.stop()``. ``progress`` shows a
     bar; by default it does so on a terminal.
+
+    After ``flux.load(path, model, opt)``, the first epoch is the rest of the one that was saved.
     """
     from tqdm import tqdm
 
@@ -48,33 +54,54 @@ def train(
     run.history.opt = opt
     is_shown = sys.stderr is not None and sys.stderr.isatty() if progress is None else progress
     steps = epochs * len(data) if isinstance(data, Sized) else None
+    figures: dict[str, float] = {}
+
+    def step(batch: Any, epoch: Epoch) -> Any:
+        result = take_step(loss, model, batch, run.opt, compile)
+        epoch.advance()
+        return result
 
     with tqdm(total=steps, unit="step", disable=not is_shown, dynamic_ncols=True) as bar:
         while run.epoch < epochs and not run._is_stopped:
             run.epoch += 1
+            means, epoch = Means(), uninterrupted(Epoch, data, opt)
             bar.set_description(f"epoch {run.epoch}/{epochs}", refresh=False)
-            means, epoch = Means(), Epoch(data, opt)
-            for batch in epoch.batches():
-                run.loss = means.add(train_step(loss, model, batch, opt, compile), batch)
-                epoch.advance()
-                run.step += 1
-                if is_shown:
-                    bar.set_postfix_str(_summary(means.values()), refresh=False)
-                    bar.update()
-                for hook in on_step:
-                    hook(run)
-                if run._is_stopped:
-                    break
-            figures = _figures("data", means, run.epoch)
+            bar.update(epoch.done)
+            with closing(epoch.batches()) as batches:
+                for batch in batches:
+                    run.loss = means.add(uninterrupted(step, batch, epoch), batch)
+                    run.step += 1
+                    if is_shown:
+                        bar.set_postfix_str(_summary(means.values()), refresh=False)
+                        bar.update()
+                    for hook in on_step:
+                        hook(run)
+                    if run._is_stopped:
+                        break
+            figures = dict.fromkeys(figures, math.nan) | _figures("data", means, run.epoch)
             if validation is not None:
-                validated = mean_results(loss, model, validation, opt, compile)
+                validated = _validated(loss, model, validation, opt, compile)
                 figures |= _figures("validation", validated, run.epoch, prefix="val_")
             for name, figure in figures.items():
-                run.history.setdefault(name, []).append(figure)
+                run.history.setdefault(name, [math.nan] * (run.epoch - 1)).append(figure)
             bar.set_postfix_str(_summary(figures), refresh=False)
             for hook in on_epoch:
                 hook(run)
+    for finish in run._at_end:
+        uninterrupted(finish)
     return run.history
+
+
+def _validated(
+    loss: Function, model: Tree, data: Iterable[Any], opt: OptimiserState, compile: bool
+) -> Means:
+    """Validate without moving the random stream, which a resumed run could not repeat."""
+    stream = generator().bit_generator
+    state = stream.state
+    try:
+        return mean_results(loss, model, data, opt, compile)
+    finally:
+        stream.state = state
 
 
 def _check_batches(name: str, batches: Any, epochs: int) -> None:

@@ -13,6 +13,7 @@ from flux.ops.capture import Loan, is_lendable
 from flux.ops.checks import NonFinite
 from flux.ops.onehot import OneHotArray
 from flux.ops.primitive import is_differentiated
+from flux.optim import updating
 from flux.optim.state import OptimiserState, Parameters, require_state
 from flux.optim.updating import (
     apply_gradients,
@@ -31,11 +32,16 @@ from flux.tracker.gradients import (
     unwrap,
 )
 from flux.tracker.tape import Tape
+from flux.training.interrupts import allow_interrupts, uninterrupted
 from flux.tree.buffer import Transaction
 from flux.tree.containers import CONTAINERS
 from flux.tree.leaves import Array, Tree
 from flux.tree.parameters import map_parameters, path_to, refuse_overlaps
 from flux.tree.walking import map_leaves
+
+allow_interrupts(call_clearly, backward_from, differentiate, presses=2)  # the user's code may hang
+# A terminal interrupts the C compiler too, which must not be mistaken for a broken one.
+allow_interrupts(Site.build, presses=1)
 
 
 def train_step(
@@ -46,7 +52,22 @@ def train_step(
     That is a number, or a tuple that starts with one. A batch that is not a tuple or a list is
     passed as one argument. The batch is read-only during the call. If the step fails, as on a
     loss or gradient that is not finite, the model, its buffers and ``opt`` stay as they were.
+    Ctrl-C takes effect when the step is whole; pressed again, it abandons a slow step.
     """
+    return uninterrupted(take_step, loss, model, batch, opt, compile)
+
+
+def update(opt: OptimiserState, model: Tree, grads: Tree) -> None:
+    """Take one step of ``opt``'s rule, writing into the arrays of ``model``.
+
+    ``grads`` has the model's structure. A frozen parameter, or one whose gradient is ``None``, is
+    skipped. If any gradient is not finite, this raises and changes nothing. Ctrl-C takes effect
+    when the update is whole.
+    """
+    uninterrupted(updating.update, opt, model, grads)
+
+
+def take_step(loss: Function, model: Tree, batch: Any, opt: OptimiserState, compile: bool) -> Any:
     require_state(opt)
     site = site_of(opt, "train", loss) if compile and current_recording() is None else None
     with Transaction():

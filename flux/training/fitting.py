@@ -1,0 +1,131 @@
+"""``fit`` and ``evaluate``: short cuts for a model that maps inputs to targets."""
+
+from collections.abc import Iterable
+from numbers import Real
+from typing import Any
+
+from flux.data.loader import DataLoader
+from flux.data.observations import as_dataset, count_observations
+from flux.data.splits import splitobs
+from flux.optim.adams import Adam
+from flux.optim.rules import Rule
+from flux.optim.state import OptimiserState
+from flux.tracker.gradients import Function
+from flux.training.history import History, Unscored
+from flux.training.inference import mean_results
+from flux.training.loop import train
+from flux.training.metrics import named_metrics
+from flux.training.step import unpacked
+from flux.tree.leaves import Tree
+
+_BATCH_SIZE = 32
+
+
+def fit(
+    model: Any,
+    x: Any,
+    y: Any,
+    loss: Function,
+    opt: OptimiserState | Rule = Adam(),  # noqa: B008  # a rule is immutable
+    *,
+    epochs: int = 1,
+    batch_size: int | None = None,
+    shuffle: bool | None = None,
+    validation: Any = None,
+    metrics: Any = (),
+    callbacks: Any = (),
+    progress: bool | None = None,
+    compile: bool = True,
+) -> History:
+    """Train ``model`` to lower ``loss(model(x), y)``, in shuffled batches of 32 by default.
+
+    ``x`` and ``y`` are any data sets that a ``DataLoader`` takes; a tuple ``x`` gives the model
+    several arguments. If ``x`` holds ``(input, target)`` pairs, or is a loader of them, ``y`` is
+    ``None``. ``validation`` is ``(x, y)``, such a set or loader, or the share of the data to hold
+    out from its end. ``metrics`` is a list or dict of functions of ``(prediction, target)``.
+    ``opt`` is a rule, or a state such as ``history.opt`` to go on from. The rest is as in ``train``.
+    """
+    objective, data = _objective(loss, metrics), _paired(x, y)
+    if isinstance(data, DataLoader) and (batch_size, shuffle) != (None, None):
+        raise TypeError("x is a loader, so give batch_size and shuffle to it and not to fit.")
+    if isinstance(validation, Real):
+        data, validation = _held_out(data, validation)
+    size = _BATCH_SIZE if batch_size is None else batch_size
+    loader = _loader("x", data, size, shuffle=shuffle is None or shuffle)
+    if validation is not None:
+        is_pair = isinstance(validation, tuple | list) and len(validation) == 2
+        if is_pair and not all(isinstance(part, tuple) for part in validation):
+            validation = _paired(*validation)
+        validation = _loader("validation", validation, loader.batch_size)
+    return train(objective, model, loader, opt, epochs, validation, callbacks, progress, compile)
+
+
+def evaluate(
+    model: Any,
+    x: Any,
+    y: Any,
+    loss: Function,
+    *,
+    metrics: Any = (),
+    batch_size: int = 256,
+    compile: bool = True,
+) -> dict[str, float]:
+    """Return ``"loss"`` and each metric as its mean over the examples, in test mode.
+
+    The arguments are as in ``fit``. A loader keeps its own batch size.
+    """
+    batches: Iterable[Any] = _loader("x", _paired(x, y), batch_size)
+    return mean_results(_objective(loss, metrics), model, batches, model, compile).values()
+
+
+def _objective(loss: Function, metrics: Any) -> Function:
+    """Turn a loss of the prediction into a loss of the model, as ``train`` takes."""
+    if not callable(loss):
+        raise TypeError(
+            "loss must be a function of the prediction and the target, such as flux.mse, "
+            f"but is {loss!r}."
+        )
+    named = named_metrics(metrics)
+
+    def score(prediction: Tree, batch: Any) -> dict[str, Any]:
+        return {name: metric(prediction, batch[1]) for name, metric in named.items()}
+
+    def objective(model: Any, *batch: Any) -> Any:
+        if len(batch) != 2:
+            raise ValueError(
+                f"Each batch must be a pair (inputs, targets), but this has {len(batch)} part(s). "
+                "Pass y, and several inputs as one tuple: ((a, b), y)."
+            )
+        prediction = model(*unpacked(batch[0]))
+        result = loss(prediction, batch[1])
+        if not named:
+            return result
+        return (*(result if isinstance(result, tuple) else [result]), Unscored(prediction, score))
+
+    objective.__qualname__ = f"The model with {getattr(loss, '__name__', 'its loss')}"
+    return objective
+
+
+def _paired(x: Any, y: Any) -> Any:
+    if y is None:
+        return x
+    if isinstance(x, DataLoader):
+        raise TypeError("x is a loader, so it must give the targets too, and y must be None.")
+    return x, y
+
+
+def _held_out(data: Any, share: Any) -> tuple[Any, ...]:
+    if isinstance(data, DataLoader):
+        raise TypeError("A loader cannot be split. Split its data with flux.splitobs.")
+    if not 0 < share < 1:
+        raise ValueError(f"validation, as a share, must lie between 0 and 1 but is {share}.")
+    return splitobs(data, 1 - float(share))
+
+
+def _loader(name: str, data: Any, batch_size: int, shuffle: bool = False) -> DataLoader:
+    if not isinstance(data, DataLoader):
+        data = as_dataset(data)
+        data = DataLoader(data, min(batch_size, count_observations(data) or 1), shuffle)
+    if not len(data):
+        raise ValueError(f"{name} has no observations.")
+    return data  # type: ignore[no-any-return]

@@ -1,0 +1,82 @@
+"""Figures that are reported but not trained on. Each takes ``(prediction, target)``."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from flux.data.encoding import onecold
+from flux.errors import ShapeError
+from flux.ops.checks import CheckIndex
+from flux.ops.primitive import as_array
+from flux.tree.leaves import Array
+
+Metric = Callable[[Any, Any], Any]
+
+
+def accuracy(prediction: Array, target: Array, threshold: float | None = None) -> Array:
+    """Return the share of predictions that are right.
+
+    ``prediction`` has a score for each class on its last axis, and ``target`` is one-hot,
+    probabilities or labels. A prediction of labels is compared as it is.
+
+    One output for each example is a probability, and says yes above 0.5. With a ``threshold``,
+    every output is a choice of its own that says yes above it: pass 0 for logits.
+    """
+    prediction, target = as_array(prediction), as_array(target)
+    if not (prediction.ndim and prediction.size):
+        raise ShapeError(f"accuracy needs examples, but got a prediction of {prediction.shape}.")
+    if prediction.ndim > 1 and prediction.shape[-1] == 1 and target.shape == prediction.shape[:-1]:
+        target = target[..., None]
+    if threshold is not None:
+        _require_shape(prediction, target, prediction.shape)
+        return np.mean((prediction > threshold) == (target > 0.5))
+    if target.shape != prediction.shape:
+        _require_shape(prediction, target, prediction.shape[:-1])
+        if target.dtype.kind in "iu":
+            target = CheckIndex(prediction.shape[-1], labels=True)(target)
+        return np.mean(onecold(prediction) == target)
+    has_classes = prediction.ndim > 1 and prediction.shape[-1] > 1
+    if prediction.dtype.kind != "f" and not (has_classes and prediction.dtype.kind == "b"):
+        return np.mean(prediction == target)
+    if has_classes:
+        return np.mean(onecold(prediction) == onecold(target))
+    if not np.all((prediction >= 0) & (prediction <= 1)):
+        raise ValueError(
+            "accuracy reads a single output as a probability, but these are not all in [0, 1]. "
+            "For logits pass threshold=0, as in functools.partial(flux.accuracy, threshold=0)."
+        )
+    return accuracy(prediction, target, 0.5)
+
+
+def named_metrics(metrics: Any) -> dict[str, Metric]:
+    """Return a function, a list of them or a dict of them as a dict."""
+    if not isinstance(metrics, Mapping | list | tuple):
+        metrics = [metrics]
+    named: dict[str, Metric] = {}
+    for name, f in metrics.items() if isinstance(metrics, Mapping) else map(_named, metrics):
+        if not callable(f):
+            raise TypeError(
+                "A metric is a function of the prediction and the target, such as flux.accuracy, "
+                f"but this is {f!r}."
+            )
+        if name in (*named, "loss", "<lambda>"):
+            raise ValueError(
+                f"The metric {name} needs a name of its own. Pass a dict: metrics={{'name': f}}."
+            )
+        named[name] = f
+    return named
+
+
+def _named(f: Any) -> tuple[str, Metric]:
+    inner = f.func if isinstance(f, functools.partial) else f
+    return getattr(inner, "__name__", type(inner).__name__), f
+
+
+def _require_shape(prediction: Array, target: Array, shape: tuple[int, ...]) -> None:
+    if target.shape != shape or target.dtype.kind not in "biuf":
+        raise ShapeError(
+            f"For a prediction of shape {prediction.shape}, accuracy needs a target of numbers of "
+            f"shape {shape}, but got {target.dtype} of shape {target.shape}."
+        )

@@ -1,0 +1,110 @@
+"""Callbacks that write a run to disk."""
+
+import csv
+import io
+import os
+from pathlib import Path
+from typing import Any
+
+from flux.io.atomic import replace_file
+from flux.io.checkpoints import Where, save
+from flux.io.tensors import SUFFIX as WEIGHTS_ONLY
+from flux.training.callbacks import Run
+from flux.training.monitoring import Monitor
+from flux.training.triggers import require_count
+
+
+class Checkpoint:
+    """Saves the model and the optimiser after each epoch, for ``flux.load`` to resume from.
+
+    With ``monitor`` it saves only when that entry is the best that this callback has seen;
+    ``mode`` is as in ``EarlyStopping``. With ``steps`` it also saves once in so many steps.
+    ``path`` may hold ``{epoch}`` and ``{step}`` and, without ``steps``, entries of the history,
+    as in ``"model-{epoch:03}-{val_loss:.2f}.h5"``.
+    """
+
+    def __init__(
+        self,
+        path: Where,
+        monitor: str | None = None,
+        *,
+        mode: str | None = None,
+        steps: int | None = None,
+    ) -> None:
+        self._path, self._steps = os.fspath(path), steps
+        self._monitor = None if monitor is None else Monitor(monitor, mode)
+        if steps is not None:
+            require_count("steps", steps)
+            self._filled(epoch=1, step=1)
+            if monitor is not None:
+                raise ValueError(
+                    "Saving every few steps would overwrite the best model. Use one Checkpoint "
+                    "with monitor= and another with steps=."
+                )
+
+    def on_step(self, run: Run) -> None:
+        if self._steps is not None and run.opt.step % self._steps == 0:
+            self._save(run)
+
+    def on_epoch(self, run: Run) -> None:
+        if self._monitor is None or self._monitor.improves(run):
+            self._save(run)
+
+    def _save(self, run: Run) -> None:
+        path = self._filled(**_latest(run))
+        save(path, run.model, None if path.suffix == WEIGHTS_ONLY else run.opt)
+
+    def _filled(self, **fields: Any) -> Path:
+        try:
+            return Path(self._path.format_map(fields))
+        except (KeyError, ValueError) as error:
+            raise ValueError(
+                f"The path {self._path!r} cannot be filled in ({error}). It may name "
+                f"{', '.join(fields)} in braces; a brace of its own is written twice."
+            ) from None
+
+
+class CSVLogger:
+    """Writes a row for each epoch: its number, the optimiser's step and the history's entries.
+
+    An earlier file is replaced, unless ``append`` is set or this same logger wrote it. Epochs are
+    then numbered on from its rows.
+    """
+
+    def __init__(self, path: Where, *, append: bool = False) -> None:
+        self._path, self._appends = Path(path), append
+        if self._path.is_dir():
+            raise IsADirectoryError(f"{path} is a folder. Name a file in it, such as 'log.csv'.")
+
+    def on_epoch(self, run: Run) -> None:
+        if run.epoch == 1:
+            self._columns, self._rows = self._read() if self._appends else ([], [])
+        columns, rows = self._columns, self._rows
+        row = _latest(run) | {"epoch": len(rows) + 1}
+        if new := [name for name in row if name not in columns]:
+            columns += new
+            text = io.StringIO()
+            writer = csv.DictWriter(text, columns, lineterminator="\n")
+            writer.writeheader()
+            writer.writerows([*rows, row])
+            replace_file(self._path, text.getvalue().encode())
+        else:
+            with self._path.open("a", newline="", encoding="utf-8") as file:
+                csv.DictWriter(file, columns, lineterminator="\n").writerow(row)
+        rows.append(row)
+        self._appends = True
+
+    def _read(self) -> tuple[list[str], list[dict[str, Any]]]:
+        if not self._path.exists():
+            return [], []
+        with self._path.open(newline="", encoding="utf-8") as file:
+            reader = csv.DictReader(file)
+            columns = list(reader.fieldnames or ())
+            if columns and columns[:2] != ["epoch", "step"]:
+                raise ValueError(f"{self._path} is not a training log. Append to another file.")
+            return columns, list(reader)
+
+
+def _latest(run: Run) -> dict[str, Any]:
+    figures = {name: values[-1] for name, values in run.history.items() if values}
+    return {"epoch": run.epoch, "step": run.opt.step} | figures

@@ -1,13 +1,18 @@
-"""Activation functions. Each keeps a float dtype, passes NaN on, and is safe at extreme inputs."""
+"""The commonest activations, and the softmax family. ``rectifiers`` and ``curves`` hold the rest.
+
+Each keeps a float dtype, passes NaN on, and is safe at extreme inputs.
+"""
 
 from collections.abc import Callable
 
 import numpy as np
 
+from flux.functional.arguments import check_axes
 from flux.ops import elementwise
-from flux.ops.elementwise import cast, shift
-from flux.ops.numpy_math import max_, sum_
+from flux.ops.elementwise import cast, shift, stop_gradient
+from flux.ops.numpy_math import Axis, max_, sum_
 from flux.ops.primitive import Box, as_array, pure
+from flux.ops.shapes import reshape
 from flux.ops.views import links_of
 from flux.tree.leaves import Array
 
@@ -46,16 +51,35 @@ def softmax(x: Array, axis: int = -1) -> Array:
 
 @pure
 def _softmax(x: Array, axis: int) -> Array:
-    weights = np.exp(below_peak(x, axis))
+    weights = np.exp(_below_peak("softmax", x, axis))
     return weights / sum_(weights, axis, keepdims=True)
 
 
 def logsoftmax(x: Array, axis: int = -1) -> Array:
     """``log(softmax(x))``, without its underflow."""
-    shifted = below_peak(as_floats(x), axis)
+    shifted = _below_peak("logsoftmax", as_floats(x), axis)
     return shifted - np.log(sum_(np.exp(shifted), axis, keepdims=True))
 
 
-def below_peak(x: Array, axis: int) -> Array:
+def logsumexp(x: Array, axis: Axis = None, keepdims: bool = False) -> Array:
+    """``log(sum(exp(x)))`` along ``axis``, by default all, without overflow.
+
+    Of nothing, or of ``-inf`` alone, it is ``-inf``, with a gradient of zeros.
+    """
+    x = as_floats(x)
+    check_axes("logsumexp", x, axis)
+    wide = cast(x, np.promote_types(x.dtype, np.float32))
+    peak = (max_ if x.size else sum_)(stop_gradient(wide), axis, keepdims=True)
+    peak = np.where(peak == -np.inf, 0, peak)
+    with np.errstate(divide="ignore", over="ignore"):
+        excess = np.log(sum_(np.exp(shift(wide, peak)), axis, keepdims=keepdims))
+    return cast(reshape(peak, excess.shape) + excess, x.dtype)
+
+
+def _below_peak(caller: str, x: Array, axis: int) -> Array:
     """Subtract the maximum along ``axis``, for a formula whose result does not depend on it."""
-    return shift(x, max_(x, axis, keepdims=True))
+    try:
+        return shift(x, max_(x, axis, keepdims=True))
+    except (TypeError, np.exceptions.AxisError):
+        check_axes(caller, x, axis)  # only now, so that a good call does not pay for it
+        raise

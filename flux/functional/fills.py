@@ -1,28 +1,34 @@
 """Plain float32 arrays, which also serve as initialisers."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
+from flux.functional.arguments import checked_shape
 from flux.ops.random import generator
 from flux.tree.leaves import Array
 
 
 def zeros32(*shape: int) -> Array:
     """Return zeros."""
-    return np.zeros(shape, np.float32)
+    return np.zeros(checked_shape("zeros32", shape), np.float32)
 
 
 def ones32(*shape: int) -> Array:
     """Return ones."""
-    return np.ones(shape, np.float32)
+    return np.ones(checked_shape("ones32", shape), np.float32)
 
 
 def rand32(*shape: int, rng: Any = None) -> Array:
-    """Draw uniformly from [0, 1)."""
-    return generator(rng).random(shape, np.float32)
+    """Draw uniformly from [0, 1). Given ``rng`` alone, return an initialiser that uses it."""
+    if rng is not None and not shape:
+        return functools.partial(rand32, rng=generator(rng))
+    return generator(rng).random(checked_shape("rand32", shape), np.float32)
 
 
 def randn32(*shape: int, rng: Any = None) -> Array:
-    """Draw from the standard normal distribution."""
-    return generator(rng).standard_normal(shape, np.float32)
+    """Draw from the standard normal. Given ``rng`` alone, return an initialiser that uses it."""
+    if rng is not None and not shape:
+        return functools.partial(randn32, rng=generator(rng))
+    return generator(rng).standard_normal(checked_shape("randn32", shape), np.float32)

@@ -1,0 +1,1 @@
+"""Losses. Each takes ``(prediction, target)``, and most fold the examples with ``agg``."""

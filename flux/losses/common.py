@@ -1,0 +1,56 @@
+"""What the families of losses have in common: checks of their arguments, and ``y * log(p)``."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from flux.errors import ShapeError
+from flux.functional.activations import as_floats
+from flux.functional.arguments import number
+from flux.ops.elementwise import cast, chain
+from flux.ops.primitive import as_array
+from flux.tree.leaves import Array
+
+Aggregate = Callable[[Array], Array]
+
+
+def paired(loss: str, prediction: Array, target: Array) -> tuple[Array, Array]:
+    """Return both in the prediction's dtype, if the target has its shape or is one number."""
+    prediction, target = as_floats(prediction), as_array(target)
+    if target.shape not in (prediction.shape, ()):
+        raise ShapeError(
+            f"{loss} got a prediction of shape {prediction.shape} and a target of shape "
+            f"{target.shape}. They must be equal, as broadcasting would compare the wrong pairs: "
+            "reshape one, for example with target[:, None]."
+        )
+    return prediction, like(prediction, target)
+
+
+def like(prediction: Array, target: Array) -> Array:
+    return target if target.dtype.kind == "c" else cast(target, prediction.dtype)
+
+
+def folded(loss: str, agg: Aggregate, losses: Array) -> Array:
+    if not callable(agg):
+        raise TypeError(
+            f"{loss} needs a function for agg, such as np.sum or flux.identity, but got {agg!r}."
+        )
+    return agg(losses)
+
+
+def epsilon(loss: str, eps: float | None, prediction: Array) -> float:
+    if eps is None:
+        return float(np.finfo(prediction.dtype).eps)
+    return number(loss, "eps", eps, least=0)
+
+
+def log(x: Array) -> Array:
+    """``np.log``, for which 0 is no cause for a warning."""
+    with np.errstate(divide="ignore"):
+        return np.log(x)
+
+
+def weighted(weights: Array, terms: Array) -> Array:
+    """``weights * terms``, where a term of weight 0 adds nothing even if it is infinite."""
+    with np.errstate(invalid="ignore"):
+        return chain(weights, terms)

@@ -1,0 +1,47 @@
+"""Losses for targets that are quantities."""
+
+import numpy as np
+
+from flux.functional.arguments import positive
+from flux.losses.common import Aggregate, epsilon, folded, log, paired, weighted
+from flux.ops.numpy_math import squared_modulus
+from flux.tree.leaves import Array
+
+
+def mae(prediction: Array, target: Array, agg: Aggregate = np.mean) -> Array:
+    """Mean absolute error: ``agg(abs(prediction - target))``."""
+    p, y = paired("mae", prediction, target)
+    return folded("mae", agg, np.abs(p - y))
+
+
+def mse(prediction: Array, target: Array, agg: Aggregate = np.mean) -> Array:
+    """Mean squared error: ``agg(abs(prediction - target) ** 2)``."""
+    p, y = paired("mse", prediction, target)
+    return folded("mse", agg, squared_modulus(p - y))
+
+
+def msle(
+    prediction: Array, target: Array, eps: float | None = None, agg: Aggregate = np.mean
+) -> Array:
+    """Mean squared logarithmic error: ``agg((log(prediction + eps) - log(target + eps)) ** 2)``."""
+    p, y = paired("msle", prediction, target)
+    eps = epsilon("msle", eps, p)
+    return folded("msle", agg, (log(p + eps) - log(y + eps)) ** 2)
+
+
+def huber_loss(
+    prediction: Array, target: Array, delta: float = 1, agg: Aggregate = np.mean
+) -> Array:
+    """``e**2 / 2`` for an absolute error ``e`` below ``delta``, else ``delta * (e - delta/2)``."""
+    p, y = paired("huber_loss", prediction, target)
+    delta, error = positive("huber_loss", "delta", delta), p - y
+    size = np.abs(error)
+    is_small = size < delta
+    quadratic = squared_modulus(np.where(is_small, error, 0)) / 2  # a large one might overflow
+    return folded("huber_loss", agg, np.where(is_small, quadratic, delta * (size - delta / 2)))
+
+
+def poisson_loss(prediction: Array, target: Array, agg: Aggregate = np.mean) -> Array:
+    """``agg(prediction - target * log(prediction))``, for a predicted rate and observed counts."""
+    p, y = paired("poisson_loss", prediction, target)
+    return folded("poisson_loss", agg, p - weighted(y, log(p)))

@@ -1,0 +1,64 @@
+"""Special functions that NumPy lacks, as primitives."""
+
+import functools
+import math
+
+import numpy as np
+
+from flux.ops.elementwise import Elementwise, sigmoid, times
+from flux.ops.primitive import DType
+from flux.tree.leaves import Array
+
+# The Chebyshev series of (1 + 2x) exp(x²) erfc(x) for x >= 0, in t = (x - 4) / (x + 4).
+# fmt: off
+_SERIES = (
+    1.1774832005374487, -0.007260796620301901, -0.081265123236185,
+    0.06009212804122225, -0.02875393558027666, 0.01059566336347286,
+    -0.003136927294554264, 0.0007456494372536184, -0.0001369696503010054,
+    1.7183861600300937e-05, -7.158364623450346e-07, -2.4261399442449534e-07,
+    5.5765709395703566e-08, -2.1057869513809494e-09, -1.1717889351884957e-09,
+    1.9098355172456688e-10, 1.408871764208813e-11, -6.901108320480815e-12,
+    9.167958364111294e-14, 2.1454508286554553e-13, -1.4716575027010623e-14,
+    -6.668675118770408e-15, 7.504598509880083e-16, 2.22009300666632e-16,
+)
+# fmt: on
+_UNDERFLOW = 28
+"""From here on, erfc is zero even in float64."""
+
+
+@functools.cache
+def _polynomial(dtype: DType) -> list[float]:
+    """Return as much of the series as ``dtype`` can feel, in falling powers of t."""
+    chebyshev = np.polynomial.Chebyshev(_SERIES).trim(np.finfo(dtype).eps / 8)
+    return [float(c) for c in chebyshev.convert(kind=np.polynomial.Polynomial).coef[::-1]]
+
+
+def _erfc(x: Array) -> Array:
+    size = np.minimum(np.abs(x), _UNDERFLOW, dtype=np.promote_types(x.dtype, np.float32))
+    t = (size - 4) / (size + 4)
+    series = np.zeros_like(t)
+    for coefficient in _polynomial(t.dtype):
+        series *= t
+        series += coefficient
+    head = np.rint(size * 64) / 64  # its square is exact, and exp would magnify any rounding
+    tail = series / (1 + 2 * size) * np.exp((head - size) * (head + size)) * np.exp(-head * head)
+    return np.where(x < 0, 2 - tail, tail).astype(x.dtype, copy=False)
+
+
+def _softplus(x: Array) -> Array:
+    return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
+
+
+erfc = Elementwise(
+    _erfc,
+    "erfc({0})",
+    lambda g, out, x: times(g, -2 / math.sqrt(math.pi) * np.exp(-x * x)),
+    like=np.exp,
+)
+# Composed of the parts of its value, it would have their kinks at 0.
+softplus = Elementwise(
+    _softplus,
+    "({0} > 0 ? {0} : 0) + log1p(exp(-fabs({0})))",
+    lambda g, out, x: times(g, sigmoid(x)),
+    like=np.exp,
+)

@@ -13,6 +13,7 @@ import flux
 from flux import BatchNorm, Chain, Conv, Dense, relu
 
 HUB_NAME = "timm/resnet18.a1_in1k"
+SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])  # of ImageNet
 
 
@@ -33,9 +34,9 @@ class Block(flux.Layer):
         return relu(y + self.downsample(x))
 
 
-def pretrained_resnet18(weights=None):
+def resnet18():
     """The names are those of the PyTorch model, so its weights load as they are."""
-    model = Chain(
+    return Chain(
         conv1=conv(7, 3, 64, stride=2),
         bn1=BatchNorm(64, relu),
         maxpool=flux.MaxPool((3, 3), stride=2, padding=1),
@@ -46,11 +47,14 @@ def pretrained_resnet18(weights=None):
         pool=flux.GlobalMeanPool(),
         fc=Dense(512, 1000),
     )
+
+
+def pretrained_resnet18(weights=None):
     if weights is None:
         from huggingface_hub import hf_hub_download
 
         weights = hf_hub_download(HUB_NAME, "model.safetensors")
-    return flux.load(weights, model, layout="torch")
+    return flux.load(weights, resnet18(), layout="torch")
 
 
 def read_image(path, size):
@@ -71,7 +75,7 @@ def list_images(folder):
     """Return the paths of the images, and the name of the subfolder of each."""
     found = [path.relative_to(folder) for path in sorted(folder.glob("*/**/*"))]
     visible = [path for path in found if not any(part.startswith(".") for part in path.parts)]
-    images = [path for path in visible if path.suffix.lower() in Image.registered_extensions()]
+    images = [path for path in visible if path.suffix.lower() in SUFFIXES]
     return [folder / path for path in images], [path.parts[0] for path in images]
 
 
@@ -98,14 +102,9 @@ def main():
     head = flux.gpu(Dense(512, len(classes)), args.device)
 
     # The body does not change, so each image needs to pass through it only once.
-    features = np.concatenate(
-        [
-            flux.predict(
-                body, [read_image(path, args.size) for path in paths[i : i + args.batch_size]]
-            )
-            for i in range(0, len(paths), args.batch_size)
-        ]
-    )
+    batches = (paths[i : i + args.batch_size] for i in range(0, len(paths), args.batch_size))
+    images = ([read_image(path, args.size) for path in batch] for batch in batches)
+    features = np.concatenate([flux.predict(body, np.stack(batch)) for batch in images])
     training, held_out = flux.splitobs((features, labels), at=0.8, shuffle=True, stratified=labels)
     batch_size = min(args.batch_size, len(training[0]))
     flux.fit(

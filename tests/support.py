@@ -19,7 +19,7 @@ def require(is_present, what):
 
 
 def optional(module):
-    require(importlib.util.find_spec(module), module)
+    require(importlib.util.find_spec(module.partition(".")[0]), module)
     return importlib.import_module(module)
 
 

@@ -414,3 +414,9 @@ def test_an_unusual_array_has_the_gradient_of_a_clean_one(form, staged):
 def test_a_misuse_is_told_its_fix(error, fix, f, argument):
     with pytest.raises(error, match=fix):
         gradient(f, argument)
+
+
+def test_a_bias_gradient_over_many_rows_keeps_its_digits(staged):
+    x = np.full((400_000, 4), 0.1, np.float32)
+    (g,) = staged(flux.gradient)(lambda b: np.sum((x + b) * x), np.zeros(4, np.float32))
+    np.testing.assert_allclose(g, 40_000, 1e-6)

@@ -50,3 +50,13 @@ def test_the_mlp_learns_full_mnist():
 def test_the_full_batch_recipe_gives_the_accuracy_that_flux_jl_does():
     done = run_python(MLP, "--data", FULL_MNIST, "--batch-size", 60000, "--epochs", 200)
     assert 0.915 <= accuracy_in(done.stdout) <= 0.935
+
+
+def test_lenet_learns_the_sample_in_one_epoch():
+    done = run_python(MLP.with_name("mnist_conv.py"), "--epochs", 1, FLUX_DATA="")
+    assert accuracy_in(done.stdout) >= 0.8
+
+
+@needs_full_mnist
+def test_lenet_learns_full_mnist():
+    assert accuracy_in(run_python(MLP.with_name("mnist_conv.py")).stdout) >= 0.98

@@ -39,9 +39,17 @@ IN_PYTORCH = [
     (flux.Momentum(), "SGD", {"lr": 0.01, "momentum": 0.9}),
     (flux.Nesterov(0.05, 0.8), "SGD", {"lr": 0.05, "momentum": 0.8, "nesterov": True}),
     (flux.RMSProp(), "RMSprop", {"lr": 1e-3, "alpha": 0.9}),
-    (flux.RMSProp(0.1, 0.7, 0.01, True), "RMSprop", {"lr": 0.1, "alpha": 0.7, "eps": 0.01, "centered": True}),
+    (
+        flux.RMSProp(0.1, 0.7, 0.01, True),
+        "RMSprop",
+        {"lr": 0.1, "alpha": 0.7, "eps": 0.01, "centered": True},
+    ),
     (flux.Rprop(0.1), "Rprop", {"lr": 0.1}),
-    (flux.Rprop(0.1, (0.3, 2), (0.05, 0.3)), "Rprop", {"lr": 0.1, "etas": (0.3, 2), "step_sizes": (0.05, 0.3)}),
+    (
+        flux.Rprop(0.1, (0.3, 2), (0.05, 0.3)),
+        "Rprop",
+        {"lr": 0.1, "etas": (0.3, 2), "step_sizes": (0.05, 0.3)},
+    ),
     (flux.Adam(), "Adam", {}),
     (flux.AdamW(0.1, weight_decay=0.2), "AdamW", {"lr": 0.1, "weight_decay": 0.2}),
     (flux.AdamW(0.1, weight_decay=0.02, couple=False), "AdamW", {"lr": 0.1, "weight_decay": 0.2}),
@@ -49,8 +57,12 @@ IN_PYTORCH = [
     (flux.AdaMax(0.1, eps=0), "Adamax", {"lr": 0.1, "eps": 0}),
     (flux.AdaGrad(), "Adagrad", {"lr": 0.1, "eps": 1e-8, "initial_accumulator_value": 1e-8}),
     (flux.AdaDelta(0.8, 1e-3), "Adadelta", {"rho": 0.8, "eps": 1e-3}),
-    (OptimiserChain(flux.WeightDecay(0.3), flux.Adam(0.1)), "Adam", {"lr": 0.1, "weight_decay": 0.3}),
-]  # fmt: skip
+    (
+        OptimiserChain(flux.WeightDecay(0.3), flux.Adam(0.1)),
+        "Adam",
+        {"lr": 0.1, "weight_decay": 0.3},
+    ),
+]
 
 
 @pytest.mark.parametrize(("rule", "name", "options"), IN_PYTORCH, ids=[n for _, n, _ in IN_PYTORCH])

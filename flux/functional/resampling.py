@@ -87,7 +87,8 @@ def grid_sample(x: Array, grid: Array, padding_mode: str = "zeros") -> Array:
     total = 0
     for corner in itertools.product(*neighbours):
         cells, weights = zip(*corner, strict=True)
-        total = total + getitem(x, (example, *cells)) * math.prod(weights)[..., None]
+        weight: Array = math.prod(weights)
+        total = total + getitem(x, (example, *cells)) * weight[..., None]
     return total
 
 

@@ -30,11 +30,10 @@ def outputsize(model: Any, *shapes: Any, padbatch: bool = False, dtype: Any = No
         return _rehearse(model, shapes, dtype)
     try:
         return _rehearse(model, shapes, np.float32)
-    except (TypeError, IndexError) as with_floats:
-        try:
-            return _rehearse(model, shapes, np.int64)
-        except (TypeError, IndexError):
-            raise with_floats from None
+    except (TypeError, IndexError, ShapeError) as error:
+        if "integer" not in str(error):
+            raise
+    return _rehearse(model, shapes, np.int64)
 
 
 def shapes_in(output: Tree) -> Tree:

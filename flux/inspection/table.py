@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from flux.inspection.shapes import outputsize, shapes_in
+from flux.layers.attention import MultiHeadAttention
+from flux.layers.recurrent import Recurrence
+from flux.layers.weight_norm import WeightNorm
 from flux.tree.buffer import Buffer
 from flux.tree.containers import CONTAINERS
 from flux.tree.layer import Layer, describe
@@ -14,6 +17,10 @@ from flux.tree.walking import layers_of, map_leaves, walk
 
 Outputs = dict[int, list[Any]]
 """The distinct output shapes of each layer that was called, by its id."""
+
+
+_WHOLES = (Recurrence, MultiHeadAttention, WeightNorm)
+"""Layers that count as one, though they hold others."""
 
 
 class _Row(NamedTuple):
@@ -58,7 +65,7 @@ def _observed(model: Tree, outputs: Outputs) -> Tree:
     """Copy ``model`` into layers that note their output shapes, also when copied again."""
 
     @functools.cache
-    def observing(kind: type[Layer]) -> type[Layer]:
+    def observing(kind: Any) -> type[Layer]:
         def call(self: Any, *args: Any, **kwargs: Any) -> Any:
             output = kind.__call__(self, *args, **kwargs)
             seen = outputs.setdefault(self._observed_as, [])
@@ -71,9 +78,14 @@ def _observed(model: Tree, outputs: Outputs) -> Tree:
     for layer in layers_of(twin):
         if not layer._label("layers"):
             vars(layer)["layers"] = _with_function_layers(vars(layer)["layers"])
+    wholes = (layer for layer in layers_of(twin) if isinstance(layer, _WHOLES))
+    hidden = {id(part) for whole in wholes for part in layers_of(whole)[1:]}
     for layer in layers_of(twin):
+        if id(layer) in hidden:
+            continue
+        kind: Any = type(layer)
         vars(layer)["_observed_as"] = id(layer)
-        object.__setattr__(layer, "__class__", observing(type(layer)))
+        object.__setattr__(layer, "__class__", observing(kind))
     return twin
 
 

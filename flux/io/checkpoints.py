@@ -46,7 +46,7 @@ def load(
     strict: bool = True,
     layout: str = "flux",
 ) -> Tree:
-    """Fill ``model`` in place from a file that ``save`` wrote, or a safetensors file, and return it.
+    """Fill ``model`` in place from a file of ``save``'s, or a safetensors file, and return it.
 
     With ``opt``, that is filled too, and so is the random state, so that training goes on as if
     it had never stopped. A file holds numbers only, and no code is ever run. All of it is checked
@@ -55,7 +55,7 @@ def load(
     path = _checked("load", path, opt, layout)
     loading = Loading(str(path), strict)
     if path.suffix == tensors.SUFFIX:
-        stage_named(loading, model, tensors.listed(path), layout)
+        stage_named(loading, model, tensors.listed(path, is_torch(layout)), layout)
     else:
         _stage_checkpoint(loading, path, model, opt)
     loading.commit()
@@ -72,10 +72,10 @@ def _stage_checkpoint(
         weights = {key[1:]: entry for key, entry in stored.items() if key[0] == "model"}
         readers = loading.match(wanted, weights)
         loading.settle(readers)
-        slots = {} if opt is None else progress.stage_progress(loading, model, opt, stored)
+        slots = progress.stage_progress(loading, model, opt, stored, readers) if opt else []
         loading.settle(readers)
         loading.write_all(wanted, readers)
-        for place, read in slots.values():
+        for place, read in slots:
             loading.write(place, read())
 
 

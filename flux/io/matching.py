@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flux.io.places import Key, Place, array_in
+from flux.io.places import Place, array_in
 from flux.tree.buffer import Buffer
 from flux.tree.leaves import Array, Shape
 
@@ -79,7 +79,7 @@ class Loading:
             del self._writes[id(place.content)]
 
     def write_all(
-        self, wanted: Mapping[Key, Place], readers: Mapping[Key, Callable[[], Array]]
+        self, wanted: Mapping[Any, Place], readers: Mapping[Any, Callable[[], Array]]
     ) -> None:
         for key, read in readers.items():
             self.write(wanted[key], read())

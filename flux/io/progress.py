@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -36,9 +36,13 @@ def optimiser_entries(model: Tree, opt: OptimiserState) -> dict[Key, Array]:
 
 
 def stage_progress(
-    loading: Loading, model: Tree, opt: OptimiserState, stored: Mapping[Key, Stored]
-) -> dict[Key, Any]:
-    """Check the optimiser's and the random state, and return readers for the arrays that fit."""
+    loading: Loading,
+    model: Tree,
+    opt: OptimiserState,
+    stored: Mapping[Key, Stored],
+    loaded: Container[Key],
+) -> list[tuple[Place, Callable[[], Array]]]:
+    """Check the optimiser's and the random state, and return readers for that of ``loaded``."""
     if _SETTINGS not in stored:
         raise ValueError(
             f"{loading.source} holds no optimiser state, so nothing was loaded. Load it without "
@@ -53,11 +57,11 @@ def stage_progress(
         except _OtherRule:
             theirs, ours = (_names(each) for each in (settings["rules"], _described(opt.rules)))
             loading.mismatches.append(f"opt uses {ours}, but the stored state is for {theirs}")
-            return {}
+            return []
     except (Damaged, KeyError, TypeError, ValueError) as damage:
         raise ValueError(f"{loading.source} is damaged in its training state: {damage}") from None
     wanted = _state_places(model, opt)
-    ours = {key: entry for key, entry in stored.items() if key[:2] == ("optimiser", "state")}
+    found = {key: entry for key, entry in stored.items() if key[:2] == ("optimiser", "state")}
     counts = [place.content for key, place in wanted.items() if key[-1] == "count"]
 
     def finish() -> None:
@@ -66,7 +70,8 @@ def stage_progress(
         opt._cursor, opt._resumes = cursor, True
 
     loading.then(finish)
-    return {key: (wanted[key], read) for key, read in loading.match(wanted, ours).items()}
+    readers = loading.match(wanted, found).items()
+    return [(wanted[key], read) for key, read in readers if key[2:-1] in loaded]
 
 
 def _state_places(model: Tree, opt: OptimiserState) -> dict[Key, Place]:
@@ -141,7 +146,6 @@ def _names(described: Any) -> str:
     if not isinstance(described, dict):
         return ""
     fields = described["fields"]
-    settings = [
-        f"{name}={value}" for name, value in fields.items() if isinstance(value, bool | str)
-    ]
-    return f"{described['rule']}({', '.join(filter(None, [_names(list(fields.values())), *settings]))})"
+    flags = [f"{name}={value}" for name, value in fields.items() if isinstance(value, bool | str)]
+    inside = filter(None, [_names(list(fields.values())), *flags])
+    return f"{described['rule']}({', '.join(inside)})"

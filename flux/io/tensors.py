@@ -17,18 +17,23 @@ _DTYPES = {"BOOL": "?", "C64": "<c8"} | {
 
 def encode(arrays: Mapping[str, Array], is_torch: bool) -> bytes:
     packed = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    return _library().numpy.save(packed, {"format": "pt" if is_torch else "np"})  # type: ignore[no-any-return]
+    return _library().numpy.save(packed, {"format": "pt" if is_torch else "flux"})  # type: ignore[no-any-return]
 
 
-def listed(path: Path) -> dict[str, Stored]:
+def listed(path: Path, is_torch: bool) -> dict[str, Stored]:
     library = _library()
     try:
         tensors = library.deserialize(path.read_bytes())
+        with library.safe_open(path, "np") as file:
+            origin = (file.metadata() or {}).get("format")
     except library.SafetensorError as error:
         raise ValueError(
             f"{path} is cut short, damaged or not a safetensors file, so nothing was loaded. "
             f"({error})"
         ) from None
+    if origin == ("flux" if is_torch else "pt"):  # a square weight would fit, transposed
+        layout = "flux" if is_torch else "torch"
+        raise ValueError(f"{path} is in the {layout} layout. Load it with layout={layout!r}.")
     return {name: Stored.of(_array(path, name, **tensor)) for name, tensor in tensors}
 
 

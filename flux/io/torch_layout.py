@@ -156,7 +156,7 @@ def _export_attention(layer: MultiHeadAttention) -> Named:
     named: Named = {f"{letter}_proj_weight": part.weight.T for letter, part in parts.items()}
     if len({weight.shape for weight in named.values()}) == 1:
         named = {"in_proj_weight": np.concatenate(list(named.values()))}
-    biases = [part.bias for part in parts.values()]
+    biases: list[Any] = [part.bias for part in parts.values()]
     named["in_proj_bias"] = None if any(b is None for b in biases) else np.concatenate(biases)
     return named | {f"out_proj.{name}": a for name, a in _export_dense(layer.output).items()}
 

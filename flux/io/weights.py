@@ -39,6 +39,8 @@ def loadmodel(model: Tree, source: Any, strict: bool = True, layout: str = "flux
     ``layout="torch"`` it is PyTorch's ``state_dict``. Anything that does not match raises before
     the model is changed; ``strict=False`` loads what matches, and warns of the rest.
     """
+    if hasattr(source, "_metadata") and isinstance(source, dict) and not is_torch(layout):
+        raise ValueError("This is a state_dict from PyTorch. Load it with layout='torch'.")
     stored = {
         dotted(place.key): Stored.of(_as_numpy(place.content))
         for place in places(source)
@@ -86,17 +88,13 @@ def _plain(node: Any, ancestors: set[int]) -> Any:
     container = CONTAINERS[type(node)]
     if container is None or id(node) in ancestors:
         return array_in(node) if holds_numbers(node) else None
-    entries, inside = {}, ancestors | {id(node)}
-    children = container.children(node)
-    for name, child in children.items():
-        entry = _plain(child, inside)
+    entries: dict[Any, Any] = {}
+    for name, child in container.children(node).items():
+        entry = _plain(child, ancestors | {id(node)})
+        is_switched_off = name == "bias" and child is None
         if not container.label(node, name):  # a chain's layers stand for the chain
             entries |= dict(enumerate(entry)) if isinstance(entry, list) else entry or {}
-        elif (
-            entry is not None
-            or isinstance(node, list | tuple)
-            or (name, child is None) == ("bias", True)
-        ):
+        elif entry is not None or is_switched_off or isinstance(node, list | tuple):
             entries[name] = entry
     if all(entry is None for entry in entries.values()) and "bias" not in entries:
         return None
@@ -115,4 +113,7 @@ def _is_foreign(leaf: Any) -> bool:
 def _as_numpy(leaf: Any) -> Any:
     if not _is_foreign(leaf):
         return array_in(leaf)
-    return np.asarray(leaf.detach().cpu() if hasattr(leaf, "detach") else leaf)
+    if hasattr(leaf, "detach"):  # a tensor, perhaps on a GPU or of a dtype that NumPy lacks
+        leaf = leaf.detach().cpu()
+        leaf = leaf.float() if str(leaf.dtype).endswith("bfloat16") else leaf
+    return np.asarray(leaf)

@@ -20,7 +20,7 @@ class MultiHeadAttention(Layer):
 
     ``MultiHeadAttention(size)`` has that many features throughout. In ``MultiHeadAttention(in,
     inner, out)``, ``in`` may be ``(query, key, value)`` and ``inner``, which the heads share out,
-    ``(query and key, value)``. ``dropout_prob`` is the probability of dropping a weight in training.
+    ``(query and key, value)``. ``dropout_prob`` is the chance of dropping a weight in training.
 
     In a call the keys default to the queries, and the values to the keys. Its keywords are those
     of ``dot_product_attention``.

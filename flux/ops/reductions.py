@@ -12,6 +12,8 @@ from flux.ops.primitive import DType, Operands, Parametrised, Typed, create
 from flux.ops.shapes import Iota, broadcast, move_axes, reshape
 from flux.tree.leaves import Array, Shape
 
+_LONG_SUM = 1024
+
 
 class Reduce(Parametrised):
     """Folds ``axes`` with ``combine``, keeping the dtype."""
@@ -41,6 +43,13 @@ class Reduce(Parametrised):
 class Sum(Reduce):
     combine = elementwise.add
     reads_operands = False
+
+    def value(self, x: Array) -> Array:
+        # Along outer axes NumPy adds one term after another, and float32 would lose digits.
+        is_long = x.size > _LONG_SUM and math.prod([x.shape[a] for a in self.axes]) > _LONG_SUM
+        if is_long and x.dtype == np.float32 and len(self.axes) < x.ndim:
+            return x.sum(self.axes, np.float64, keepdims=self.keepdims).astype(np.float32)
+        return self.combine.like.reduce(x, self.axes, x.dtype, None, self.keepdims)
 
     def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
         shape = args[0].shape

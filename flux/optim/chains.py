@@ -96,10 +96,12 @@ class MixedPrecision(Rule):
 
     def apply_all(self, entries: list[Entry]) -> Results:
         inner = []
-        for (master, *slots), x, g, t in entries:
+        for slots, x, g, t in entries:
             # A parameter that was changed from outside no longer rounds from its copy, and wins.
-            master = np.where(cast(master, x.dtype) == x, master, cast(x, master.dtype))
-            inner.append(Entry(tuple(slots), master, cast(g, master.dtype), t))
+            master: Array = np.where(
+                cast(slots[0], x.dtype) == x, slots[0], cast(x, slots[0].dtype)
+            )
+            inner.append(Entry(slots[1:], master, cast(g, master.dtype), t))
         results = []
         for entry, wide, (kept, step) in zip(
             entries, inner, self.rule.apply_all(inner), strict=True

@@ -87,9 +87,9 @@ class Rprop(Rule):
         return zeros(x, x)
 
     def apply(self, slots: Slots, x: Array, g: Array, t: Array) -> tuple[Slots, Array]:
-        (previous, size), (shrink, grow) = slots, self.ell
-        size = np.where(t == 1, self.lr, size)
-        agreement = previous * np.sign(g)
+        shrink, grow = self.ell
+        size: Array = np.where(t == 1, self.lr, slots[1])
+        agreement = slots[0] * np.sign(g)
         size = np.where(agreement > 0, np.minimum(size * grow, self.gamma[1]), size)
         size = np.where(agreement < 0, np.maximum(size * shrink, self.gamma[0]), size)
         sign = np.where(agreement < 0, 0, np.sign(g))

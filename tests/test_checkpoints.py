@@ -1,0 +1,357 @@
+"""save and load: nothing is lost, and a bad file changes nothing."""
+
+import copy
+import errno
+import os
+import subprocess
+import sys
+import zlib
+
+import h5py
+import numpy as np
+import pytest
+from support import ROOT, run_python
+
+import flux
+from flux import BatchNorm, Chain, Dense, Dropout
+from flux.ops.random import generator
+
+X = np.random.default_rng(0).normal(size=(32, 3)).astype(np.float32)
+Y = X[:, :2] ** 2
+VERSION_1 = ROOT / "tests" / "files" / "version1.h5"
+
+
+def network(hidden=4):
+    return Chain(Dense(3, hidden), BatchNorm(hidden, flux.relu), Dropout(0.2), Dense(hidden, 2))
+
+
+def loss(model, x, y):
+    return flux.mse(model(x), y)
+
+
+def trained(rule=None):
+    model = network()
+    return model, flux.train(loss, model, [(X, Y)] * 3, rule or flux.Adam(0.1), compile=False).opt
+
+
+def everything(model, opt=None):
+    arrays = [flux.destructure(model, state=True)[0], *sum(opt._slots if opt else [], ())]
+    return [a.tobytes() for a in arrays], opt and (opt.step, opt._counts, opt.rules)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    model, opt = trained()
+    flux.save(tmp_path / "model.h5", model, opt)
+    return tmp_path / "model.h5", model, opt
+
+
+def refused(path, match, model=None, error=ValueError):
+    """Assert that loading fails with this message, and that it changes nothing."""
+    model = model or network()
+    opt = flux.setup(flux.Adam(), model)
+    before = copy.deepcopy(everything(model, opt)), generator().bit_generator.state
+    with pytest.raises(error, match=match):
+        flux.load(path, model, opt)
+    assert (everything(model, opt), generator().bit_generator.state) == before
+
+
+def test_a_new_model_predicts_identically_after_loading_in_place(saved):
+    path, model, _ = saved
+    fresh = network()
+    weight = fresh[0].weight
+    assert flux.load(path, fresh) is fresh and fresh[0].weight is weight
+    np.testing.assert_array_equal(fresh(X), model(X))
+
+
+def test_the_optimiser_comes_back_whole_with_its_adjusted_numbers(tmp_path):
+    rule = flux.OptimiserChain(flux.ClipNorm(1, np.inf), flux.AccumGrad(2), flux.AdamW())
+    model, opt = trained(flux.MixedPrecision(rule))
+    flux.adjust(opt, lr=0.5, betas=(0.1, 0.2))
+    flux.save(tmp_path / "m.h5", model, opt)
+    fresh = network()
+    again = flux.setup(flux.MixedPrecision(rule), fresh)
+    flux.load(tmp_path / "m.h5", fresh, again)
+    assert everything(fresh, again) == everything(model, opt)
+
+
+def test_what_is_frozen_does_not_matter_to_a_file(tmp_path):
+    model, opt = trained()
+    flux.freeze(model[:2])
+    flux.save(tmp_path / "m.h5", model, opt)
+    fresh = network()
+    again = flux.setup(flux.Adam(), fresh)
+    flux.load(tmp_path / "m.h5", fresh, again)
+    assert everything(fresh, again) == everything(model, opt)
+    assert len(flux.params(fresh)) == 6
+
+
+def test_loading_weights_alone_leaves_the_random_state_alone(saved):
+    model = network()
+    flux.seed(5)
+    expected = flux.rand32(2)
+    flux.seed(5)
+    flux.load(saved[0], model)
+    np.testing.assert_array_equal(flux.rand32(2), expected)
+
+
+RESUMING = """
+import sys, numpy as np, flux
+from test_checkpoints import X, Y, everything, loss
+from flux import BatchNorm, Chain, Dense, Dropout
+
+def run(start, stop, own_rng, compile):
+    flux.seed(start)  # which the file must override
+    model = Chain(Dense(3, 4), BatchNorm(4), Dropout(0.2), Dropout(0.2, rng=start), Dense(4, 2))
+    opt = flux.setup(flux.Adam(flux.Exp(0.1, 0.9)), model)
+    data = flux.DataLoader((X, Y), 8, shuffle=True, rng=start if own_rng else None)
+    path = f"{sys.argv[1]}/{own_rng}-{compile}-{start or stop}.h5"
+    if start:
+        flux.load(path, model, opt)
+    def halt(run):
+        if opt.step == stop:
+            flux.save(path + ".end" * bool(start), model, opt)
+            run.stop()
+    flux.train(loss, model, data, opt, epochs=9, callbacks=halt, compile=compile)
+    return everything(model, opt)
+
+for own_rng in False, True:
+    for compile in False, True:
+        for pause in 4, 5:  # at the end of an epoch, and within one
+            if sys.argv[2] == "first":
+                run(0, pause, own_rng, compile)
+                print(run(0, 10, own_rng, compile))
+            else:
+                print(run(pause, 10, own_rng, compile))
+"""
+
+
+def test_training_resumed_in_a_new_process_is_bit_identical_to_training_straight_on(tmp_path):
+    straight, resumed = (
+        run_python("-c", RESUMING, tmp_path, half, PYTHONPATH=ROOT / "tests").stdout.splitlines()
+        for half in ("first", "second")
+    )
+    assert len(straight) == 8 and resumed == straight
+
+
+def test_any_tree_survives_with_ties_odd_keys_and_every_dtype(tmp_path):
+    def tree(fill):
+        tied = np.full(2, fill, np.float32)
+        odd = {key: np.full((), fill) for key in ("a/b", ".", "..", "", "%", "%2E", "é", 7, (1, 2))}
+        typed = [np.full(2, fill).astype(t) for t in ("f2", ">f8", "c8", "i1", "u8", "?")]
+        return {"odd": odd, "typed": typed, "ties": (tied, tied), "none": np.zeros((0, 2))}
+
+    flux.save(tmp_path / "new" / "t.h5", tree(3.0))
+    loaded = flux.load(tmp_path / "new" / "t.h5", tree(0.0))
+    np.testing.assert_equal(loaded, tree(3.0))
+    assert loaded["ties"][0] is loaded["ties"][1]
+
+
+def test_a_tie_is_stored_once_and_cannot_take_two_values(tmp_path):
+    weight = np.ones((100, 100))
+    flux.save(tmp_path / "tied.h5", [weight, weight])
+    assert (tmp_path / "tied.h5").stat().st_size < 1.2 * weight.nbytes
+    assert flux.load(tmp_path / "tied.h5", [weight * 0, weight * 0])[1].all()
+    flux.save(tmp_path / "apart.h5", [weight * 2, weight * 3])
+    with pytest.raises(ValueError, match=r"model\[0\] and model\[1\] are one tied array"):
+        flux.load(tmp_path / "apart.h5", [weight, weight])
+    assert (weight == 1).all()
+
+
+def test_the_version_1_file_keeps_opening():
+    def numbered(model):
+        flat, rebuild = flux.destructure(model, state=True)
+        return rebuild(np.arange(flat.size, dtype=np.float32) / 8)
+
+    model = Chain(
+        conv=flux.Conv((2,), 1, 2),
+        norm=BatchNorm(2),
+        noise=Dropout(0.5, rng=0),
+        rnn=flux.Bidirectional(flux.GRU(2, 1)),
+        attention=flux.MultiHeadAttention(2, nheads=1),
+        both=flux.Parallel(np.add, flux.LayerNorm(2), flux.WeightNorm(Dense(2, 2))),
+        head=Chain(flux.GlobalMeanPool(), flux.Scale(2)),
+    )
+    expected = numbered(model)
+    opt = flux.setup(flux.OptimiserChain(flux.ClipGrad(), flux.Adam()), model)
+    flux.load(VERSION_1, model, opt)
+    assert everything(model) == everything(expected)
+    assert (opt.step, set(opt._counts)) == (1, {1})
+    assert opt.rules == (flux.OptimiserChain(flux.ClipGrad(4), flux.Adam(0.25, (0.5, 0.75))),)
+    assert all((m == 0.5).all() and (v == 0.25).all() for m, v in opt._slots)
+    assert (opt._cursor.done, opt._cursor.observations) == (1, 4)
+    assert flux.rand32(1) == np.random.default_rng(7).random(1, np.float32)
+    assert model["noise"].rng.random() == np.random.default_rng(8).random()
+
+
+def test_h5py_alone_reads_the_file_as_documented(saved):
+    path, model, opt = saved
+    with h5py.File(path) as file:
+        assert dict(file.attrs) == {"format": b"flux", "version": 1}
+        weight = file["model/0/weight"]
+        np.testing.assert_array_equal(weight, model[0].weight, strict=True)
+        assert weight.attrs["crc32"] == zlib.crc32(weight[...].tobytes())
+        np.testing.assert_array_equal(file["model/1/variance"], model[1].variance.value)
+        np.testing.assert_array_equal(file["optimiser/state/3/bias/1"], opt._slots[-1][1])
+
+
+@pytest.mark.parametrize("kept", [0, 3, 100, 0.5, -1])
+def test_a_file_that_is_cut_short_is_refused(saved, kept):
+    content = saved[0].read_bytes()
+    saved[0].write_bytes(content[: int(kept * len(content)) if 0 < kept < 1 else kept])
+    refused(saved[0], r"model\.h5 is (empty|cut short|not an HDF5 file)")
+
+
+def test_a_flipped_byte_in_an_array_is_named_by_its_path(saved):
+    path, model, opt = saved
+    content = path.read_bytes()
+    for array in model[3].weight, opt._slots[-2][0]:
+        at = content.index(array.tobytes())
+        path.write_bytes(content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :])
+        refused(path, r"damaged at .*model\[3\]\.weight.*checksum")
+
+
+def test_a_flipped_byte_anywhere_is_refused_or_harmless(tmp_path):
+    path, model = tmp_path / "m.h5", Dense(3, 2)
+    opt = flux.train(loss, model, [(X, Y)], flux.Momentum(), compile=False).opt
+    flux.save(path, model, opt)
+    content, refusals = path.read_bytes(), 0
+    for at in range(0, len(content), 23):
+        path.write_bytes(content[:at] + bytes([content[at] ^ 0x10]) + content[at + 1 :])
+        fresh = Dense(np.zeros((3, 2), np.float32))
+        again = flux.setup(flux.Momentum(), fresh)
+        try:
+            flux.load(path, fresh, again)
+        except ValueError as error:
+            assert "m.h5" in str(error) and not fresh.weight.any() and again.step == 0
+            refusals += 1
+        else:
+            assert everything(fresh, again) == everything(model, opt)
+    assert refusals > 50
+
+
+def test_another_models_file_is_refused_with_every_difference(saved):
+    refused(
+        saved[0],
+        r"model\[0\]\.weight has shape \(3, 5\), but the stored one has \(3, 4\)",
+        network(5),
+    )
+    refused(saved[0], r"model\[4\]\.weight is not stored", Chain(*network(), Dense(2, 2)))
+    refused(saved[0], "'3.weight' has no place in the model", network()[:3])
+
+
+def test_another_rule_or_no_optimiser_state_is_refused(tmp_path):
+    model, opt = trained(flux.RMSProp(centred=True))
+    flux.save(tmp_path / "m.h5", model, opt)
+    refused(
+        tmp_path / "m.h5", r"opt uses Adam\(\), but the stored state is for RMSProp\(centred=True"
+    )
+    flux.save(tmp_path / "m.h5", model)
+    refused(tmp_path / "m.h5", "holds no optimiser state")
+
+
+def test_without_strict_what_matches_is_loaded_and_the_rest_reported(saved):
+    path, model, opt = saved
+    fresh = Chain(*network()[:3], Dense(4, 7))
+    head, again = fresh[3].weight.copy(), flux.setup(flux.Adam(), fresh)
+    with pytest.warns(UserWarning, match=r"model\[3\]\.weight has shape \(4, 7\)"):
+        flux.load(path, fresh, again, strict=False)
+    assert everything(fresh[:3]) == everything(model[:3])
+    np.testing.assert_array_equal(fresh[3].weight, head)
+    np.testing.assert_array_equal(again._slots[0][0], opt._slots[0][0])
+    assert again._counts == [3, 3, 3, 3, 0, 0]
+    with pytest.raises(ValueError, match="nothing was loaded"):
+        flux.load(path, {"other": np.ones(1)}, strict=False)
+
+
+def test_a_newer_format_a_foreign_file_and_a_missing_one_are_refused(saved, tmp_path):
+    with h5py.File(saved[0], "r+") as file:
+        file.attrs["version"] = 2
+    refused(saved[0], "format version 2.*Upgrade flux")
+    h5py.File(tmp_path / "keras.h5", "w").close()
+    refused(tmp_path / "keras.h5", "flux.save did not write it")
+    (tmp_path / "model.pt").write_bytes(b"PK\3\4")
+    refused(tmp_path / "model.pt", "not an HDF5 file")
+    refused(tmp_path / "absent.h5", "absent.h5", error=FileNotFoundError)
+
+
+def virtual(file, name, other):
+    layout = h5py.VirtualLayout((3, 4), "f4")
+    layout[:] = h5py.VirtualSource(str(other), name, (3, 4))
+    file.create_virtual_dataset(name, layout)
+
+
+@pytest.mark.parametrize(
+    ("plant", "complaint"),
+    [
+        (lambda f, name, other: f.__setitem__(name, h5py.ExternalLink(other, name)), "external"),
+        (lambda f, name, other: f.__setitem__(name, h5py.SoftLink("/model/3/weight")), "symbolic"),
+        (
+            lambda f, name, other: f.create_dataset(name, (3, 4), "f4", external=str(other)),
+            "external",
+        ),
+        (virtual, "external"),
+        (lambda f, name, other: f.__setitem__(name, f["model"]), "one group twice"),
+        (lambda f, name, other: f.__setitem__(name, np.void(b"cos\nsystem")), "other than numbers"),
+        (lambda f, name, other: f.create_dataset(name, (3, 4), "f4", compression="lzf"), "plug-in"),
+        (
+            lambda f, name, other: f.create_dataset(name, (2**20,) * 2, "f4", chunks=True),
+            "has shape",
+        ),
+    ],
+)
+def test_links_code_and_huge_arrays_are_refused_unread(saved, plant, complaint):
+    other = saved[0].with_name("other.h5")
+    other.write_bytes(saved[0].read_bytes())
+    with h5py.File(saved[0], "r+") as file:
+        del file["model/0/weight"]
+        plant(file, "model/0/weight", other)
+    refused(saved[0], complaint)
+
+
+def test_a_full_disk_leaves_the_earlier_file_whole_and_nothing_else(saved, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    before = saved[0].read_bytes()
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match=r"No space.*earlier file is intact.*model\.h5"):
+        flux.save(saved[0], network())
+    assert saved[0].read_bytes() == before and list(saved[0].parent.iterdir()) == [saved[0]]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a limit on file size")
+def test_a_process_killed_in_the_middle_of_a_write_leaves_the_earlier_file_whole(saved):
+    before = saved[0].read_bytes()
+    code = """
+import resource, signal, sys, flux
+model = flux.Dense(500, 500)
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))
+flux.save(sys.argv[1], model)
+"""
+    assert subprocess.run([sys.executable, "-c", code, saved[0]]).returncode < 0
+    assert saved[0].read_bytes() == before
+    assert [draft.stat().st_size for draft in saved[0].parent.glob(".*.tmp")] == [500_000]
+
+
+def test_values_are_cast_to_the_models_dtype_unless_that_would_ruin_them(tmp_path):
+    flux.save(tmp_path / "m.h5", [np.array([0.1, 1e6])])
+    assert flux.load(tmp_path / "m.h5", [np.zeros(2, np.float32)])[0][0] == np.float32(0.1)
+    for dtype, complaint in (
+        ("f2", "1000000.0 for model.0., which does not fit"),
+        ("i8", "holds int64"),
+    ):
+        with pytest.raises(ValueError, match=complaint):
+            flux.load(tmp_path / "m.h5", [np.zeros(2, dtype)])
+
+
+def test_misplaced_arguments_are_named(tmp_path):
+    with pytest.raises(TypeError, match="path comes first"):
+        flux.save(network(), tmp_path / "m.h5")
+    with pytest.raises(TypeError, match=r"flux\.setup"):
+        flux.save(tmp_path / "m.h5", network(), flux.Adam())
+    with pytest.raises(ValueError, match="no arrays"):
+        flux.save(tmp_path / "m.h5", np.tanh)
+    assert not list(tmp_path.iterdir())

@@ -33,7 +33,7 @@ def positive(caller: str, name: str, value: Any) -> float:
 def checked_axis(caller: str, x: Array, axis: Any) -> int:
     """Return ``axis`` counted from the front."""
     ndim = len(x.shape)
-    if not isinstance(axis, int | np.integer):
+    if type(axis) is not int and not isinstance(axis, np.integer):
         raise TypeError(f"{caller} needs an integer for axis but got {axis!r}.")
     if not -ndim <= axis < ndim:
         raise ShapeError(f"{caller} needs an array with an axis {axis} but got shape {x.shape}.")

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from flux.errors import ShapeError
-from flux.functional.activations import as_floats, sigmoid
+from flux.functional.activations import as_floats, relu, sigmoid
 from flux.functional.arguments import checked_axis
 from flux.ops import special
 from flux.tree.leaves import Array
@@ -68,9 +68,9 @@ def mish(x: Array) -> Array:
 def gelu(x: Array) -> Array:
     """``x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2``, close to ``gelu_erf``."""
     x = as_floats(x)
-    z = np.clip(x, -30, 30)  # the gate has saturated by then, and the cube cannot overflow
-    # (1 + tanh(u)) / 2 is sigmoid(2u), which keeps its digits in the lower tail.
-    return _gated(x, sigmoid(math.sqrt(8 / math.pi) * z * (1 + 0.044715 * z**2)))
+    # gelu(x) = x + gelu(-x), and (1 + tanh(u)) / 2 = sigmoid(2u): so both tails keep their digits.
+    z = np.maximum(np.where(x > 0, -x, x), -30)  # where the gate is shut, and the cube in range
+    return relu(x) + z * sigmoid(math.sqrt(8 / math.pi) * z * (1 + 0.044715 * z**2))
 
 
 def gelu_erf(x: Array) -> Array:

@@ -122,7 +122,7 @@ def identity_init(*shape: int, gain: float = 1, shift: int | Shape = 0) -> Array
         raise TypeError(f"identity_init needs integers for shift but got {shift!r}.")
     if len(shape) == 1 or not weights.size:
         return weights
-    weights[tuple((taps - 1) // 2 for taps in shape[:-2])] = gain * np.eye(*shape[-2:])
+    weights[tuple((taps - 1) // 2 for taps in shape[:-2])] = gain * np.eye(shape[-2], shape[-1])
     if not isinstance(shift, tuple):
         return np.roll(weights, shift, -1 if len(shape) == 2 else -3)
     if len(shift) != len(shape):

@@ -130,7 +130,7 @@ def _crossentropy(
     labels = _labels(loss, prediction, target, axis)
     if labels is None:
         return folded(loss, agg, -_expectation(log(prediction + eps), target, axis))
-    return folded(loss, agg, -log(_by_label(pick, prediction, labels, axis) + eps))
+    return folded(loss, agg, -np.log(_by_label(pick, prediction, labels, axis) + eps))
 
 
 @pure

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from flux.ops.elementwise import Elementwise, sigmoid, times
+from flux.ops.elementwise import Elementwise, cast, sigmoid, times
 from flux.ops.primitive import DType
 from flux.tree.leaves import Array
 
@@ -34,15 +34,12 @@ def _polynomial(dtype: DType) -> list[float]:
 
 
 def _erfc(x: Array) -> Array:
-    size = np.minimum(np.abs(x), _UNDERFLOW, dtype=np.promote_types(x.dtype, np.float32))
+    size = np.minimum(np.abs(cast(x, np.promote_types(x.dtype, np.float32))), _UNDERFLOW)
     t = (size - 4) / (size + 4)
-    series = np.zeros_like(t)
-    for coefficient in _polynomial(t.dtype):
-        series *= t
-        series += coefficient
+    series = functools.reduce(lambda total, c: total * t + c, _polynomial(t.dtype))
     head = np.rint(size * 64) / 64  # its square is exact, and exp would magnify any rounding
     tail = series / (1 + 2 * size) * np.exp((head - size) * (head + size)) * np.exp(-head * head)
-    return np.where(x < 0, 2 - tail, tail).astype(x.dtype, copy=False)
+    return cast(np.where(x < 0, 2 - tail, tail), x.dtype)
 
 
 def _softplus(x: Array) -> Array:
@@ -51,14 +48,17 @@ def _softplus(x: Array) -> Array:
 
 erfc = Elementwise(
     _erfc,
-    "erfc({0})",
+    None,
     lambda g, out, x: times(g, -2 / math.sqrt(math.pi) * np.exp(-x * x)),
     like=np.exp,
 )
-# Composed of the parts of its value, it would have their kinks at 0.
+erfc.decompose = _erfc  # it vectorises, which a call of C's erfc does not
+
+# Composed of the parts of its value, it would have their kinks at 0. In C, log1p(e) is spelt as
+# log(1 + e) plus what that sum rounded away, since log vectorises and log1p does not.
 softplus = Elementwise(
     _softplus,
-    "({0} > 0 ? {0} : 0) + log1p(exp(-fabs({0})))",
+    "({0} > 0 ? {0} : 0) + (log(1 + E) + (E - (1 + E - 1)))".replace("E", "exp(-fabs({0}))"),
     lambda g, out, x: times(g, sigmoid(x)),
     like=np.exp,
 )

@@ -102,7 +102,6 @@ INLINE f32 uniform(u64 key, u64 counter) {
 #define ceil(x) UNARY(ceil, x)
 #define cos(x) UNARY(cos, x)
 #define cosh(x) UNARY(cosh, x)
-#define erfc(x) UNARY(erfc, x)
 #define exp2(x) UNARY(exp2, x)
 #define expm1(x) UNARY(expm1, x)
 #define fabs(x) UNARY(fabs, x)

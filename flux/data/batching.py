@@ -12,7 +12,7 @@ from flux.data.stacking import stack_observations
 from flux.data.views import subset
 from flux.errors import ShapeError
 from flux.ops.primitive import as_array
-from flux.tree.leaves import Array, Tree
+from flux.tree.leaves import Array, Tree, is_array
 
 
 def batch(observations: Iterable[Any]) -> Tree:
@@ -33,7 +33,7 @@ def batchseq(sequences: Iterable[Any], value: Any = 0) -> list[Array]:
 
     ``np.stack(steps, axis=1)`` makes of these the ``(N, T, ...)`` array that layers take.
     """
-    arrays = [as_array(sequence) for sequence in sequences]
+    arrays = [each if is_array(each) else np.asarray(each) for each in sequences]
     shapes = list(dict.fromkeys(array.shape for array in arrays))
     full = [array for array in arrays if array.ndim and len(array)]
     if not arrays or () in shapes or len({array.shape[1:] for array in full}) > 1:

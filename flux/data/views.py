@@ -52,6 +52,8 @@ def subset(data: Tree, rows: Array) -> Tree:
 class _Subset(View):
     def __init__(self, source: Any, rows: Array) -> None:
         self._source, self._rows = source, rows
+        if hasattr(source, "shape") and hasattr(source, "dtype"):
+            self.shape, self.dtype = (len(rows), *source.shape[1:]), source.dtype
 
     def __len__(self) -> int:
         return len(self._rows)

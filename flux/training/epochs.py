@@ -39,6 +39,7 @@ class Epoch:
             notify(
                 f"the checkpoint was made with another loader ({saved.observations} observations, "
                 f"batch_size={saved.batch_size}, shuffle={saved.shuffle}, drop_last="
-                f"{saved.drop_last}, {'its own' if saved.rng else 'no'} rng), so a new epoch begins."
+                f"{saved.drop_last}, {'its own' if saved.rng else 'no'} rng), so "
+                "a new epoch begins."
             )
         return None if loader is None else loader._start()

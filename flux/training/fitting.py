@@ -43,7 +43,7 @@ def fit(
     several arguments. If ``x`` holds ``(input, target)`` pairs, or is a loader of them, ``y`` is
     ``None``. ``validation`` is ``(x, y)``, such a set or loader, or the share of the data to hold
     out from its end. ``metrics`` is a list or dict of functions of ``(prediction, target)``.
-    ``opt`` is a rule, or a state such as ``history.opt`` to go on from. The rest is as in ``train``.
+    ``opt`` is a rule, or a state such as ``history.opt`` to go on from. ``train`` has the rest.
     """
     objective, data = _objective(loss, metrics), _paired(x, y)
     if isinstance(data, DataLoader) and (batch_size, shuffle) != (None, None):

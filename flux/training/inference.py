@@ -14,6 +14,7 @@ from flux.ops.capture import Loan
 from flux.tracker.gradients import Function, Watched, call_clearly, unwrap
 from flux.tracker.tape import Tape
 from flux.training.history import Means
+from flux.training.interrupts import uninterrupted
 from flux.training.step import lent, unpacked
 from flux.tree.leaves import Tree, is_array
 from flux.tree.modes import evaluating
@@ -32,15 +33,14 @@ def predict(model: Any, x: Any, batch_size: int = 256, compile: bool = True) -> 
     count = count_observations(x)
     batches = DataLoader(x, min(batch_size, count)) if count else [select(x, slice(0))]
     site = site_of(model, "predict", model) if compile else None
-    with evaluating():
-        return _joined(
-            [
-                call_compiled(site, _call, (model, *unpacked(batch)), {})
-                if site
-                else _call(model, *unpacked(batch))
-                for batch in batches
-            ]
-        )
+
+    def run(batch: Any) -> Any:
+        with evaluating():
+            if site is None:
+                return _call(model, *unpacked(batch))
+            return call_compiled(site, _call, (model, *unpacked(batch)), {})
+
+    return _joined([uninterrupted(run, batch) for batch in batches])
 
 
 def mean_results(
@@ -48,14 +48,16 @@ def mean_results(
 ) -> Means:
     """Average what ``loss`` returns over ``data``, in test mode. ``owner`` keeps the plans."""
     site = site_of(owner, "validate", loss) if compile else None
+
+    def run(batch: Any) -> Any:
+        with evaluating():
+            if site is None or not site.compiles:
+                return _tracked_call(loss, model, unpacked(batch))
+            return call_compiled(site, loss, (model, *unpacked(batch)), {})
+
     means = Means()
     for batch in data:
-        with evaluating():
-            if site is not None and site.compiles:
-                result = call_compiled(site, loss, (model, *unpacked(batch)), {})
-            else:
-                result = _tracked_call(loss, model, unpacked(batch))
-        means.add(result, batch)
+        means.add(uninterrupted(run, batch), batch)
     return means
 
 

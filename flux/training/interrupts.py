@@ -1,5 +1,7 @@
 """Making Ctrl-C wait for the end of a step."""
 
+import sys
+
 # The wrappers in ``signal`` convert to enums, which takes ten times as long as the calls.
 from _signal import SIGINT, getsignal, signal  # type: ignore[import-not-found]
 from collections.abc import Callable
@@ -27,7 +29,7 @@ def uninterrupted(f: Callable[..., T], *args: Any) -> T:
     finally:
         signal(SIGINT, handler)
         if hold.presses:
-            handler(SIGINT, hold.frame)
+            handler(SIGINT, sys._getframe())
 
 
 def allow_interrupts(*functions: Callable[..., Any], presses: int) -> None:
@@ -39,15 +41,14 @@ class _Hold:
     """Stands in for the handler. It reads the stack when a signal comes, so steps pay nothing."""
 
     handler: Callable[[int, FrameType | None], Any]
-    frame: FrameType | None = None
     presses = 0
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        self.frame = frame
         self.presses += 1
-        while frame is not None and frame.f_code is not uninterrupted.__code__:
-            if self.presses >= _PRESSES_TO_LEAVE.get(frame.f_code, self.presses + 1):
+        caller = frame
+        while caller is not None and caller.f_code is not uninterrupted.__code__:
+            if self.presses >= _PRESSES_TO_LEAVE.get(caller.f_code, self.presses + 1):
                 self.presses = 0
-                self.handler(number, self.frame)
+                self.handler(number, frame)
                 return
-            frame = frame.f_back
+            caller = caller.f_back

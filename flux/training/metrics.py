@@ -9,8 +9,7 @@ import numpy as np
 from flux.data.encoding import onecold
 from flux.errors import ShapeError
 from flux.ops.checks import CheckIndex
-from flux.ops.primitive import as_array
-from flux.tree.leaves import Array
+from flux.tree.leaves import Array, is_array
 
 Metric = Callable[[Any, Any], Any]
 
@@ -24,7 +23,7 @@ def accuracy(prediction: Array, target: Array, threshold: float | None = None) -
     One output for each example is a probability, and says yes above 0.5. With a ``threshold``,
     every output is a choice of its own that says yes above it: pass 0 for logits.
     """
-    prediction, target = as_array(prediction), as_array(target)
+    prediction, target = (x if is_array(x) else np.asarray(x) for x in (prediction, target))
     if not (prediction.ndim and prediction.size):
         raise ShapeError(f"accuracy needs examples, but got a prediction of {prediction.shape}.")
     if prediction.ndim > 1 and prediction.shape[-1] == 1 and target.shape == prediction.shape[:-1]:
@@ -39,6 +38,11 @@ def accuracy(prediction: Array, target: Array, threshold: float | None = None) -
         return np.mean(onecold(prediction) == target)
     has_classes = prediction.ndim > 1 and prediction.shape[-1] > 1
     if prediction.dtype.kind != "f" and not (has_classes and prediction.dtype.kind == "b"):
+        if (prediction.dtype.kind in "biu") != (target.dtype.kind in "biuf"):
+            raise TypeError(
+                f"accuracy cannot compare labels of {prediction.dtype} with labels of "
+                f"{target.dtype}. flux.onecold(scores, labels) names the classes."
+            )
         return np.mean(prediction == target)
     if has_classes:
         return np.mean(onecold(prediction) == onecold(target))

@@ -36,7 +36,7 @@ class Monitor:
         if self._name not in run.history:
             raise ValueError(
                 f"There is no {self._name!r} to monitor: the history has {list(run.history)}. "
-                "Name one of those with monitor=, or pass the validation= or metrics= that gives it."
+                "Name one of those with monitor=, or pass validation= or metrics= to add it."
             )
         score = self._sign * run.history[self._name][-1]
         if score < self._lowest - self._min_dist:

@@ -77,14 +77,15 @@ def take_step(loss: Function, model: Tree, batch: Any, opt: OptimiserState, comp
 
 
 def unpacked(batch: Any) -> tuple[Any, ...]:
-    return tuple(batch) if isinstance(batch, tuple | list) else (batch,)
+    return tuple(batch) if isinstance(batch, (tuple, list)) else (batch,)
 
 
 def lent(loan: Loan, batch: Tree) -> Tree:
-    def lend(leaf: Any) -> Any:
-        if isinstance(leaf, OneHotArray):
-            return leaf._map_arrays(lend)
+    def lend_array(leaf: Any) -> Any:
         return loan.lend(leaf) if is_lendable(leaf) else leaf
+
+    def lend(leaf: Any) -> Any:  # not recursive, as that cycle would keep the batch alive
+        return leaf._map_arrays(lend_array) if isinstance(leaf, OneHotArray) else lend_array(leaf)
 
     return [lend(x) if CONTAINERS[type(x)] is None else map_leaves(lend, x) for x in batch]
 

@@ -1,0 +1,227 @@
+"""The ready-made callbacks, the triggers, and resuming in the middle of an epoch."""
+
+import csv
+import json
+import math
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import flux
+from flux import (
+    Adam,
+    BatchNorm,
+    Chain,
+    Checkpoint,
+    CSVLogger,
+    DataLoader,
+    Dense,
+    Dropout,
+    EarlyStopping,
+    ReduceLROnPlateau,
+)
+
+X = np.cos(np.arange(36, dtype=np.float32) ** 2).reshape(12, 3)
+
+
+def network():
+    return Chain(Dense(3, 3), BatchNorm(3), Dropout(0.1))
+
+
+def loss(model, x, y):
+    return flux.mse(model(x), y)
+
+
+def flat(model):
+    return flux.destructure(model, state=True)[0]
+
+
+def scripted(scores, *callbacks, name="val_loss", rule=None):
+    """Train for two steps an epoch, while the entry ``name`` goes through ``scores``."""
+    seen = SimpleNamespace(model=network(), weights=[], rates=[])
+
+    def report(run):
+        run.history.setdefault(name, []).append(scores[run.epoch - 1])
+        seen.weights.append(flat(run.model))
+        seen.rates.append(run.opt.rules[0].lr)
+
+    callbacks = [SimpleNamespace(on_epoch=report), *callbacks]
+    data, rule = [(X, X)] * 2, rule or Adam(1.0)
+    seen.history = flux.train(
+        loss, seen.model, data, rule, len(scores), None, callbacks, False, False
+    )
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("scores", "options", "last", "best"),
+    [
+        ([3, 2, 2, 4, 0], {}, 4, 2),
+        ([3, 4, 2, 4, 1, 4, 4, 0], {}, 7, 5),
+        ([3, 1, 2], {}, 3, 2),
+        ([3, 2, 1], {}, 3, 3),
+        ([3, 2.9, 2.8, 0], {"min_dist": 0.5}, 3, 1),
+        ([3, math.nan, math.nan, 0], {}, 3, 1),
+        ([1, 3, 2, 2, 9], {"mode": "max"}, 4, 2),
+        ([1, 3, 2, 2, 9], {"monitor": "val_accuracy"}, 4, 2),
+    ],
+)
+def test_early_stopping_ends_with_the_best_weights_and_statistics(scores, options, last, best):
+    stopper = EarlyStopping(patience=2, **options)
+    for _ in range(2):  # it starts afresh in each run
+        seen = scripted(scores, stopper, name=options.get("monitor", "val_loss"))
+        assert (len(seen.weights), stopper.best_epoch) == (last, best)
+        assert_array_equal(flat(seen.model), seen.weights[best - 1])
+
+
+def test_early_stopping_may_keep_the_last_weights():
+    seen = scripted([1, 2, 3], EarlyStopping(patience=1, restore_best=False))
+    assert_array_equal(flat(seen.model), seen.weights[1])
+
+
+@pytest.mark.parametrize(
+    ("options", "rates"),
+    [
+        ({}, [1, 1, 1, 0.5, 0.5, 0.25, 0.25, 0.125]),
+        ({"cooldown": 1}, [1, 1, 1, 0.5, 0.5, 0.5, 0.25, 0.25]),
+        ({"min_lr": 0.4}, [1, 1, 1, 0.5, 0.5, 0.4, 0.4, 0.4]),
+    ],
+)
+def test_the_rate_falls_on_each_plateau(options, rates):
+    assert scripted([1] * 8, ReduceLROnPlateau(factor=0.5, patience=2, **options)).rates == rates
+
+
+def test_the_rate_stays_while_there_is_progress():
+    assert scripted([5, 6, 4, 6, 3, 6], ReduceLROnPlateau(patience=2)).rates == [1] * 6
+
+
+def test_a_checkpoint_keeps_the_best_even_over_a_later_worse_run(tmp_path):
+    keeper = Checkpoint(tmp_path / "best.h5", "val_loss")
+    seen = scripted([3, 1, 2], keeper)
+    scripted([2], keeper)
+    assert_array_equal(flat(flux.load(tmp_path / "best.h5", network())), seen.weights[1])
+
+
+def test_a_checkpoint_is_not_affected_by_the_restoring_of_the_best_weights(tmp_path):
+    seen = scripted([1, 2], EarlyStopping(patience=1), Checkpoint(tmp_path / "last.h5"))
+    assert_array_equal(flat(flux.load(tmp_path / "last.h5", network())), seen.weights[1])
+
+
+def test_checkpoints_are_named_by_epoch_step_and_figures(tmp_path):
+    by_epoch = Checkpoint(tmp_path / "new" / "{epoch:02}-{val_loss:.1f}.h5")
+    scripted([0.5, 0.25], by_epoch, Checkpoint(tmp_path / "new" / "{step}.h5", steps=3))
+    names = {path.stem for path in (tmp_path / "new").iterdir()}
+    assert names == {"01-0.5", "02-0.2", "2", "3", "4"}
+
+
+def rows(path):
+    return list(csv.reader(path.read_text().splitlines()))
+
+
+def test_the_log_has_a_row_as_soon_as_each_epoch_ends(tmp_path):
+    path, lengths = tmp_path / "log.csv", []
+    path.write_text("stale\n")
+    reader = SimpleNamespace(on_epoch=lambda run: lengths.append(len(rows(path))))
+    first, second = scripted([7, 8], CSVLogger(path), reader).history["loss"]
+    assert lengths == [2, 3]
+    assert rows(path) == [
+        ["epoch", "step", "loss", "val_loss"],
+        ["1", "2", repr(first), "7"],
+        ["2", "4", repr(second), "8"],
+    ]
+
+
+def test_an_appended_log_numbers_on_and_gains_columns(tmp_path):
+    logger = CSVLogger(path := tmp_path / "log.csv")
+    scripted([7], logger)
+    scripted([8], logger)
+    scripted([9], CSVLogger(path, append=True), name="a,b")
+    expected = [["epoch", "val_loss", "a,b"], ["1", "7", ""], ["2", "8", ""], ["3", "", "9"]]
+    assert [[row[0], *row[3:]] for row in rows(path)] == expected
+    path.write_text("name,age\n")
+    with pytest.raises(ValueError, match="not a training log"):
+        scripted([1], CSVLogger(path, append=True))
+    assert path.read_text() == "name,age\n"
+
+
+@pytest.mark.parametrize(
+    ("call", "complaint"),
+    [
+        (lambda: scripted([1], EarlyStopping(), name="x"), r"no 'val_loss'.*\['loss', 'x'\]"),
+        (lambda: scripted([1], ReduceLROnPlateau(), rule=Adam(lambda k: 0.1)), "schedule"),
+        (lambda: scripted([1], Checkpoint("{f1}.h5")), "may name epoch, step, loss, val_loss"),
+        (lambda: EarlyStopping("val_f1"), "mode='min' or mode='max'"),
+        (lambda: EarlyStopping(5), "monitor names an entry"),
+        (lambda: EarlyStopping(patience=-1), "at least 0"),
+        (lambda: ReduceLROnPlateau(factor=2), "between 0 and 1"),
+        (lambda: Checkpoint("a.h5", "loss", steps=5), "would overwrite the best"),
+        (lambda: Checkpoint("{loss}.h5", steps=5), "may name epoch, step in"),
+        (lambda: flux.patience(bool, 0), "at least 1"),
+        (lambda: flux.plateau(0.5, 2), "watches a function"),
+    ],
+)
+def test_a_mistake_in_a_callback_is_named(call, complaint):
+    with pytest.raises((TypeError, ValueError), match=complaint):
+        call()
+
+
+@pytest.mark.parametrize(
+    ("make", "scores", "expected"),
+    [
+        (lambda: flux.patience(bool, 2), [1, 0, 1, 1, 1, 0], "...xx."),
+        (lambda: flux.early_stopping(float, 2), [3, 4, 3, 4, 3.5, 2], "....x."),
+        (lambda: flux.early_stopping(float, 2), [3, math.nan, math.nan, 2], "..x."),
+        (lambda: flux.early_stopping(float, 2, min_dist=1), [3, 2.4, 1.8, 0], "..x."),
+        (lambda: flux.early_stopping(float, 1, lambda a, b: b - a, 0), [1, 2, 1], "..x"),
+        (lambda: flux.plateau(float, 2, min_dist=0.5), [1, 5, 5.4, 5.8, 9, 9], "...x.."),
+    ],
+)
+def test_a_trigger_fires_after_enough_hits_in_a_row(make, scores, expected):
+    trigger = make()
+    assert "".join(".x"[trigger(score)] for score in scores) == expected
+
+
+@pytest.mark.parametrize("stop", [1, 3, 5])
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict,
+        lambda: {"shuffle": True},
+        lambda: {"shuffle": True, "rng": 7, "num_workers": 2},
+        lambda: {"shuffle": True, "rng": np.random.Generator(np.random.MT19937(7))},
+    ],
+    ids=["in order", "shuffled", "prefetched", "another generator"],
+)
+def test_a_run_resumed_at_any_step_is_bit_identical(stop, options, compiled, tmp_path):
+    def run(seed, epochs, callbacks=(), resume=None):
+        flux.seed(seed)
+        opt = flux.setup(Adam(0.1), model := network())
+        if resume:
+            flux.load(resume, model, opt)
+        data, held_out = DataLoader((X, -X), 4, **options()), DataLoader((X, X), 4, shuffle=True)
+        flux.train(loss, model, data, opt, epochs, held_out, callbacks, compile=compiled)
+        return flat(model).tobytes(), opt.step, json.dumps(opt._cursor)
+
+    path = tmp_path / "run.h5"
+    straight = run(0, 3, lambda r: r.step == stop and flux.save(path, r.model, r.opt))
+    assert run(1, 3 - stop // 3, resume=path) == straight
+
+
+@pytest.mark.parametrize(("batch_size", "steps"), [(4, [2, 3]), (3, [4, 4])])
+def test_only_the_first_call_resumes_and_only_on_a_loader_that_fits(
+    batch_size, steps, tmp_path, caplog
+):
+    def train(batch_size, callbacks=()):
+        before = opt.step
+        flux.train(
+            loss, model, DataLoader((X, X), batch_size), opt, 1, None, callbacks, None, False
+        )
+        return opt.step - before
+
+    opt = flux.setup(Adam(), model := network())
+    train(4, [Checkpoint(tmp_path / "run.h5"), lambda run: run.stop()])
+    flux.load(tmp_path / "run.h5", model, opt)
+    assert [train(batch_size), train(batch_size)] == steps
+    assert ("another loader" in caplog.text) == (batch_size != 4)

@@ -1,0 +1,199 @@
+"""``fit``, ``evaluate``, metrics and the plot of a history."""
+
+import functools
+import math
+import sys
+
+import numpy as np
+import pytest
+from support import optional
+
+import flux
+from flux import Adam, Chain, DataLoader, Dense, Descent, Dropout, accuracy, logitcrossentropy
+
+X = np.cos(np.arange(30, dtype=np.float32) ** 2).reshape(10, 3)
+LABELS = X.argmax(axis=1)
+PAIRS = list(zip(X, LABELS, strict=True))
+
+
+def mlp():
+    flux.seed(0)
+    return Chain(Dense(3, 3, np.tanh), Dropout(0.1), Dense(3, 3))
+
+
+def fit(x=X, y=LABELS, loss=logitcrossentropy, **options):
+    return flux.fit(mlp(), x, y, loss, compile=False, **options)
+
+
+def brier(logits, labels):
+    """Indexes a plain array and calls ``float``, which a step could not."""
+    return float(np.mean((np.asarray(flux.softmax(logits)) - np.eye(3)[labels]) ** 2))
+
+
+def test_fit_learns_and_evaluate_agrees_with_its_last_validation(compiled):
+    model, data = mlp(), (X, LABELS, logitcrossentropy)
+    options = {"metrics": [accuracy, brier], "batch_size": 5, "compile": compiled}
+    history = flux.fit(model, *data, Adam(0.05), epochs=40, validation=(X, LABELS), **options)
+    figures = flux.evaluate(model, *data, **options)
+    assert list(history) == [*figures, *(f"val_{name}" for name in figures)]
+    assert figures == {name: history[f"val_{name}"][-1] for name in ("loss", "accuracy", "brier")}
+    assert figures["accuracy"] == 1 and history["brier"][-1] < history["brier"][0] / 5
+
+
+def test_fit_is_train_on_a_shuffled_loader():
+    def loss(model, x, y):
+        return logitcrossentropy(model(x), y)
+
+    data = DataLoader((X, LABELS), 4, shuffle=True)
+    expected = flux.train(loss, mlp(), data, Adam(), epochs=2, compile=False)
+    assert fit(epochs=2, batch_size=4) == expected != fit(epochs=2, batch_size=4, shuffle=False)
+    assert fit(PAIRS, None, epochs=2, batch_size=4) == fit(data, None, epochs=2) == expected
+
+
+def test_fit_goes_on_from_a_state_and_starts_afresh_by_default():
+    assert fit(opt=fit().opt).opt.step == 2 and fit().opt.step == 1
+
+
+@pytest.mark.parametrize(
+    "validation",
+    [
+        (X[8:], LABELS[8:]),
+        [X[8:], LABELS[8:]],
+        PAIRS[8:],
+        DataLoader(PAIRS[8:], 2),
+        (PAIRS[8:], None),
+    ],
+)
+def test_each_form_of_validation_equals_holding_out_the_end(validation):
+    assert fit(X[:8], LABELS[:8], validation=validation) == fit(validation=0.2)
+
+
+def test_evaluate_gives_means_over_examples_in_test_mode():
+    model = mlp()
+    figures = flux.evaluate(
+        model, X, LABELS, logitcrossentropy, metrics={"b": brier}, batch_size=4, compile=False
+    )
+    expected = {"loss": logitcrossentropy(model(X), LABELS), "b": brier(model(X), LABELS)}
+    assert figures == pytest.approx(expected) and type(figures["loss"]) is float
+
+
+def test_a_model_may_have_several_inputs_and_outputs_and_a_loss_its_own_entries():
+    class Both(flux.Layer):
+        def __init__(self):
+            self.gain = np.ones(3, np.float32)
+
+        def __call__(self, a, b):
+            return {"sum": self.gain * (a + b)}
+
+    def loss(prediction, target):
+        return flux.mse(prediction["sum"], target["sum"]), {"one": 1}
+
+    def gap(prediction, target):
+        return abs(prediction["sum"] - target["sum"]).max()
+
+    data = (X, 2 * X), {"sum": X + 2 * X}
+    history = flux.fit(Both(), *data, loss, Descent(), metrics=gap, compile=False)
+    assert history == {"loss": [0], "one": [1], "gap": [0]}
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"loss": "mse"}, "such as flux.mse"),
+        ({"metrics": ["accuracy"]}, "such as flux.accuracy"),
+        ({"metrics": [lambda p, y: 0]}, "needs a name of its own"),
+        (
+            {"metrics": [accuracy, functools.partial(accuracy, threshold=0)]},
+            "accuracy needs a name",
+        ),
+        ({"y": LABELS[1:]}, "the same number of rows"),
+        ({"y": None}, r"must be a pair \(inputs, targets\)"),
+        ({"x": X[:0], "y": LABELS[:0]}, "x has no observations"),
+        ({"x": DataLoader(X)}, "y must be None"),
+        ({"x": DataLoader(PAIRS), "y": None, "batch_size": 2}, "give batch_size and shuffle to it"),
+        ({"x": DataLoader(PAIRS), "y": None, "validation": 0.2}, "cannot be split"),
+        ({"validation": 20}, "between 0 and 1"),
+        ({"validation": 0.01}, "validation has no observations"),
+        ({"callbacks": [flux.EarlyStopping]}, r"Pass EarlyStopping\(...\)"),
+    ],
+)
+def test_a_mistake_in_the_call_is_named(options, complaint):
+    with pytest.raises((TypeError, ValueError), match=complaint):
+        fit(**options)
+
+
+SCORES = np.float32([[2, 1], [0, 3], [5, 4], [-1, 0]])
+TRUTH = np.array([0, 1, 1, 1])
+
+
+@pytest.mark.parametrize(
+    ("prediction", "target", "threshold"),
+    [
+        (SCORES, TRUTH, None),
+        (SCORES, flux.onehotbatch(TRUTH, range(2)), None),
+        (SCORES, np.eye(2)[TRUTH] * 0.8 + 0.1, None),
+        (SCORES.reshape(2, 2, 2), TRUTH.reshape(2, 2), None),
+        ([0, 1, 0, 1], TRUTH, None),
+        (np.array(list("abab")), list("abbb"), None),
+        ([0.1, 0.9, 0.4, 0.6], TRUTH, None),
+        ([[0.1], [0.9], [0.4], [0.6]], TRUTH, None),
+        ([[-3], [0.2], [-0.1], [4]], 2 * TRUTH[:, None] - 1, 0),
+        ([[0.1, 0.9], [0.4, 0.6]], TRUTH.reshape(2, 2), 0.5),
+    ],
+)
+def test_accuracy_reads_each_form_of_prediction_and_target(prediction, target, threshold):
+    assert f"{accuracy(prediction, target, threshold):.4f}" == "0.7500"
+
+
+def test_accuracy_works_inside_a_step(compiled):
+    def loss(model, x, y):
+        return logitcrossentropy(model(x), y), {"accuracy": accuracy(model(x), y)}
+
+    model = Dense(3, 3)
+    expected = np.mean(model(X).argmax(axis=1) == LABELS)
+    history = flux.train(loss, model, [(X, LABELS)], Descent(), compile=compiled)
+    assert history["accuracy"] == [expected]
+
+
+@pytest.mark.parametrize(
+    ("prediction", "target", "complaint"),
+    [
+        (SCORES, TRUTH[:, None], r"of shape \(4,\), but got int64 of shape \(4, 1\)"),
+        (SCORES, TRUTH + 1, "[Ll]abel 2"),
+        (TRUTH, list("abbb"), "cannot compare labels"),
+        (SCORES[:, :1], TRUTH, "For logits pass threshold=0"),
+        (SCORES * np.nan, TRUTH, "NaN"),
+        (SCORES[:0], TRUTH[:0], "needs examples"),
+    ],
+)
+def test_accuracy_refuses_to_guess(prediction, target, complaint):
+    with pytest.raises((TypeError, ValueError, IndexError, FloatingPointError), match=complaint):
+        accuracy(prediction, target)
+
+
+def test_an_entry_that_an_epoch_lacks_is_nan_there():
+    def loss(model, x):
+        return np.sum(model(x)), {"second": 1} if opt.step == 1 else {}
+
+    opt = flux.setup(Descent(), model := mlp())
+    history = flux.train(loss, model, [X], opt, epochs=3, compile=False)
+    assert history["second"] == pytest.approx([math.nan, 1, math.nan], nan_ok=True)
+
+
+def test_the_plot_has_a_panel_for_each_entry_with_its_validation_curve():
+    optional("matplotlib").use("agg")
+    history = fit(epochs=3, validation=0.2, metrics=accuracy)
+    figure = history.plot()
+    optional("matplotlib.pyplot").close(figure)
+    for axes, name in zip(figure.axes, ["loss", "accuracy"], strict=True):
+        curves = {line.get_label(): list(line.get_ydata()) for line in axes.lines}
+        assert curves == {"training": history[name], "validation": history[f"val_{name}"]}
+        assert axes.get_ylabel() == name and list(axes.lines[0].get_xdata()) == [1, 2, 3]
+
+
+def test_plot_says_what_it_lacks(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(ImportError, match="pip install matplotlib"):
+        fit().plot()
+    with pytest.raises(ValueError, match="history is empty"):
+        fit(epochs=0).plot()

@@ -10,4 +10,4 @@ def cache_root() -> Path:
         return Path(chosen).expanduser()
     import platformdirs
 
-    return platformdirs.user_cache_path("flux")
+    return Path(platformdirs.user_cache_dir("flux"))

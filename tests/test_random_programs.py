@@ -19,6 +19,7 @@ from support import ROOT, require, run_python
 
 import flux
 from flux.compiler.graph import Input, Node, Number, RuleSlot
+from flux.ops import elementwise, special
 from flux.ops.elementwise import UFUNCS, Elementwise
 from flux.ops.primitive import Primitive
 
@@ -60,13 +61,14 @@ def test_the_programs_meet_every_primitive(monkeypatch):
         flux.explain(lambda inputs, p=program: derivatives(p, inputs), program.inputs)
 
     everything = gc.get_objects()
-    rows = {x for x in everything if type(x) is Elementwise}
+    named = [*vars(elementwise).values(), *vars(special).values(), *UFUNCS.values()]
+    rows = {x for x in named if type(x) is Elementwise}
     classes = {x for x in everything if isinstance(type(x), type) and issubclass(type(x), type)}
     concrete = {
         cls
         for cls in classes
         if issubclass(cls, Primitive) and not cls.__subclasses__() and not cls.per_call
-        if cls.__module__.startswith("flux.")
+        if cls.__module__.startswith("flux.") and not cls.__module__.startswith("flux.ops.library")
     }
     assert rows > set(UFUNCS.values())
     assert (rows | concrete) - met == {Elementwise, Input, Number, RuleSlot}
@@ -118,7 +120,7 @@ def sanitised():
 
 def test_kernels_pass_under_address_sanitizer(sanitised):
     done = sanitised("""
-from random_programs import *
+from random_programs import UFUNCS, *
 import test_kernels
 
 check_values([random_program(seed) for seed in range(len(OPERATIONS))])

@@ -1,14 +1,15 @@
 """Where a NumPy call on one of our arrays goes: to primitives, to NumPy itself, or to an error."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from flux.errors import LostGradientError
-from flux.ops import numpy_math, numpy_shapes
+from flux.ops import library, numpy_math, numpy_shapes
 from flux.ops.elementwise import UFUNCS, cast
-from flux.ops.functions import FUNCTIONS, Unsupported
+from flux.ops.functions import FUNCTIONS, UFUNC_CALLS, Unsupported
 from flux.ops.indexing import setitem
 from flux.ops.primitive import NUMBERS, Box, as_array, as_operand, concrete, is_differentiated
 from flux.ops.products import matmul
@@ -16,11 +17,7 @@ from flux.ops.views import exposed
 from flux.tree.leaves import Array
 from flux.tree.walking import map_leaves
 
-_CALLS: dict[np.ufunc, Callable[..., Array]] = {
-    **UFUNCS,
-    np.matmul: matmul,
-    np.power: numpy_math.power,
-}
+UFUNC_CALLS.update({np.matmul: matmul, np.power: numpy_math.power})
 _REDUCTIONS: dict[np.ufunc, Any] = {
     np.add: np.sum,
     np.multiply: np.prod,
@@ -40,6 +37,8 @@ _STEPWISE = {
 
 
 def call_function(like: Box, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if function not in FUNCTIONS:
+        library.load()
     version, how = FUNCTIONS.get(function), ""
     if version is not None:
         if "out" in kwargs and kwargs["out"] is None:
@@ -64,11 +63,12 @@ def call_function(like: Box, function: Any, args: tuple[Any, ...], kwargs: dict[
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if method == "__call__" and ufunc in _CALLS and kwargs.keys() <= {"out", "dtype"}:
+    call = _version_of(ufunc)
+    if method == "__call__" and call and kwargs.keys() <= {"out", "dtype"}:
         args = tuple(map(as_operand, args))
         if kwargs.get("dtype") is not None:
             args = _cast_for(ufunc, args, kwargs["dtype"])
-        result = _CALLS[ufunc](*args)
+        result = call(*args)
         return store(result, kwargs["out"][0]) if "out" in kwargs else result
     if method == "reduce" and ufunc in _REDUCTIONS and kwargs.keys() <= _REDUCTION_KEYWORDS:
         given = {name: value for name, value in kwargs.items() if name != "dtype" or value}
@@ -79,9 +79,18 @@ def call_ufunc(ufunc: np.ufunc, method: str, args: tuple[Any, ...], kwargs: dict
             "Use item assignment, or a plain np.array(flux.detach(x))."
         )
     name = ufunc.__name__ + ("" if method == "__call__" else f".{method}")
-    if ufunc in _CALLS and method == "__call__":
+    if call and method == "__call__":
         name += f" with {min(kwargs.keys() - {'out', 'dtype'})}="
     return call_numpy(getattr(ufunc, method), args, kwargs, name)
+
+
+def _version_of(ufunc: np.ufunc) -> Callable[..., Any] | None:
+    if ufunc not in UFUNC_CALLS and ufunc not in UFUNCS:
+        library.load()
+    special = sys.modules.get("scipy.special")
+    if getattr(special, ufunc.__name__, None) is ufunc:
+        return UFUNC_CALLS.get(f"scipy.special.{ufunc.__name__}")
+    return UFUNC_CALLS.get(ufunc) or UFUNCS.get(ufunc)
 
 
 def _cast_for(ufunc: np.ufunc, args: tuple[Any, ...], dtype: Any) -> tuple[Array, ...]:

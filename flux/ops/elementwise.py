@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from flux.ops.primitive import (
     Typed,
     broadcast_shapes,
 )
+from flux.ops.shapes import reshape
 from flux.tree.leaves import Array, Shape
 
 Rule = Callable[..., Array | None]
@@ -41,6 +42,19 @@ class Pointwise(Primitive):
 
     def infer(self, *args: Typed) -> tuple[Shape, DType]:
         return broadcast_shapes(*(arg.shape for arg in args)), self.signature(*args)[-1]
+
+    def batched(self, args: Operands, mapped: Sequence[bool], size: int) -> Array:
+        return self(*aligned(args, mapped))
+
+
+def aligned(args: Operands, mapped: Sequence[bool]) -> list[Array]:
+    """Pad each mapped operand with axes, so that broadcasting leaves the examples in front."""
+    pairs = list(zip(args, mapped, strict=True))
+    ndim = max(np.ndim(arg) - is_mapped for arg, is_mapped in pairs)
+    return [
+        reshape(a, (len(a), *(1,) * (ndim + 1 - a.ndim), *a.shape[1:])) if is_mapped else a
+        for a, is_mapped in pairs
+    ]
 
 
 class Elementwise(Pointwise):
@@ -130,6 +144,9 @@ class Copy(Parametrised):
 
     def decompose(self, x: Array) -> Array:
         return x
+
+    def over_batch(self, size: int) -> Primitive:
+        return self
 
 
 @functools.cache

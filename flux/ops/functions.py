@@ -22,6 +22,9 @@ class Version(NamedTuple):
 
 FUNCTIONS: dict[Any, Version] = {}
 
+UFUNC_CALLS: dict[Any, Callable[..., Any]] = {}
+"""Ufuncs that are more than one elementwise row. SciPy's go by name, so it is never imported."""
+
 
 def implements(*originals: Any) -> Callable[[F], F]:
     """Enter the decorated function as the version of each NumPy function in ``originals``."""

@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from flux.ops import elementwise
 from flux.ops.elementwise import cast
-from flux.ops.functions import Unsupported, implements, only_defaults
+from flux.ops.functions import implements, only_defaults
 from flux.ops.primitive import DType, as_array, as_operand, concrete, pure
 from flux.ops.products import matmul
 from flux.ops.reductions import ArgExtreme, Extreme, Max, Min, Prod, Sum
@@ -20,7 +20,7 @@ Axis = Any
 """``None``, an integer or a tuple of them."""
 
 
-def _axes(x: Array, axis: Axis) -> Shape:
+def axes_of(x: Array, axis: Axis) -> Shape:
     ndim = len(x.shape)
     if axis is None:
         return tuple(range(ndim))
@@ -36,18 +36,18 @@ def _widened(x: Array, dtype: Any) -> Array:
     return x if dtype is None else cast(x, dtype)
 
 
-def _inexact(dtype: DType) -> DType:
+def inexact(dtype: DType) -> DType:
     return dtype if dtype.kind in "fc" else np.dtype(np.float64)
 
 
 @implements(np.sum)
 def sum_(a: Array, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
-    return Sum(_axes(a, axis), keepdims)(_widened(a, dtype))
+    return Sum(axes_of(a, axis), keepdims)(_widened(a, dtype))
 
 
 @implements(np.prod)
 def prod(a: Array, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
-    return Prod(_axes(a, axis), keepdims)(_widened(a, dtype))
+    return Prod(axes_of(a, axis), keepdims)(_widened(a, dtype))
 
 
 @implements(np.mean)
@@ -57,8 +57,8 @@ def mean(a: Array, axis: Axis = None, dtype: Any = None, *, keepdims: bool = Fal
 
 @pure
 def _mean(a: Array, axis: Axis, dtype: Any, keepdims: bool) -> Array:
-    axes = _axes(a, axis)
-    dtype = _inexact(a.dtype) if dtype is None else np.dtype(dtype)
+    axes = axes_of(a, axis)
+    dtype = inexact(a.dtype) if dtype is None else np.dtype(dtype)
     total = Sum(axes, keepdims)(cast(a, np.float32 if dtype.char == "e" else dtype))
     return cast(total / math.prod([a.shape[axis] for axis in axes]), dtype)
 
@@ -67,7 +67,7 @@ def _mean(a: Array, axis: Axis, dtype: Any, keepdims: bool) -> Array:
 def var(
     a: Array, axis: Axis = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
 ) -> Array:
-    axes = _axes(a, axis)
+    axes = axes_of(a, axis)
     deviations = squared_modulus(a - mean(a, axes, dtype, keepdims=True))
     count = math.prod(a.shape[axis] for axis in axes)
     return sum_(deviations, axes, dtype, keepdims=keepdims) / max(count - float(ddof), 0)
@@ -82,12 +82,12 @@ def std(
 
 @implements(np.max, np.amax)
 def max_(a: Array, axis: Axis = None, *, keepdims: bool = False) -> Array:
-    return Max(_axes(a, axis), keepdims)(a)
+    return Max(axes_of(a, axis), keepdims)(a)
 
 
 @implements(np.min, np.amin)
 def min_(a: Array, axis: Axis = None, *, keepdims: bool = False) -> Array:
-    return Min(_axes(a, axis), keepdims)(a)
+    return Min(axes_of(a, axis), keepdims)(a)
 
 
 @implements(np.any)
@@ -97,7 +97,7 @@ def any_(a: Array, axis: Axis = None, *, keepdims: bool = False) -> Array:
 
 @implements(np.all)
 def all_(a: Array, axis: Axis = None, *, keepdims: bool = False) -> Array:
-    return Prod(_axes(a, axis), keepdims)(cast(a, bool))
+    return Prod(axes_of(a, axis), keepdims)(cast(a, bool))
 
 
 @implements(np.argmax)
@@ -111,7 +111,7 @@ def argmin(a: Array, axis: int | None = None, *, keepdims: bool = False) -> Arra
 
 
 def _position_of(extreme: type[Extreme], a: Array, axis: int | None, keepdims: bool) -> Array:
-    axes = _axes(a, axis)
+    axes = axes_of(a, axis)
     if axis is None:
         found = ArgExtreme(extreme, 0)(reshape(a, (a.size,)))
     else:
@@ -121,18 +121,6 @@ def _position_of(extreme: type[Extreme], a: Array, axis: int | None, keepdims: b
 
 def squared_modulus(x: Array) -> Array:
     return np.real(x * np.conjugate(x)) if x.dtype.kind == "c" else np.square(x)
-
-
-@implements(np.linalg.norm)
-def norm(x: Array, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> Array:
-    x, axes = cast(x, _inexact(x.dtype)), _axes(x, axis)
-    if ord is None or (ord, len(axes)) in ((2, 1), ("fro", 2)):
-        return np.sqrt(sum_(squared_modulus(x), axes, keepdims=keepdims))
-    if len(axes) != 1 or isinstance(ord, str) or ord == 0:
-        raise Unsupported(f"with ord={ord!r} over {len(axes)} axes")
-    if math.isinf(ord):
-        return (max_ if ord > 0 else min_)(abs(x), axes, keepdims=keepdims)
-    return sum_(abs(x) ** float(ord), axes, keepdims=keepdims) ** (1 / float(ord))
 
 
 @implements(np.dot)

@@ -59,6 +59,22 @@ class Primitive:
         """
         raise NotImplementedError
 
+    def over_batch(self, size: int) -> "Primitive | None":
+        """Return the primitive that does the same when every operand has a new first axis."""
+        return None
+
+    def batched(self, args: Operands, mapped: Sequence[bool], size: int) -> Array | None:
+        """Apply it to ``size`` examples at once, for ``vmap``, and stack their results.
+
+        The ``mapped`` operands have an axis for the examples in front. ``None`` means that there
+        is no better way than one example at a time.
+        """
+        primitive = self.over_batch(size)
+        if primitive is None:
+            return None
+        pairs = zip(args, mapped, strict=True)
+        return primitive(*(a if is_mapped else repeated(a, size) for a, is_mapped in pairs))
+
     def __call__(self, *args: Array) -> Array:
         for arg in args:
             if isinstance(arg, Box):
@@ -211,6 +227,11 @@ def pure(f: Callable[..., Array]) -> Callable[..., Array]:
 @functools.lru_cache(maxsize=4096)
 def broadcast_shapes(*shapes: Shape) -> Shape:
     return np.broadcast_shapes(*shapes)
+
+
+def repeated(x: Array, size: int) -> Array:
+    """Return ``x`` with a new first axis, along which it is the same."""
+    return np.broadcast_to(x, (size, *np.shape(x)))
 
 
 def concrete(x: Array) -> Array:

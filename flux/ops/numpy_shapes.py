@@ -19,7 +19,7 @@ from flux.ops.views import view_of, writable
 from flux.tree.leaves import Array, Shape
 
 
-def _as_shape(shape: Any) -> Shape:
+def as_shape(shape: Any) -> Shape:
     is_many = isinstance(shape, tuple | list) or np.ndim(shape) > 0
     return tuple(map(operator.index, shape if is_many else (shape,)))
 
@@ -30,7 +30,7 @@ def _long_axes(shape: Shape) -> list[int]:
 
 @implements(np.reshape)
 def reshape(a: Array, shape: Any = None, order: str = "C", *, newshape: Any = None) -> Array:
-    wanted = _as_shape(newshape if shape is None else shape)
+    wanted = as_shape(newshape if shape is None else shape)
     if order == "F":
         return transpose(reshape(transpose(a), wanted[::-1]))
     if order != "C":
@@ -80,39 +80,55 @@ def moveaxis(a: Array, source: Any, destination: Any) -> Array:
     return transpose(a, [moved[place] if place in moved else next(rest) for place in range(a.ndim)])
 
 
-def _hollow(a: Array) -> Array:
+def hollow(a: Array) -> Array:
     """Return a plain array of the same shape, with no memory, to ask NumPy about shapes."""
     return np.broadcast_to(False, a.shape)
 
 
 @implements(np.expand_dims)
 def expand_dims(a: Array, axis: Any) -> Array:
-    return reshape(a, np.expand_dims(_hollow(a), axis).shape)
+    return reshape(a, np.expand_dims(hollow(a), axis).shape)
 
 
 @implements(np.squeeze)
 def squeeze(a: Array, axis: Any = None) -> Array:
-    return reshape(a, np.squeeze(_hollow(a), axis).shape)
+    return reshape(a, np.squeeze(hollow(a), axis).shape)
 
 
 @implements(np.atleast_1d)
-def atleast_1d(a: Array) -> Array:
-    return _at_least(1, a)
+def atleast_1d(*arys: Array) -> Array:
+    return one_or_all([at_least(1, a) for a in arys])
 
 
 @implements(np.atleast_2d)
-def atleast_2d(a: Array) -> Array:
-    return _at_least(2, a)
+def atleast_2d(*arys: Array) -> Array:
+    return one_or_all([at_least(2, a) for a in arys])
 
 
-def _at_least(ndim: int, a: Array) -> Array:
+def at_least(ndim: int, a: Array) -> Array:
     a = as_array(a)
     return a if a.ndim >= ndim else reshape(a, (1,) * (ndim - a.ndim) + a.shape)
 
 
+def one_or_all(arrays: Sequence[Array]) -> Array:
+    return arrays[0] if len(arrays) == 1 else tuple(arrays)
+
+
+def flat(a: Array) -> Array:
+    """Return the elements as a vector, only to be read: it may be ``a`` itself."""
+    a = as_array(a)
+    return shapes.reshape(a, (a.size,))
+
+
+def along_axis(a: Array, axis: int | None) -> tuple[Array, int]:
+    """Resolve an ``axis`` for which ``None`` means the flattened array."""
+    a = as_array(a)
+    return (flat(a), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
+
+
 @implements(np.broadcast_to)
 def broadcast_to(array: Array, shape: Any) -> Array:
-    return view_of(array, Broadcast(_as_shape(shape), as_view=True))
+    return view_of(array, Broadcast(as_shape(shape), as_view=True))
 
 
 @implements(np.flip)
@@ -123,32 +139,34 @@ def flip(m: Array, axis: Any = None) -> Array:
 
 @implements(np.take)
 def take(a: Array, indices: Array, axis: int | None = None) -> Array:
-    a, indices = as_array(a), as_array(indices)
-    indices = indices if indices.size else cast(indices, np.int64)
-    if axis is None:
-        a, axis = shapes.reshape(a, (a.size,)), 0
-    indices = cast(indices, np.int64) if indices.dtype.kind == "b" else indices
-    before = (slice(None),) * normalize_axis_index(axis, a.ndim)
-    taken = select(a, (*before, indices))
-    return elementwise.copy(taken) if before else taken  # NumPy's result is in C order
+    (a, axis), indices = along_axis(a, axis), as_array(indices)
+    if indices.dtype.kind == "b" or not indices.size:
+        indices = cast(indices, np.int64)
+    taken = select(a, (*(slice(None),) * axis, indices))
+    return elementwise.copy(taken) if axis else taken  # NumPy's result is in C order
 
 
 @implements(np.take_along_axis)
 def take_along_axis(arr: Array, indices: Array, axis: int | None = -1) -> Array:
-    if axis is None:
-        return take(arr, indices)
+    arr, axis = along_axis(arr, axis)
+    return select(arr, key_along_axis(arr, indices, axis))
+
+
+def key_along_axis(arr: Array, indices: Array, axis: int) -> tuple[Array, ...]:
+    if indices.dtype.kind not in "iu":
+        raise IndexError("`indices` must be an integer array")
     if indices.ndim != arr.ndim:
         raise ValueError("`indices` and `arr` must have the same number of dimensions")
     key = list(np.indices(arr.shape, sparse=True))
-    key[normalize_axis_index(axis, arr.ndim)] = indices
-    return select(arr, tuple(key))
+    key[axis] = indices
+    return tuple(key)
 
 
 @implements(np.concatenate)
 def concatenate(arrays: Sequence[Array], axis: int | None = 0, *, dtype: Any = None) -> Array:
     arrays = list(map(as_array, arrays))
     if axis is None:
-        arrays, axis = [shapes.reshape(a, (a.size,)) for a in arrays], 0
+        arrays, axis = list(map(flat, arrays)), 0
     axis = normalize_axis_index(axis, arrays[0].ndim)
     if len({(a.ndim, a.shape[:axis], a.shape[axis + 1 :]) for a in arrays}) > 1:
         found = ", ".join(map(str, dict.fromkeys(a.shape for a in arrays)))
@@ -163,19 +181,19 @@ def stack(arrays: Sequence[Array], axis: int = 0, *, dtype: Any = None) -> Array
     arrays = list(map(as_array, arrays))
     if len(found := dict.fromkeys(a.shape for a in arrays)) > 1:
         raise ValueError(f"all arrays must have the same shape to be stacked, not {list(found)}")
-    shape = np.expand_dims(_hollow(arrays[0]), axis).shape
+    shape = np.expand_dims(hollow(arrays[0]), axis).shape
     return concatenate([shapes.reshape(a, shape) for a in arrays], axis, dtype=dtype)
 
 
 @implements(np.hstack)
-def hstack(tup: Sequence[Array]) -> Array:
+def hstack(tup: Sequence[Array], *, dtype: Any = None) -> Array:
     arrays = list(map(atleast_1d, tup))
-    return concatenate(arrays, 0 if arrays[0].ndim == 1 else 1)
+    return concatenate(arrays, 0 if arrays[0].ndim == 1 else 1, dtype=dtype)
 
 
 @implements(np.vstack)
-def vstack(tup: Sequence[Array]) -> Array:
-    return concatenate(list(map(atleast_2d, tup)), 0)
+def vstack(tup: Sequence[Array], *, dtype: Any = None) -> Array:
+    return concatenate(list(map(atleast_2d, tup)), 0, dtype=dtype)
 
 
 @implements(np.column_stack)
@@ -196,7 +214,7 @@ def array_split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Arr
 
 @implements(np.split)
 def split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
-    np.split(_hollow(ary), indices_or_sections, axis)  # raises if the parts are unequal
+    np.split(hollow(ary), indices_or_sections, axis)  # raises if the parts are unequal
     return array_split(ary, indices_or_sections, axis)
 
 
@@ -216,7 +234,7 @@ def astype(x: Array, dtype: Any, *, copy: bool = True) -> Array:
 def full_like(a: Array, fill_value: Array, dtype: Any = None, *, shape: Any = None) -> Array:
     fill, to_dtype = as_operand(fill_value), Cast(np.dtype(a.dtype if dtype is None else dtype))
     fill = to_dtype(fill) if isinstance(fill, Box) else create(a, to_dtype, fill)
-    shape = a.shape if shape is None else _as_shape(shape)
+    shape = a.shape if shape is None else as_shape(shape)
     return writable(laid_out_like(elementwise.copy(shapes.broadcast(fill, shape)), a))
 
 
@@ -242,12 +260,12 @@ def array_like(like: Box, nested: Any, dtype: Any = None) -> Array:
 def full(like: Box, shape: Any, fill_value: Array, dtype: Any = None, **_: Any) -> Array:
     """``np.full(shape, fill_value, like=like)``, whose value may be tracked."""
     fill = array_like(like, fill_value, dtype)
-    return writable(elementwise.copy(shapes.broadcast(fill, _as_shape(shape))))
+    return writable(elementwise.copy(shapes.broadcast(fill, as_shape(shape))))
 
 
 implements(np.shape)(lambda a: a.shape)
 implements(np.ndim)(lambda a: a.ndim)
-implements(np.size)(lambda a, axis=None: np.size(_hollow(a), axis))
+implements(np.size)(lambda a, axis=None: np.size(hollow(a), axis))
 implements(np.iscomplexobj)(lambda x: x.dtype.kind == "c")
 implements(np.isrealobj)(lambda x: x.dtype.kind != "c")
 implements(np.result_type)(

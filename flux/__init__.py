@@ -4,6 +4,7 @@ What this module and ``flux.data`` export is the public API. All else may change
 """
 
 from flux import data
+from flux.compiler.checkpointing import checkpoint
 from flux.data.batching import batch, batchseq, chunk, unbatch
 from flux.data.encoding import onecold, onehot, onehotbatch
 from flux.data.loader import DataLoader
@@ -115,10 +116,14 @@ from flux.optim.descents import AdaDelta, AdaGrad, Descent, Momentum, Nesterov, 
 from flux.optim.limits import ClipGlobalNorm, ClipGrad, ClipNorm, SignDecay, WeightDecay
 from flux.optim.schedules import CosAnneal, Exp, OneCycle, Step, Warmup
 from flux.optim.state import adjust, setup
+from flux.optim.updating import update
+from flux.tracker.batching import vmap
 from flux.tracker.checking import gradcheck
 from flux.tracker.classic import back, param
-from flux.tracker.custom import custom_gradient
+from flux.tracker.custom import custom_gradient, hook
 from flux.tracker.gradients import detach, gradient, pullback, withgradient
+from flux.tracker.matrices import hessian, hvp, jacobian, jvp
+from flux.tracker.nans import debug_nans
 from flux.tracker.tape import TrackedArray
 from flux.training.callbacks import throttle
 from flux.training.fitting import evaluate, fit
@@ -126,9 +131,10 @@ from flux.training.history import History
 from flux.training.inference import predict
 from flux.training.loop import train
 from flux.training.metrics import accuracy
+from flux.training.minimising import minimize
 from flux.training.monitoring import EarlyStopping, ReduceLROnPlateau
 from flux.training.records import Checkpoint, CSVLogger
-from flux.training.step import train_step, update
+from flux.training.step import train_step
 from flux.training.triggers import early_stopping, patience, plateau
 from flux.tree.buffer import Buffer
 from flux.tree.flat import destructure, restructure
@@ -230,6 +236,7 @@ __all__ = [
     "binary_focal_loss",
     "binarycrossentropy",
     "celu",
+    "checkpoint",
     "chunk",
     "compile",
     "conv",
@@ -238,6 +245,7 @@ __all__ = [
     "ctc_loss",
     "custom_gradient",
     "data",
+    "debug_nans",
     "destructure",
     "detach",
     "device_of",
@@ -268,11 +276,16 @@ __all__ = [
     "hardsigmoid",
     "hardswish",
     "hardtanh",
+    "hessian",
     "hinge_loss",
+    "hook",
     "huber_loss",
+    "hvp",
     "identity",
     "identity_init",
     "is_training",
+    "jacobian",
+    "jvp",
     "kaiming_normal",
     "kaiming_uniform",
     "kfolds",
@@ -293,6 +306,7 @@ __all__ = [
     "mapobs",
     "maxpool",
     "meanpool",
+    "minimize",
     "mish",
     "modules",
     "mse",
@@ -352,6 +366,7 @@ __all__ = [
     "tversky_loss",
     "unbatch",
     "update",
+    "vmap",
     "withgradient",
     "zeros32",
 ]

@@ -6,7 +6,6 @@ import signal
 import sys
 import threading
 from contextlib import contextmanager
-from contextvars import copy_context
 
 import numpy as np
 import pytest
@@ -116,8 +115,15 @@ def test_a_step_is_taken_whole_or_not_at_all(trainee, compiled, presses):
 def test_an_update_is_made_whole_or_not_at_all(trainee, staged):
     (grads,) = flux.gradient(lambda model: loss(model, *BATCH), trainee.model)
     update = staged(lambda model, grads: flux.update(trainee.opt, model, grads))
-    # Cut short outside update, a compiled call may leave its recording current.
-    assert_all_or_nothing(trainee, lambda: copy_context().run(update, trainee.model, grads))
+    assert_all_or_nothing(trainee, lambda: update(trainee.model, grads))
+
+
+def test_a_compiled_step_of_ones_own_is_whole_with_its_buffers(trainee, native):
+    @flux.compile
+    def step(model, x, y):
+        flux.update(trainee.opt, model, *flux.gradient(lambda m: loss(m, x, y), model))
+
+    assert_all_or_nothing(trainee, lambda: step(trainee.model, *BATCH))
 
 
 def test_training_goes_on_after_an_interrupt_as_if_there_had_been_none(trainee, compiled):
@@ -180,3 +186,11 @@ def test_a_step_runs_where_no_signal_can_come(trainee):
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     flux.train_step(*args)
     assert trainee.opt.step == 2 and signal.getsignal(signal.SIGINT) is signal.SIG_IGN
+
+
+def test_an_interrupted_gradient_takes_back_what_it_wrote_to_buffers(trainee):
+    trainee.rewind()
+    before = trainee.snapshot()
+    with pytest.raises(KeyboardInterrupt):
+        flux.gradient(lambda model: (loss(model, *BATCH), press()), trainee.model)
+    assert trainee.snapshot() == before

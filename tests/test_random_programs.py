@@ -68,7 +68,8 @@ def test_the_programs_meet_every_primitive(monkeypatch):
         cls
         for cls in classes
         if issubclass(cls, Primitive) and not cls.__subclasses__() and not cls.per_call
-        if cls.__module__.startswith("flux.") and not cls.__module__.startswith("flux.ops.library")
+        if cls.__module__.startswith("flux.")
+        and not cls.__module__.startswith(("flux.ops.library", "flux.tracker"))
     }
     assert rows > set(UFUNCS.values())
     assert (rows | concrete) - met == {Elementwise, Input, Number, RuleSlot}

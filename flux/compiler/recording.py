@@ -22,6 +22,7 @@ from flux.ops.capture import capture
 from flux.ops.primitive import Box, DType, Operands, Primitive, Trace, as_array
 from flux.ops.surface import NumpySurface
 from flux.ops.views import derive_again, living_views
+from flux.tracker.segments import Segment
 from flux.tree.leaves import Array, Scope, Shape
 
 _current: ContextVar["Recording | None"] = ContextVar("recording", default=None)
@@ -83,6 +84,7 @@ class Recording(Trace):
         "nodes",
         "numbers",
         "rules",
+        "segments",
         "sources",
         "table",
     )
@@ -99,6 +101,7 @@ class Recording(Trace):
         self.nodes: list[Node] = []  # in the order of the program, with repeats
         self.checks: list[Node] = []
         self.rules: list[Primitive] = []
+        self.segments: list[Segment] = []  # of nodes, to recompute on the way back
         self.boxes: list[ref[Any]] = []
         self.sources: dict[int, RecordedArray] = {}
         self.known: dict[Node, Any] = {}

@@ -1,10 +1,12 @@
 """Passes that replay a graph through its primitives: to differentiate it, and to simplify it."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
 from flux.compiler.graph import Graph, Node, RuleSlot, Write, Writes
 from flux.compiler.recording import Recording
 from flux.tracker.gradients import backward_from
+from flux.tracker.segments import Segment
 from flux.tracker.tape import Tape
 from flux.tree.leaves import Array
 
@@ -15,13 +17,22 @@ def differentiate(recording: Recording, loss: Node, sources: Sequence[Node]) -> 
     tape = Tape()
     try:
         tracked = {node: tape.watch(recording.box(node)) for node in sources}
+        recorded = list(recording.nodes)
+        taped = []
         for node in recording.in_order([loss]):
             if node.live and node not in tracked:
+                taped.append(node)
                 primitive = node.primitive
                 if isinstance(primitive, RuleSlot):
                     primitive = recording.rules[primitive.ordinal]
                 args = (tracked[a] if a in tracked else recording.box(a) for a in node.args)
                 tracked[node] = primitive(*args)
+        first = {node: i for i, node in reversed(list(enumerate(recorded)))}
+        for segment in recording.segments:
+            ends = (
+                len(sources) + bisect_left(taped, end, key=first.__getitem__) for end in segment
+            )
+            tape.forget(Segment(*ends))
         grads = backward_from(tape, tracked.get(loss))
         return [grads.get(tracked[node]._node) for node in sources]
     finally:

@@ -6,6 +6,7 @@ from typing import Any
 from flux.compiler.recording import Recording, current_recording
 from flux.devices.mirror import Mirror, has_failed
 from flux.devices.plans import Site
+from flux.interrupts import uninterrupted
 from flux.tracker.gradients import Function, call_clearly
 from flux.tree.buffer import Transaction
 from flux.tree.leaves import Array
@@ -24,7 +25,7 @@ def compile(f: Function) -> Function:
 
     @functools.wraps(f, updated=())
     def compiled(*args: Any, **kwargs: Any) -> Any:
-        return call_compiled(site(), f, args, kwargs)
+        return uninterrupted(call_compiled, site(), f, args, kwargs)
 
     return compiled
 

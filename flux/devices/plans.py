@@ -10,6 +10,7 @@ from flux.compiler.recording import RecordedArray, Recording
 from flux.compiler.rewriting import simplify
 from flux.devices.backend import Backend, Runnable, native_backend
 from flux.notices import notify
+from flux.tracker.nans import debugging
 from flux.tree.leaves import Array
 
 MOST_MISSES = 32
@@ -48,7 +49,7 @@ class Site:
                 "For compiled speed, keep its shapes and control flow steady, by padding for one."
             )
             self.backend, self.table, self.plans = None, {}, {}
-        return self.backend is not None and self.backend.works
+        return self.backend is not None and self.backend.works and debugging() is None
 
     def run(
         self, recording: Recording, label: Hashable, finish: Callable[[], Writes]

@@ -1,9 +1,11 @@
 """Cross-entropy with labels, as one primitive: it is a third of a small model's eager step."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from flux.ops.elementwise import shift, times
-from flux.ops.gathering import Place, pick
+from flux.ops.gathering import Place, pick, row_by_row
 from flux.ops.primitive import DType, Operands, Primitive, Typed
 from flux.ops.reductions import Max, Sum
 from flux.ops.shapes import reshape
@@ -28,6 +30,9 @@ class LabelLoss(Primitive):
         logits, labels = args
         _, weights, totals = _softmax_terms(logits)
         return times(reshape(g, totals.shape) / totals, weights) - Place(logits.shape[1])(g, labels)
+
+    def batched(self, args: Operands, mapped: Sequence[bool], size: int) -> Array:
+        return row_by_row(self, args, mapped, size)
 
 
 def _softmax_terms(logits: Array) -> tuple[Array, Array, Array]:

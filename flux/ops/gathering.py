@@ -1,13 +1,14 @@
 """Primitives that read or write at positions held in arrays, all checked beforehand."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from flux.ops.elementwise import where
-from flux.ops.primitive import DType, Operands, Parametrised, Primitive, Typed, create
-from flux.ops.shapes import Iota, reshape
+from flux.ops.elementwise import aligned, where
+from flux.ops.primitive import DType, Operands, Parametrised, Primitive, Typed, create, repeated
+from flux.ops.shapes import Iota, broadcast, padded_examples, reshape
 from flux.tree.leaves import Array, Shape
 
 
@@ -32,6 +33,12 @@ class Gather(Primitive):
     def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Rows:
         return Rows(args[1:], g)
 
+    def batched(self, args: Operands, mapped: Sequence[bool], size: int) -> Array:
+        table, *indices = args
+        if not mapped[0]:
+            return self(table, *aligned(indices, mapped[1:]))
+        return self(table, *aligned([create(table, Iota((size,))), *indices], (True, *mapped[1:])))
+
 
 class ScatterAdd(Parametrised):
     """Zeros, with each row of the first operand added at its index: the adjoint of a gather."""
@@ -48,6 +55,11 @@ class ScatterAdd(Parametrised):
 
     def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
         return gather(g, *args[1:])
+
+    def batched(self, args: Operands, mapped: Sequence[bool], size: int) -> Array:
+        rows = args[0] if mapped[0] else repeated(args[0], size)
+        indices = aligned([create(rows, Iota((size,))), *args[1:]], (True, *mapped[1:]))
+        return ScatterAdd((size, *self.shape))(rows, *indices)
 
 
 class Put(Primitive):
@@ -69,6 +81,14 @@ class Put(Primitive):
         winners = gather(put(np.zeros(x.shape, np.int64), order, positions), positions) == order
         return where(winners, gather(g, positions), 0)
 
+    def batched(self, args: Operands, mapped: Sequence[bool], size: int) -> Array:
+        x, values, positions = (
+            a if m else repeated(a, size) for a, m in zip(args, mapped, strict=True)
+        )
+        positions = positions + create(x, Iota((size, 1))) * x.shape[1]
+        values = broadcast(padded_examples(values, 1), positions.shape)
+        return reshape(self(*(reshape(a, (a.size,)) for a in (x, values, positions))), x.shape)
+
 
 class Pick(Primitive):
     """From each row of a matrix, the entry that its label names."""
@@ -84,6 +104,9 @@ class Pick(Primitive):
 
     def decompose(self, x: Array, labels: Array) -> Array:
         return gather(x, create(x, Iota(labels.shape)), labels)
+
+    def batched(self, args: Operands, mapped: Sequence[bool], size: int) -> Array:
+        return row_by_row(self, args, mapped, size)
 
 
 class Place(Parametrised):
@@ -109,6 +132,19 @@ class Place(Parametrised):
         column = (math.prod(labels.shape), 1)
         hits = create(values, Iota((self.classes,))) == reshape(labels, column)
         return where(hits, reshape(values, column), 0)
+
+    def batched(self, args: Operands, mapped: Sequence[bool], size: int) -> Array:
+        return row_by_row(self, args, mapped, size)
+
+
+def row_by_row(primitive: Primitive, args: Operands, mapped: Sequence[bool], size: int) -> Array:
+    """Batch a primitive that treats each row alone, by running all examples' rows together."""
+    stacks = [
+        a if is_mapped else repeated(a, size) for a, is_mapped in zip(args, mapped, strict=True)
+    ]
+    rows = stacks[0].shape[1]
+    result = primitive(*(reshape(a, (size * rows, *a.shape[2:])) for a in stacks))
+    return reshape(result, (size, rows, *result.shape[1:]))
 
 
 gather = Gather()

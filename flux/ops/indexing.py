@@ -10,7 +10,7 @@ from flux.ops.checks import CheckIndex
 from flux.ops.elementwise import cast, where
 from flux.ops.gathering import gather, put
 from flux.ops.primitive import Box, as_array, concrete, create, is_differentiated
-from flux.ops.shapes import Index, Iota, SetSlice, Slice, broadcast, move_axes, reshape, whole
+from flux.ops.shapes import Index, Iota, Slice, broadcast, move_axes, reshape, whole
 from flux.ops.views import assign, is_scalar, view_of
 from flux.tree.leaves import Array, Shape
 
@@ -71,17 +71,17 @@ def _check_broadcast(shapes: list[Shape]) -> None:
 
 
 def setitem(x: Box, key: Any, values: Any) -> None:
-    assign(x, _updated(x, key, _storable(values, x)))
+    values = _storable(values, x)
+    if _is_mask(key) or (parsed := _parse(key, x.shape)).arrays:
+        return assign(x, _updated(x, key, values))
+    ndim = sum(type(entry) is not int for entry in parsed.basic)
+    return assign(x, _trimmed(values, ndim), Slice(parsed.basic))
 
 
 def _updated(x: Box, key: Any, values: Array) -> Array:
     if _is_mask(key) and key.shape == x.shape and values.shape == ():
         return where(key, values, x)
-    basic, arrays, _ = parsed = _parse(key, x.shape)
-    if not arrays:
-        ndim = sum(type(entry) is not int for entry in basic)
-        return SetSlice(basic)(x, _trimmed(values, ndim))
-    positions = _gathered(create(x, Iota(x.shape)), parsed)
+    positions = select(create(x, Iota(x.shape)), key)
     values = broadcast(_trimmed(values, positions.ndim), positions.shape)
     flat = [reshape(array, (array.size,)) for array in (x, values, positions)]
     return reshape(put(*flat), x.shape)

@@ -1,10 +1,11 @@
 """Matrix products."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from flux.ops.elementwise import cast
+from flux.ops.elementwise import add, aligned, cast
 from flux.ops.primitive import DType, Operands, Primitive, Typed, as_array
 from flux.ops.reductions import Sum
 from flux.ops.shapes import Transpose, reshape
@@ -35,6 +36,14 @@ class MatMul(Primitive):
         terms = reshape(a, (*a.shape, 1)) * reshape(b, (*b.shape[:-2], 1, inner, columns))
         return Sum((terms.ndim - 2,))(terms)
 
+    def batched(self, args: Operands, mapped: Sequence[bool], size: int) -> Array:
+        a, b = args
+        if not mapped[1] and b.ndim == 2:  # one large product serves every example
+            return matmul(a, b)
+        if not mapped[0] and a.ndim == 2 and b.ndim == 3:
+            return _flipped(matmul(_flipped(b), _flipped(a)))
+        return self(*aligned(args, mapped))
+
 
 class Affine(Primitive):
     """``x @ weight + bias`` for two matrices and a vector of one dtype, as one entry on a tape."""
@@ -52,6 +61,12 @@ class Affine(Primitive):
 
     def decompose(self, x: Array, weight: Array, bias: Array) -> Array:
         return product.decompose(x, weight) + bias
+
+    def batched(self, args: Operands, mapped: Sequence[bool], size: int) -> Array:
+        rows = (
+            product.batched(args[:2], mapped[:2], size) if any(mapped[:2]) else product(*args[:2])
+        )
+        return add.batched((rows, args[2]), (any(mapped[:2]), mapped[2]), size)
 
 
 product = MatMul()

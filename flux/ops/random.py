@@ -1,6 +1,9 @@
 """The library's source of randomness."""
 
-from typing import Any
+import math
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +13,16 @@ from flux.ops.shapes import Iota
 from flux.tree.leaves import Array, Shape
 
 _generator: "np.random.Generator | None" = None
+
+
+class Draws(NamedTuple):
+    """A ``vmap`` in progress, each of whose examples must draw numbers of its own."""
+
+    size: int
+    box: Callable[[Array], Array]
+
+
+draws: ContextVar[tuple[Draws, ...]] = ContextVar("draws", default=())
 
 
 def seed(n: int) -> None:
@@ -57,4 +70,9 @@ _uniform = Uniform()
 def uniform(shape: Shape, like: Array, rng: Any = None) -> Array:
     """Draw float32 numbers in [0, 1), computed wherever ``like`` is."""
     key = generator(rng).integers(2**64, dtype=np.uint64)
-    return _uniform(key, create(like, Iota(shape)))
+    counter = create(like, Iota(shape))
+    stride = math.prod(shape)
+    for size, box in draws.get():
+        counter = counter + box(np.arange(size) * stride)
+        stride *= size
+    return _uniform(key, counter)

@@ -8,7 +8,7 @@ import numpy as np
 
 from flux.ops import elementwise
 from flux.ops.elementwise import Elementwise, cast, times, where
-from flux.ops.primitive import DType, Operands, Parametrised, Typed, create
+from flux.ops.primitive import DType, Operands, Parametrised, Primitive, Typed, create
 from flux.ops.shapes import Iota, broadcast, move_axes, reshape
 from flux.tree.leaves import Array, Shape
 
@@ -38,6 +38,9 @@ class Reduce(Parametrised):
     def start(self, dtype: DType) -> float:
         """Return the number that a kernel's fold begins with."""
         return self.combine.like.identity  # type: ignore[no-any-return]
+
+    def over_batch(self, size: int) -> Primitive:
+        return type(self)(tuple(axis + 1 for axis in self.axes), self.keepdims)
 
 
 class Sum(Reduce):
@@ -128,6 +131,9 @@ class ArgExtreme(Parametrised):
         positions = create(x, Iota((size,) + (1,) * (x.ndim - 1 - self.axis)))
         found = (x == self.extreme((self.axis,), keepdims=True)(x)) | (x != x)
         return Min((self.axis,))(where(found, positions, size))
+
+    def over_batch(self, size: int) -> Primitive:
+        return ArgExtreme(self.extreme, self.axis + 1)
 
 
 def unbroadcast(g: Array, shape: Shape) -> Array:

@@ -2,13 +2,21 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from flux.ops.primitive import DType, Operands, Parametrised, Primitive, Typed, broadcast_shapes
+from flux.ops.primitive import (
+    DType,
+    Operands,
+    Parametrised,
+    Primitive,
+    Typed,
+    broadcast_shapes,
+    repeated,
+)
 from flux.tree.leaves import Array, Shape
 
 Index = tuple[int | range | None, ...]
@@ -82,6 +90,9 @@ class Reshape(View, Parametrised):
             length, step = length // size, step * size
         return Layout(self.shape, tuple(reversed(strides)), source.offset)
 
+    def over_batch(self, size: int) -> Primitive:
+        return Reshape((size, *self.shape))
+
 
 class Transpose(View, Parametrised):
     axes: Shape
@@ -98,6 +109,9 @@ class Transpose(View, Parametrised):
     def layout(self, source: Layout) -> Layout:
         shape = tuple(source.shape[axis] for axis in self.axes)
         return Layout(shape, tuple(source.strides[axis] for axis in self.axes), source.offset)
+
+    def over_batch(self, size: int) -> Primitive:
+        return Transpose((0, *(axis + 1 for axis in self.axes)))
 
 
 class Broadcast(View, Parametrised):
@@ -124,6 +138,9 @@ class Broadcast(View, Parametrised):
         kept = (step * (size > 1) for size, step in zip(source.shape, source.strides, strict=True))
         added = (0,) * (len(self.shape) - len(source.shape))
         return Layout(self.shape, (*added, *kept), source.offset)
+
+    def batched(self, args: Operands, mapped: Sequence[bool], size: int) -> Array:
+        return Broadcast((size, *self.shape))(padded_examples(args[0], len(self.shape)))
 
 
 class Patch(NamedTuple):
@@ -158,6 +175,9 @@ class Slice(View, Parametrised):
             strides.append(span.step * step)
             offset += span.start * step if span else 0
         return Layout(tuple(shape), tuple(strides), offset)
+
+    def over_batch(self, size: int) -> Primitive:
+        return Slice((range(size), *self.index))
 
 
 class Piece(NamedTuple):
@@ -201,6 +221,9 @@ class Unslice(Assembly, Parametrised):
         for operand, place in enumerate(self.places):
             yield Piece(place, operand, adds=True)
 
+    def over_batch(self, size: int) -> Primitive:
+        return Unslice((size, *self.shape), tuple((range(size), *place) for place in self.places))
+
 
 class SetSlice(Assembly, Parametrised):
     """A copy of the first operand, with the second, of the same dtype, stored at a slice."""
@@ -224,6 +247,12 @@ class SetSlice(Assembly, Parametrised):
         yield Piece(whole(shape), 0)
         yield Piece(self.index, 1)
 
+    def batched(self, args: Operands, mapped: Sequence[bool], size: int) -> Array:
+        x, values = args
+        ndim = sum(not isinstance(entry, int) for entry in self.index)
+        values = padded_examples(values, ndim) if mapped[1] else values
+        return SetSlice((range(size), *self.index))(x if mapped[0] else repeated(x, size), values)
+
 
 class Concatenate(Assembly, Parametrised):
     """Operands of one dtype, joined along ``axis``, where they begin and end at ``edges``."""
@@ -244,6 +273,9 @@ class Concatenate(Assembly, Parametrised):
     def pieces(self, shape: Shape) -> Iterator[Piece]:
         for operand, (start, stop) in enumerate(pairwise(self.edges)):
             yield Piece(along(shape, self.axis, range(start, stop)), operand)
+
+    def over_batch(self, size: int) -> Primitive:
+        return Concatenate(self.axis + 1, self.edges)
 
 
 class Iota(Parametrised):
@@ -272,6 +304,9 @@ class Pattern(Primitive):
     def infer(self, *args: Typed) -> tuple[Shape, DType]:
         return args[0].shape, args[0].dtype
 
+    def over_batch(self, size: int) -> Primitive:
+        return self
+
 
 class Arrange(Primitive):
     """The first operand, in the memory order of the second. A plan has no need of it."""
@@ -293,6 +328,9 @@ class Arrange(Primitive):
 
     def decompose(self, x: Array, pattern: Array) -> Array:
         return x
+
+    def batched(self, args: Operands, mapped: Sequence[bool], size: int) -> Array:
+        return args[0] if mapped[0] else repeated(args[0], size)
 
 
 _pattern, _arrange = Pattern(), Arrange()
@@ -325,6 +363,11 @@ def reshape(x: Array, shape: Shape) -> Array:
 
 def broadcast(x: Array, shape: Shape) -> Array:
     return x if x.shape == shape else Broadcast(shape)(x)
+
+
+def padded_examples(x: Array, ndim: int) -> Array:
+    """Give each example in ``x`` ``ndim`` axes, so that broadcasting keeps the examples in front."""
+    return reshape(x, (len(x), *(1,) * (ndim + 1 - x.ndim), *x.shape[1:]))
 
 
 def move_axes(x: Array, sources: Shape, start: int) -> Array:

@@ -11,8 +11,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from flux.ops.drafts import defer, settled
 from flux.ops.primitive import Box, concrete
-from flux.ops.shapes import laid_out_like
+from flux.ops.shapes import Slice, laid_out_like
 from flux.tree.leaves import Array
 
 Probe = Callable[[Array], Array]
@@ -63,7 +64,7 @@ def writable(x: Array) -> Array:
 
 def exposed(box: Box) -> Array:
     """Return the numbers of ``box`` for NumPy's own code, which must not write to a live one."""
-    array = box._concrete()
+    array = box._concrete()  # this settles a draft
     if not (box._trace.open and isinstance(array, np.ndarray)):
         return array
     # Through a buffer, since only then do views of the export keep the export itself alive.
@@ -84,16 +85,19 @@ def view_of(x: Array, view: Lens, probe: Probe | None = None) -> Array:
     return result
 
 
-def assign(box: Box, new: Array) -> None:
-    """Give ``box``, and all that shares its memory, the value ``new``."""
+def assign(box: Box, new: Array, view: Lens | None = None) -> None:
+    """Give ``box``, or a ``view`` of it, and all that shares that memory, the value ``new``."""
     while (links := _shared_links(box)) is not None:
-        assert links.view is not None and links.parent is not None
-        box, new = links.parent, links.view.write_back(links.parent, new)
+        assert links.parent is not None
+        box, new, view = links.parent, view.write_back(box, new) if view else new, links.view
     views = living_views(box)
-    if not box._trace.is_source(box):
+    is_source = box._trace.is_source(box)
+    if not is_source:
         _refuse_exports(box)
-        new = laid_out_like(new, box)
-    box._trace.rebind(box, new)
+    if not (isinstance(view, Slice) and defer(box, view.index, new)):
+        new = view.write_back(box, new) if view else settled(new)
+        new = new if is_source else laid_out_like(new, box)
+        box._trace.rebind(box, new)
     derive_again(box, views)
 
 

@@ -1,10 +1,12 @@
 """Sliding windows over the spatial axes of ``(N, *space, C)``, which convolve and pool."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from flux.ops.elementwise import where
+from flux.ops.gathering import row_by_row
 from flux.ops.primitive import DType, Operands, Parametrised, Typed, create
 from flux.ops.reductions import Max, Min
 from flux.ops.shapes import Iota, Layout, Slice, Transpose, Unslice, View, reshape, whole
@@ -33,6 +35,9 @@ class Windows(View, Parametrised):
         within = (step * d for step, d in zip(steps, self.dilation, strict=True))
         shape = (batch, *positions, *self.size, channels)
         return Layout(shape, (outer, *between, *within, inner), source.offset)
+
+    def batched(self, args: Operands, mapped: Sequence[bool], size: int) -> Array:
+        return row_by_row(self, args, mapped, size)
 
 
 class Overlap(Parametrised):
@@ -77,6 +82,10 @@ class Overlap(Parametrised):
         covered = (self.shape[0], *lengths, self.shape[-1])
         tiled = reshape(Transpose((0, *paired, 2 * rank + 1))(parts), covered)
         return tiled if covered == self.shape else Unslice(self.shape, (whole(covered),))(tiled)
+
+    def batched(self, args: Operands, mapped: Sequence[bool], size: int) -> Array:
+        merged = Overlap(self.windows, (size * self.shape[0], *self.shape[1:]))
+        return row_by_row(merged, args, mapped, size)
 
 
 class FirstMax(Max):

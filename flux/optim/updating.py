@@ -6,6 +6,7 @@ from typing import NamedTuple
 from flux.compiler.graph import Node, Write, Writes
 from flux.compiler.recording import RecordedArray, Recording, current_recording
 from flux.errors import LostGradientError, NonFiniteError, ShapeError
+from flux.interrupts import uninterrupted
 from flux.ops.checks import CheckFinite, NonFinite
 from flux.ops.elementwise import all_finite, cast, copy
 from flux.ops.primitive import Box, as_array, concrete, is_differentiated
@@ -25,6 +26,10 @@ def update(opt: OptimiserState, model: Tree, grads: Tree) -> None:
     ``grads`` has the model's structure. A frozen parameter, or one whose gradient is ``None``, is
     skipped. If any gradient is not finite, this raises and changes nothing.
     """
+    uninterrupted(_update, opt, model, grads)
+
+
+def _update(opt: OptimiserState, model: Tree, grads: Tree) -> None:
     require_state(opt)
     if _is_one_tuple(grads) and not _is_one_tuple(model):
         raise TypeError(
@@ -94,7 +99,8 @@ def not_finite(
     what = "The loss" if i is None else f"The gradient of {path_to(parameters[i][0], model)}"
     return NonFiniteError(
         f"{what} is NaN or infinite at step {opt.step + 1}, so that step was not taken: the model "
-        f"and the optimiser are as after step {opt.step}. Check the batch for NaN, or lower lr."
+        f"and the optimiser are as after step {opt.step}. Check the batch for NaN, lower lr, "
+        "or find the cause with flux.debug_nans()."
     )
 
 

@@ -12,6 +12,7 @@ from flux.ops.gathering import Rows, ScatterAdd
 from flux.ops.primitive import Box
 from flux.ops.reductions import unbroadcast
 from flux.ops.shapes import Patch, Reshape, Slice, Transpose, Unslice, broadcast, reshape
+from flux.tracker.nans import check_sources
 from flux.tracker.tape import Node
 from flux.tree.leaves import Array
 
@@ -67,6 +68,7 @@ def backpropagate(
                 grads[parent] = grads[parent] + share if parent in grads else share
             if not keep:
                 node.release()
+    check_sources(grads.values())
     return {node: _conjugated(g) for node, g in grads.items()}
 
 

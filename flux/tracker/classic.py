@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from flux.errors import LostGradientError
+from flux.ops.drafts import settled
 from flux.ops.primitive import Box, as_array, is_differentiated
 from flux.tracker.backward import backpropagate, owned
 from flux.tracker.gradients import as_seed, loss_in
@@ -76,7 +77,7 @@ def back(loss: TrackedArray, seed: Array | None = None) -> None:
 
     An array needs a ``seed`` of its shape. The graph is freed, so each result serves once.
     """
-    loss = _TAPE.settled(loss)
+    loss = _TAPE.settled(settled(loss))
     if not _TAPE.owns(loss):
         raise LostGradientError(
             "back needs a value that was computed from a flux.param, outside flux.gradient. "

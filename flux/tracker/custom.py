@@ -9,6 +9,7 @@ from flux.errors import LostGradientError, ShapeError
 from flux.ops.primitive import Operands, Primitive, as_array, is_differentiated
 from flux.tracker.gradients import Function, detach
 from flux.tree.leaves import Array, Tree
+from flux.tree.parameters import map_parameters
 from flux.tree.walking import map_leaves, walk
 
 
@@ -43,6 +44,18 @@ def custom_gradient(f: Function) -> Function:
         return CustomRule(f, args, kwargs, back, list(tracked))(value, *tracked.values())
 
     return call
+
+
+def hook(f: Function, x: Tree) -> Tree:
+    """Return ``x``, such that each of its arrays' gradients passes through ``f`` on the way back.
+
+    If ``f`` returns ``None``, as ``print`` does, the gradient goes on as it was.
+    """
+
+    def hooked(array: Array) -> tuple[Array, Function]:
+        return array, lambda g: (g if (new := f(g)) is None else new,)
+
+    return map_parameters(lambda array, _: custom_gradient(hooked)(array), x)
 
 
 def _value_and_back(f: Function, args: Any, kwargs: Any) -> tuple[Array, Function]:

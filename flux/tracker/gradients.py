@@ -12,8 +12,10 @@ from flux.ops.primitive import NUMBERS, Box, as_array, create
 from flux.ops.shapes import broadcast
 from flux.ops.views import writable
 from flux.tracker.backward import backpropagate, owned
+from flux.tracker.filling import settling
+from flux.tracker.segments import newest_first
 from flux.tracker.tape import Node, Tape
-from flux.tree.buffer import Buffer
+from flux.tree.buffer import Buffer, Transaction
 from flux.tree.layer import Layer
 from flux.tree.leaves import Array, Tree, is_array
 from flux.tree.parameters import LayerShapeError, map_parameters
@@ -33,6 +35,20 @@ def gradient(f: Function, *args: Tree) -> tuple[Tree, ...]:
 
 def withgradient(f: Function, *args: Tree) -> tuple[Any, tuple[Tree, ...]]:
     """Return ``f(*args)`` and its gradients. ``f`` may return a tuple that starts with the loss."""
+    with _UndoneByInterrupt():
+        return _withgradient(f, args)
+
+
+class _UndoneByInterrupt(Transaction):
+    """Ctrl-C means that no update will follow, so the buffers must not run ahead."""
+
+    __slots__ = ()
+
+    def __exit__(self, failure: type[BaseException] | None, *_: Any) -> None:
+        super().__exit__(failure if failure is KeyboardInterrupt else None)
+
+
+def _withgradient(f: Function, args: tuple[Tree, ...]) -> tuple[Any, tuple[Tree, ...]]:
     tape = Tape()
     try:
         with Loan() as loan:
@@ -62,7 +78,7 @@ def pullback(f: Function, *args: Tree) -> tuple[Any, Callable[[Tree], tuple[Tree
         tape.release()
         raise
     tape.close()
-    nodes, tape.nodes = tape.nodes, []
+    nodes, segments, tape.nodes = tape.nodes, tape.segments, []
     found = ((path, tape.settled(x)) for path, x, _ in walk(result, "seed"))
     outputs = [(path, x._node) for path, x in found if tape.owns(x)]
 
@@ -76,7 +92,9 @@ def pullback(f: Function, *args: Tree) -> tuple[Any, Callable[[Tree], tuple[Tree
             if entries.get(path) is not None:
                 g = as_seed(entries[path], node.out)
                 seeds[node] = seeds[node] + g if node in seeds else g
-        return _gradient_trees(outlines, backpropagate(reversed(nodes), seeds, keep=True))
+        return _gradient_trees(
+            outlines, backpropagate(newest_first(nodes, segments), seeds, keep=True)
+        )
 
     return unwrap(tape, result), back
 
@@ -192,7 +210,7 @@ def call_tracked(f: Function, watched: list[Watched]) -> Any:
 def call_clearly(f: Function, *args: Any) -> Any:
     """Call a user's function, and sharpen two errors on their way out."""
     try:
-        return f(*args)
+        return settling(f, args)
     except LayerShapeError as error:
         for arg in args:
             error.locate(arg)
@@ -229,7 +247,8 @@ def backward_from(tape: Tape, loss: Array) -> dict[Node, Array]:
     if not tape.owns(loss):
         return {}
     one = broadcast(create(loss._value, Cast(loss.dtype), 1.0), loss.shape)
-    return backpropagate(reversed(tape.nodes), {loss._node: one})
+    nodes = newest_first(tape.nodes, tape.segments) if tape.segments else reversed(tape.nodes)
+    return backpropagate(nodes, {loss._node: one})
 
 
 def as_seed(seed: Any, output: Array) -> Array:

@@ -1,6 +1,7 @@
 """Tracked arrays, and the tape on which they note how they were made."""
 
 import itertools
+import threading
 from typing import Any
 
 from flux.ops.capture import capture
@@ -15,9 +16,22 @@ from flux.ops.primitive import (
     is_differentiated,
 )
 from flux.ops.surface import NumpySurface
+from flux.tracker.nans import Witness, debugging
+from flux.tracker.segments import Segment, forget
 from flux.tree.leaves import Array, Scope
 
-_tags = itertools.count(1)
+new_level = itertools.count(1).__next__
+
+
+class _Open(threading.local):
+    tapes: tuple["Tape", ...] = ()
+
+
+_open = _Open()
+
+
+def open_tapes() -> list["Tape"]:
+    return [tape for tape in _open.tapes if tape.open]
 
 
 class Node:
@@ -79,6 +93,10 @@ class TrackedArray(NumpySurface):
     def _differentiated(self) -> bool:
         return self._trace.follows(self) or is_differentiated(self._value)
 
+    def _for_buffer(self) -> Array:
+        detached = self._detached()
+        return detached._for_buffer() if isinstance(detached, Box) else detached
+
     def _scope(self) -> Scope | None:
         return self._trace if self._trace.open and self._trace.level else super()._scope()
 
@@ -86,11 +104,13 @@ class TrackedArray(NumpySurface):
 class Tape(Trace):
     """One call of ``gradient``. Its level is a tag that is never reused, so calls can nest."""
 
-    __slots__ = ("nodes",)
+    __slots__ = ("nodes", "segments")
 
     def __init__(self) -> None:
-        super().__init__(next(_tags))
+        super().__init__(new_level())
         self.nodes: Any = []
+        self.segments: list[Segment] = []
+        _open.tapes = (*open_tapes(), self)
 
     def watch(self, value: Array) -> TrackedArray:
         node = Node(None, value)
@@ -115,16 +135,22 @@ class Tape(Trace):
                 is_kept = primitive.reads_operands and primitive.differentiable
                 arg = capture(arg) if is_kept else as_array(arg)
             values.append(arg)
-        out = primitive(*values)
+        applied = primitive if debugging() is None else Witness.of(primitive)
+        out = applied(*values)
         if not primitive.differentiable or out.dtype.kind not in "fc":
             return out
-        node = Node(primitive, out, values, parents)
+        node = Node(applied, out, values, parents)
         self.nodes.append(node)
         return TrackedArray(out, node, self)
 
     def create(self, like: Box, primitive: Primitive, args: Operands) -> Array:
         value = create(like._value, primitive, *args)
         return self.watch(value) if self.open and value.dtype.kind in "fc" else value
+
+    def forget(self, segment: Segment) -> None:
+        if segment.start < segment.stop:
+            forget(self.nodes, segment)
+            self.segments.append(segment)
 
     def owns(self, x: Any) -> bool:
         return isinstance(x, TrackedArray) and x._trace is self

@@ -10,11 +10,11 @@ from flux.data.observations import as_dataset, count_observations, select
 from flux.devices.compiling import call_compiled
 from flux.devices.plans import site_of
 from flux.errors import ShapeError
+from flux.interrupts import uninterrupted
 from flux.ops.capture import Loan
 from flux.tracker.gradients import Function, Watched, call_clearly, unwrap
 from flux.tracker.tape import Tape
 from flux.training.history import Means
-from flux.training.interrupts import uninterrupted
 from flux.training.step import lent, unpacked
 from flux.tree.leaves import Tree, is_array
 from flux.tree.modes import evaluating

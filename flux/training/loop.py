@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import closing
 from typing import Any
 
+from flux.interrupts import uninterrupted
 from flux.ops.random import generator
 from flux.optim.rules import Rule
 from flux.optim.state import OptimiserState, require_state, setup
@@ -15,7 +16,6 @@ from flux.training.callbacks import Run, hooks
 from flux.training.epochs import Epoch
 from flux.training.history import History, Means
 from flux.training.inference import mean_results
-from flux.training.interrupts import uninterrupted
 from flux.training.step import take_step
 from flux.tree.leaves import Tree, is_array
 

@@ -9,11 +9,11 @@ from flux.compiler.recording import RecordedArray, Recording, current_recording
 from flux.compiler.rewriting import differentiate
 from flux.devices.mirror import recorded
 from flux.devices.plans import Site, site_of
+from flux.interrupts import allow_interrupts, uninterrupted
 from flux.ops.capture import Loan, is_lendable
 from flux.ops.checks import NonFinite
 from flux.ops.onehot import OneHotArray
 from flux.ops.primitive import is_differentiated
-from flux.optim import updating
 from flux.optim.state import OptimiserState, Parameters, require_state
 from flux.optim.updating import (
     apply_gradients,
@@ -32,7 +32,6 @@ from flux.tracker.gradients import (
     unwrap,
 )
 from flux.tracker.tape import Tape
-from flux.training.interrupts import allow_interrupts, uninterrupted
 from flux.tree.buffer import Transaction
 from flux.tree.containers import CONTAINERS
 from flux.tree.leaves import Array, Tree
@@ -55,16 +54,6 @@ def train_step(
     Ctrl-C takes effect when the step is whole; pressed again, it abandons a slow step.
     """
     return uninterrupted(take_step, loss, model, batch, opt, compile)
-
-
-def update(opt: OptimiserState, model: Tree, grads: Tree) -> None:
-    """Take one step of ``opt``'s rule, writing into the arrays of ``model``.
-
-    ``grads`` has the model's structure. A frozen parameter, or one whose gradient is ``None``, is
-    skipped. If any gradient is not finite, this raises and changes nothing. Ctrl-C takes effect
-    when the update is whole.
-    """
-    uninterrupted(updating.update, opt, model, grads)
 
 
 def take_step(loss: Function, model: Tree, batch: Any, opt: OptimiserState, compile: bool) -> Any:

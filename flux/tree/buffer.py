@@ -45,7 +45,7 @@ class Buffer:
 
 
 def _own(array: Array) -> Array:
-    array = array._detached() if isinstance(array, StandIn) else array
+    array = array._for_buffer() if isinstance(array, StandIn) else array
     return array if isinstance(array, StandIn) else np.array(array)
 
 

@@ -28,6 +28,10 @@ class StandIn:
         """Return the same numbers, cut off from every gradient."""
         raise NotImplementedError
 
+    def _for_buffer(self) -> Array:
+        """Return what a buffer keeps of this array."""
+        return self._detached()
+
     def _scope(self) -> Scope | None:
         """Return the gradient that is being taken through this array, if any."""
         raise NotImplementedError

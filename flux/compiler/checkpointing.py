@@ -1,0 +1,31 @@
+"""``checkpoint``: trading time for memory, on a tape and in a recorded step alike."""
+
+import functools
+from typing import Any
+
+from flux.compiler.recording import current_recording
+from flux.tracker.filling import settling
+from flux.tracker.gradients import Function
+from flux.tracker.segments import Segment
+from flux.tracker.tape import open_tapes
+
+
+def checkpoint(f: Function) -> Function:
+    """Return ``f`` such that a gradient does not keep its intermediate values, but recomputes them.
+
+    The operations are replayed and the Python is not, so dropout has the same masks, a buffer is
+    written once, and ``f`` may close over parameters.
+    """
+    return functools.partial(_checkpointed, f)  # a tree sees through this to a layer's parameters
+
+
+def _checkpointed(f: Function, /, *args: Any, **kwargs: Any) -> Any:
+    recording = current_recording()
+    starts = [(tape, len(tape.nodes)) for tape in open_tapes()]
+    first = len(recording.nodes) if recording else 0
+    result = settling(functools.partial(f, **kwargs), args)
+    for tape, start in starts:
+        tape.forget(Segment(start, len(tape.nodes)))
+    if recording is not None and recording.differentiating:
+        recording.segments.append(Segment(first, len(recording.nodes)))
+    return result

@@ -35,6 +35,14 @@ FUNCTION_CASES = {
     np.diagflat: lambda x, y: np.diagflat(x[:, :2], -1),
     np.tril: lambda x, y: (np.tril(x), np.tril(y[0], -1)),
     np.triu: lambda x, y: (np.triu(x), np.triu(cube(x, y), 1)),
+    np.linalg.matmul: lambda x, y: np.linalg.matmul(x, y[0]),
+    np.linalg.matrix_transpose: lambda x, y: np.linalg.matrix_transpose(x[None]),
+    np.linalg.tensordot: lambda x, y: np.linalg.tensordot(x, y.T, axes=1),
+    np.linalg.vecdot: lambda x, y: np.linalg.vecdot(x, y, axis=0),
+    np.linalg.diagonal: lambda x, y: np.linalg.diagonal(cube(x, y), offset=1),
+    np.linalg.trace: lambda x, y: np.linalg.trace(cube(x, y), offset=1),
+    np.linalg.outer: lambda x, y: np.linalg.outer(x[0], y[:, 0]),
+    np.linalg.cross: lambda x, y: np.linalg.cross(x.T, y.T, axis=0),
 }
 
 UNSUPPORTED = {"einsum with order='F'": lambda x: np.einsum("ij,kj", x, x, order="F")}

@@ -72,6 +72,7 @@ def compress(condition: Array, a: Array, axis: int | None = None) -> Array:
 
 @implements(np.extract)
 def extract(condition: Array, arr: Array) -> Array:
+    """The shape depends on the condition, so ``vmap`` cannot map over that."""
     return compress(flat(condition), arr)
 
 

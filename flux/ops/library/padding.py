@@ -9,9 +9,9 @@ import numpy as np
 from flux.ops.elementwise import cast, copy
 from flux.ops.functions import Unsupported, implements
 from flux.ops.library.rearranging import converted
-from flux.ops.numpy_shapes import array_like, concatenate, moveaxis, take
+from flux.ops.numpy_shapes import array_like, concatenate, full_like, moveaxis, take
 from flux.ops.primitive import Box
-from flux.ops.shapes import broadcast
+from flux.ops.shapes import SetSlice, broadcast
 from flux.tree.leaves import Array
 
 Margin = Callable[[Array, int, Any], Array]
@@ -95,15 +95,24 @@ def pad(
     if stray := [name for name, value in given.items() if value is not None and name != keyword]:
         raise ValueError(f"unsupported keyword arguments for mode {mode!r}: {stray}")
     setting = given[keyword] if keyword and given[keyword] is not None else default
-    settings = _for_each_side(setting, array)
+    all_widths = _widths(pad_width, array.ndim)
+    if mode == "constant" and array.ndim and np.isscalar(setting):
+        return _framed(array, all_widths, setting)
 
-    padded = array
-    for axis, widths in enumerate(_widths(pad_width, array.ndim)):
+    padded, settings = array, _for_each_side(setting, array)
+    for axis, widths in enumerate(all_widths):
         if any(widths):
             if not array.shape[axis] and mode not in ("constant", "empty"):
                 raise ValueError(f"can't extend empty axis {axis} with mode {mode!r}")
             padded = _extended(padded, axis, margin, widths, settings[axis])
     return np.copy(array) if padded is array else padded
+
+
+def _framed(x: Array, widths: list[list[int]], value: Any) -> Array:
+    """The usual case, in one step and not one for each axis."""
+    pairs = list(zip(x.shape, widths, strict=True))
+    frame = full_like(x, value, shape=[size + sum(pair) for size, pair in pairs])
+    return SetSlice(tuple(range(before, before + size) for size, (before, _) in pairs))(frame, x)
 
 
 def _extended(x: Array, axis: int, margin: Margin, widths: list[int], settings: Any) -> Array:

@@ -22,7 +22,7 @@ from flux.ops.numpy_shapes import (
     take,
     zeros_like,
 )
-from flux.ops.primitive import Box
+from flux.ops.primitive import Box, is_differentiated
 from flux.ops.shapes import Slice, along, broadcast, laid_out_like, reshape
 from flux.ops.views import writable
 from flux.tree.leaves import Array, Shape
@@ -155,6 +155,6 @@ def converted(values: Array, into: Array) -> Array:
     """Give ``values`` the dtype of the array that they go into, unless that loses a gradient."""
     if not isinstance(values, Box):
         return np.asarray(values, into.dtype)
-    if values.dtype.kind in "fc" and into.dtype.kind not in "fc":
+    if into.dtype.kind not in "fc" and is_differentiated(values):
         raise Unsupported(f"into an array of {into.dtype}")
     return cast(values, into.dtype)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
-from flux.ops.functions import Unsupported, implements
+from flux.ops.functions import Unsupported, implements, in_numpy
 from flux.ops.numpy_shapes import (
     as_shape,
     broadcast_to,
@@ -67,11 +67,9 @@ def dsplit(ary: Array, indices_or_sections: Any) -> list[Array]:
     return split(ary, indices_or_sections, 2)
 
 
-if hasattr(np, "unstack"):
-
-    @implements(np.unstack)
-    def unstack(x: Array, *, axis: int = 0) -> tuple[Array, ...]:
-        return tuple(moveaxis(x, axis, 0))
+@implements(*in_numpy("unstack"))
+def unstack(x: Array, *, axis: int = 0) -> tuple[Array, ...]:
+    return tuple(moveaxis(x, axis, 0))
 
 
 @implements(np.atleast_3d)

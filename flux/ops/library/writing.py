@@ -78,6 +78,7 @@ def putmask(a: Array, mask: Array, values: Array) -> None:
 
 @implements(np.place)
 def place(arr: Array, mask: Array, vals: Array) -> None:
+    """``vmap`` cannot map over the mask."""
     values, positions = _storable(vals, arr), np.flatnonzero(_fitted(mask, arr))
     if positions.size and not values.size:
         raise ValueError("Cannot insert from an empty array!")

@@ -14,7 +14,6 @@ from flux.devices.compiling import compile
 from flux.devices.explaining import explain
 from flux.devices.placement import cpu, device_of, gpu
 from flux.errors import LostGradientError, NonFiniteError, ShapeError
-from flux.functional.activations import identity, logsoftmax, logsumexp, relu, sigmoid, softmax
 from flux.functional.attention import dot_product_attention
 from flux.functional.convolution import conv
 from flux.functional.curves import (
@@ -42,6 +41,7 @@ from flux.functional.initialisers import (
     sparse_init,
     truncated_normal,
 )
+from flux.functional.nonlinear import identity, logsoftmax, logsumexp, relu, sigmoid, softmax
 from flux.functional.norms import normalise
 from flux.functional.padding import (
     pad_circular,
@@ -115,7 +115,7 @@ from flux.optim.chains import AccumGrad, MixedPrecision, OptimiserChain
 from flux.optim.descents import AdaDelta, AdaGrad, Descent, Momentum, Nesterov, RMSProp, Rprop
 from flux.optim.limits import ClipGlobalNorm, ClipGrad, ClipNorm, SignDecay, WeightDecay
 from flux.optim.schedules import CosAnneal, Exp, OneCycle, Step, Warmup
-from flux.optim.state import adjust, setup
+from flux.optim.states import adjust, setup
 from flux.optim.updating import update
 from flux.tracker.batching import vmap
 from flux.tracker.checking import gradcheck

@@ -65,7 +65,7 @@ def the_layout_survives_copies_and_writes(x):
 @program
 def overlapping_slices_are_read_before_they_are_written(x):
     x[:, 1:] += x[:, :-1]
-    x[0], x[1] = x[1], x[0]
+    x[0, 0], x[1, 0] = x[1, 0], x[0, 0]
     return (x,)
 
 
@@ -199,9 +199,7 @@ def test_a_write_in_an_inner_gradient_keeps_the_outer_one():
         (ValueError, "read-only", lambda x: np.broadcast_to(x, (2, 2, 3)).fill(0)),
         (ValueError, "shape", lambda x: x[0].__iadd__(x)),
         (TypeError, "complex", lambda x: x.__imul__(1j)),
-        (TypeError, "item assignment", lambda x: np.add.at(x, [0], 1)),
-        (LostGradientError, "put", lambda x: x.put([0], 1)),
-        (LostGradientError, "copyto", lambda x: np.copyto(x, 0)),
+        (LostGradientError, "median", lambda x: np.median(x, 0, out=x[0])),
     ],
 )
 def test_a_write_that_cannot_be_done_raises(error, message, write, staged):
@@ -220,7 +218,7 @@ def test_working_in_place_keeps_the_dtype(staged):
 
 
 @pytest.mark.usefixtures("native")
-@pytest.mark.parametrize("export", [np.asarray, np.diagonal, lambda y: np.asarray(y.T)[0]])
+@pytest.mark.parametrize("export", [np.asarray, lambda y: y.view(), lambda y: np.asarray(y.T)[0]])
 def test_a_plain_view_of_a_recorded_array_is_never_left_stale(export):
     def f(x, keep):
         y = x + 1

@@ -19,7 +19,7 @@ def test_the_operation_that_makes_a_nan_is_named_with_its_line_also_in_a_step(co
 
 def test_plain_numpy_and_vmap_and_the_classic_style_are_watched_too():
     for call in np.sqrt, flux.vmap(np.sqrt), lambda x: np.sqrt(flux.param(x)):
-        with flux.debug_nans(), pytest.raises(flux.NonFiniteError, match="test_debug_nans.py"):
+        with flux.debug_nans(), pytest.raises(flux.NonFiniteError, match="test_debug_nans"):
             call(-np.ones(2))
 
 

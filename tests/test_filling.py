@@ -1,5 +1,7 @@
 """Filling a large array in a loop gives NumPy's numbers, in linear time."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -101,13 +103,10 @@ def always(monkeypatch):
 def test_random_writes_and_views_give_numpys_values_and_right_derivatives():
     x = np.random.default_rng(0).normal(size=(5, 6))
     for seed in range(60):
-        for f in (
-            lambda f, x: flux.pullback(f, x)[0],
-            lambda f, x: flux.fmap(lambda a: a[0], flux.vmap(f)(x[None])),
-        ):
-            found = f(lambda x, seed=seed: shuffle_about(x, seed), x)
-            for a, b in zip(found, shuffle_about(x, seed), strict=True):
-                np.testing.assert_allclose(a, b, 1e-13, 1e-14)
+        f = functools.partial(shuffle_about, seed=seed)
+        tracked, mapped = flux.pullback(f, x)[0], flux.vmap(f)(x[None])
+        for a, b, expected in zip(tracked, mapped, f(x), strict=True):
+            np.testing.assert_allclose([a, b[0]], [expected] * 2, 1e-13, 1e-14)
     for seed in range(3):
         assert flux.gradcheck(lambda x, seed=seed: shuffle_about(x, seed), x, order=2)
 

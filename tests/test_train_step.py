@@ -257,14 +257,15 @@ def test_the_batch_cannot_be_overwritten_in_a_step_but_can_between_steps(compile
     assert_array_equal(weight, -2)
 
 
-def test_a_write_to_a_weight_inside_the_loss_does_not_reach_the_model(compiled):
+def test_a_write_to_a_weight_inside_the_loss_is_refused(compiled):
     def loss(w):
         w[0] = 5
         return np.sum(w)
 
     weight, step = stepper(loss, compiled)
-    assert step() == 7
-    assert_array_equal(weight, [1, 0, 0])
+    with pytest.raises(TypeError, match="would be lost"):
+        step()
+    assert_array_equal(weight, 1)
 
 
 def test_a_shorter_batch_and_a_second_model_of_the_same_shape_are_right(native):

@@ -1,6 +1,7 @@
 """``checkpoint``: trading time for memory, on a tape and in a recorded step alike."""
 
 import functools
+from types import MethodType
 from typing import Any
 
 from flux.compiler.recording import current_recording
@@ -8,6 +9,8 @@ from flux.tracker.filling import settling
 from flux.tracker.gradients import Function
 from flux.tracker.segments import Segment
 from flux.tracker.tape import open_tapes
+from flux.tree.layer import Layer
+from flux.tree.wrapping import Wrapped
 
 
 def checkpoint(f: Function) -> Function:
@@ -16,7 +19,18 @@ def checkpoint(f: Function) -> Function:
     The operations are replayed and the Python is not, so dropout has the same masks, a buffer is
     written once, and ``f`` may close over parameters.
     """
-    return functools.partial(_checkpointed, f)  # a tree sees through this to a layer's parameters
+    if isinstance(f, Layer):
+        return _Checkpointed(f)
+    if isinstance(f, MethodType):
+        return functools.partial(_checkpointed, f)  # a tree sees through this to the method's layer
+    return functools.wraps(f)(lambda *args, **kwargs: _checkpointed(f, *args, **kwargs))
+
+
+class _Checkpointed(Wrapped):
+    _name = "checkpoint"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _checkpointed(self.layer, *args, **kwargs)
 
 
 def _checkpointed(f: Function, /, *args: Any, **kwargs: Any) -> Any:

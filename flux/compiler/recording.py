@@ -22,6 +22,7 @@ from flux.ops.capture import capture
 from flux.ops.primitive import Box, DType, Operands, Primitive, Trace, as_array
 from flux.ops.surface import NumpySurface
 from flux.ops.views import derive_again, living_views
+from flux.tracker.gradients import lost_write
 from flux.tracker.segments import Segment
 from flux.tree.leaves import Array, Scope, Shape
 
@@ -55,6 +56,10 @@ class RecordedArray(NumpySurface):
         if self._value is None:
             raise RuntimeError("This array has no value: the compiled call that made it failed.")
         return self._value
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        """Hash as NumPy would: a scalar by its value, and an array not at all."""
+        return hash(self._released("a key")[()])
 
     def _differentiated(self) -> bool:
         return self._node.live and self._trace.differentiating
@@ -110,10 +115,15 @@ class Recording(Trace):
         self._token = _current.set(self)
         return self
 
-    def __exit__(self, failure: type[BaseException] | None, *_: Any) -> None:
+    def __exit__(self, _: Any, failure: BaseException | None, *__: Any) -> None:
         _current.reset(self._token)
         if failure is not None:
             self.salvage()
+            if RecordedArray.__name__ in str(failure):
+                failure.add_note(
+                    "In a compiled call, arrays are stand-ins that record. np.asarray(x) gives a "
+                    "plain one, and compile=False turns compiling off."
+                )
         self.close()
         self.differentiating = False
         # An array that outlives the call still points here, and must not keep the rest alive.
@@ -251,6 +261,8 @@ class Recording(Trace):
     def rebind(self, box: Box, new: Array) -> None:
         if not self.is_source(box):
             return super().rebind(box, new)
+        if box._node.live:
+            raise lost_write()
         if self.flush is None or not box._value.flags.writeable:
             raise ValueError("assignment destination is read-only: write into a .copy() of it")
         families = self._families()

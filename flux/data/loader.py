@@ -63,6 +63,8 @@ class DataLoader:
     ) -> None:
         self.data = as_dataset(data)
         self._count = count_observations(self.data)
+        if np.ndim(batch_size):
+            raise TypeError("Inputs and targets go in one tuple: DataLoader((x, y), batch_size).")
         if operator.index(batch_size) < 1:
             raise ValueError(f"batch_size must be at least 1 but is {batch_size}.")
         if operator.index(num_workers) < 0:

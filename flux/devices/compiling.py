@@ -5,11 +5,13 @@ from typing import Any
 
 from flux.compiler.recording import Recording, current_recording
 from flux.devices.mirror import Mirror, has_failed
-from flux.devices.plans import Site
+from flux.devices.plans import Site, site_of
 from flux.interrupts import uninterrupted
 from flux.tracker.gradients import Function, call_clearly
 from flux.tree.buffer import Transaction
+from flux.tree.layer import Layer
 from flux.tree.leaves import Array
+from flux.tree.wrapping import Wrapped
 
 
 def compile(f: Function) -> Function:
@@ -21,6 +23,8 @@ def compile(f: Function) -> Function:
     """
     if not callable(f):
         raise TypeError(f"compile takes a function or a layer, not a {type(f).__name__}.")
+    if isinstance(f, Layer):
+        return _Compiled(f)
     site = functools.cache(lambda: Site(f))
 
     @functools.wraps(f, updated=())
@@ -28,6 +32,16 @@ def compile(f: Function) -> Function:
         return uninterrupted(call_compiled, site(), f, args, kwargs)
 
     return compiled
+
+
+class _Compiled(Wrapped):
+    _name = "compile"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._scope is not None and self._scope.open:  # a copy, whose gradient is being taken
+            return self.layer(*args, **kwargs)
+        site = site_of(self, "call", self.layer)
+        return uninterrupted(call_compiled, site, self.layer, args, kwargs)
 
 
 def call_compiled(site: Site, f: Function, args: Any, kwargs: dict[str, Any]) -> Any:

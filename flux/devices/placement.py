@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from flux.notices import notify
+from flux.tree.hidden import refuse_hidden_layers
 from flux.tree.leaves import StandIn, Tree
 from flux.tree.parameters import refuse_overlaps
 from flux.tree.walking import map_leaves
@@ -32,6 +33,7 @@ def gpu(tree: Tree, device: str | None = None) -> Tree:
 def cpu(tree: Tree) -> Tree:
     """Return a copy of ``tree`` in the host's memory, with dtypes and ties kept."""
     refuse_overlaps(tree)
+    refuse_hidden_layers(tree)
     moved: dict[int, tuple[Any, Any]] = {}  # each original stays alive, so that its id is its own
 
     def move(leaf: Any) -> Any:

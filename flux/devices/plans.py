@@ -46,7 +46,8 @@ class Site:
         if self.misses >= MOST_MISSES and self.backend is not None:
             notify(
                 f"{self.name} has needed {self.misses} different plans, so it now runs eagerly. "
-                "For compiled speed, keep its shapes and control flow steady, by padding for one."
+                "For compiled speed, keep its shapes and control flow steady, by padding for one, "
+                "and pass an index that changes as np.array(i)."
             )
             self.backend, self.table, self.plans = None, {}, {}
         return self.backend is not None and self.backend.works and debugging() is None

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from flux.errors import ShapeError
-from flux.functional.activations import as_floats, identity, softmax
+from flux.functional.nonlinear import as_floats, identity, softmax
 from flux.ops.elementwise import cast
 from flux.ops.primitive import as_array
 from flux.tree.leaves import Array, Shape

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from flux.errors import ShapeError
-from flux.functional.activations import as_floats, relu, sigmoid
 from flux.functional.arguments import checked_axis
+from flux.functional.nonlinear import as_floats, relu, sigmoid
 from flux.ops import special
 from flux.tree.leaves import Array
 

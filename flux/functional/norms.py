@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flux.functional.activations import as_floats
+from flux.functional.nonlinear import as_floats
 from flux.ops.elementwise import cast
 from flux.ops.numpy_math import Axis, mean, squared_modulus
 from flux.tree.leaves import Array

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from flux.errors import ShapeError
-from flux.functional.activations import as_floats
 from flux.functional.geometry import Geometry, per_axis, require_batch
+from flux.functional.nonlinear import as_floats
 from flux.ops.primitive import as_array
 from flux.ops.windows import FirstMax
 from flux.tree.leaves import Array, Shape

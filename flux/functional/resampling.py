@@ -6,8 +6,8 @@ import math
 import numpy as np
 
 from flux.errors import ShapeError
-from flux.functional.activations import as_floats
 from flux.functional.geometry import require_batch
+from flux.functional.nonlinear import as_floats
 from flux.ops.elementwise import cast
 from flux.ops.indexing import getitem
 from flux.ops.primitive import as_array

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from flux.errors import ShapeError
-from flux.functional.activations import as_floats
+from flux.functional.nonlinear import as_floats
 from flux.functional.norms import widened
 from flux.ops import gathering
 from flux.ops.checks import CheckIndex

@@ -8,7 +8,8 @@ from flux.io.atomic import replace_file
 from flux.io.matching import Loading
 from flux.io.places import Key, array_in, array_places
 from flux.io.weights import is_torch, named, stage_named
-from flux.optim.state import OptimiserState, require_state
+from flux.optim.states import OptimiserState, require_state
+from flux.tree.hidden import refuse_hidden_layers
 from flux.tree.leaves import Array, Tree
 
 Where = str | os.PathLike[str]
@@ -22,6 +23,7 @@ def save(path: Where, model: Tree, opt: OptimiserState | None = None, layout: st
     PyTorch's names and layouts with ``layout="torch"``.
     """
     path = _checked("save", path, opt, layout)
+    refuse_hidden_layers(model)
     if all(place.content is None for place in array_places(model).values()):
         raise ValueError(f"This {type(model).__name__} holds no arrays to save.")
     if path.suffix == tensors.SUFFIX:

@@ -13,7 +13,7 @@ from flux.io.matching import Damaged, Loading, Stored
 from flux.io.places import Key, Place, dotted, places
 from flux.ops.random import generator
 from flux.optim.rules import Rule
-from flux.optim.state import OptimiserState
+from flux.optim.states import OptimiserState
 from flux.tree.leaves import Array, Tree
 from flux.tree.parameters import all_parameters
 

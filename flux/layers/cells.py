@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from flux.functional.activations import Activation, sigmoid
 from flux.functional.initialisers import Initialiser, glorot_uniform
+from flux.functional.nonlinear import Activation, sigmoid
 from flux.layers.common import bias_for, cast_like, checked_activation, drawn, require_sizes, spell
 from flux.ops.onehot import OneHotArray
 from flux.ops.primitive import as_array, pure

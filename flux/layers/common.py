@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from flux.errors import ShapeError
-from flux.functional.activations import Activation, as_floats
 from flux.functional.initialisers import Initialiser
+from flux.functional.nonlinear import Activation, as_floats
 from flux.ops.elementwise import cast
 from flux.ops.primitive import as_array
 from flux.tree.layer import Layer, describe

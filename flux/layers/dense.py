@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from flux.errors import ShapeError
-from flux.functional.activations import Activation, as_floats, identity
 from flux.functional.initialisers import Initialiser, glorot_uniform
+from flux.functional.nonlinear import Activation, as_floats, identity
 from flux.ops.elementwise import cast
 from flux.ops.onehot import OneHotArray
 from flux.ops.primitive import as_array, pure

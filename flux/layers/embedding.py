@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from flux.errors import ShapeError
-from flux.functional.activations import as_floats
 from flux.functional.fills import randn32
 from flux.functional.initialisers import Initialiser
+from flux.functional.nonlinear import as_floats
 from flux.functional.scattering import as_integers, scatter
 from flux.layers.common import drawn, require_sizes, spell
 from flux.ops.checks import CheckIndex

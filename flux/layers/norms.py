@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from flux.functional.activations import Activation, as_floats, identity
 from flux.functional.fills import ones32, zeros32
 from flux.functional.initialisers import Initialiser
+from flux.functional.nonlinear import Activation, as_floats, identity
 from flux.functional.norms import mean_square, moments, normalise, scaled, widened
 from flux.layers.common import cast_like, checked_activation, drawn, require_sizes, spell
 from flux.layers.linear import checked_shape

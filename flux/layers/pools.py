@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from flux.functional.activations import as_floats
 from flux.functional.geometry import per_axis
+from flux.functional.nonlinear import as_floats
 from flux.functional.pooling import (
     adaptive_pool,
     first_max,

@@ -6,6 +6,7 @@ import numpy as np
 
 from flux.layers.norms import BatchNorm, GroupNorm, InstanceNorm
 from flux.tree.buffer import Buffer
+from flux.tree.hidden import refuse_hidden_layers
 from flux.tree.leaves import Array, Tree, is_parameter
 from flux.tree.parameters import refuse_overlaps
 from flux.tree.walking import Copier, Owner
@@ -28,6 +29,7 @@ def f64(tree: Tree) -> Tree:
 
 def _converted(tree: Tree, dtype: Any) -> Tree:
     refuse_overlaps(tree)
+    refuse_hidden_layers(tree)
     copies: dict[int, Any] = {}
 
     def converted(array: Array, owner: Owner) -> Array:

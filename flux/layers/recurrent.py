@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from flux.functional.activations import Activation
 from flux.functional.initialisers import Initialiser, glorot_uniform
+from flux.functional.nonlinear import Activation
 from flux.layers.cells import (
     Cell,
     GRUCell,

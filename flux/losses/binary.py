@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from flux.functional.activations import relu
 from flux.functional.arguments import number
 from flux.functional.curves import softplus
+from flux.functional.nonlinear import relu
 from flux.losses.common import Aggregate, epsilon, folded, log, paired, weighted
 from flux.tree.leaves import Array
 

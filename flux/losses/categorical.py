@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from flux.errors import ShapeError
-from flux.functional.activations import as_floats, logsoftmax
 from flux.functional.arguments import checked_axis, number
+from flux.functional.nonlinear import as_floats, logsoftmax
 from flux.losses.binary import focal_terms
 from flux.losses.common import Aggregate, epsilon, folded, like, log, weighted
 from flux.ops.checks import CheckIndex
@@ -30,8 +30,8 @@ def crossentropy(
     """Cross-entropy of probabilities: ``agg(-sum(target * log(prediction + eps), axis))``.
 
     ``target`` is one-hot, probabilities or integer labels. ``eps`` defaults to the dtype's
-    machine epsilon. If ``prediction`` came straight from a tracked or recorded ``softmax``, its
-    logits are used instead and ``eps`` is not needed, so a confident mistake has a gradient.
+    machine epsilon. If ``prediction`` is a tracked or recorded ``softmax``, or whole rows of one,
+    its logits are used instead and ``eps`` is not needed, so a confident mistake has a gradient.
     """
     return _crossentropy("crossentropy", as_floats(prediction), target, axis, eps, agg)
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from flux.errors import ShapeError
-from flux.functional.activations import as_floats
 from flux.functional.arguments import number
+from flux.functional.nonlinear import as_floats
 from flux.ops.elementwise import cast, chain
 from flux.ops.primitive import as_array
 from flux.tree.leaves import Array

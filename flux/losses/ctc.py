@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from flux.errors import ShapeError
-from flux.functional.activations import as_floats, logsoftmax, logsumexp
+from flux.functional.nonlinear import as_floats, logsoftmax, logsumexp
 from flux.functional.norms import widened
 from flux.losses.common import Aggregate, folded
 from flux.ops.elementwise import cast

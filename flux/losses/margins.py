@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from flux.functional.activations import relu
 from flux.functional.arguments import number
+from flux.functional.nonlinear import relu
 from flux.losses.common import Aggregate, folded, paired
 from flux.tree.leaves import Array
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from flux.functional.activations import as_floats
 from flux.functional.arguments import number
+from flux.functional.nonlinear import as_floats
 from flux.functional.norms import widened
 from flux.losses.common import paired
 from flux.ops.elementwise import cast

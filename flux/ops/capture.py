@@ -39,6 +39,10 @@ def is_lendable(leaf: Any) -> bool:
 def capture(x: Any) -> Array:
     """Return ``x`` as an array that will not change: a copy, unless it is on loan."""
     array = as_array(x)
+    if array is not x and isinstance(x, np.matrix):
+        raise TypeError(
+            "An np.matrix gives * another meaning. Use np.asarray(A), and @ for products."
+        )
     if not array.flags.writeable and any(id(array.base) in owners for owners in _lenders.get()):
         return array
     if 0 in array.strides and array.size:  # copy a broadcast's source, not its expansion

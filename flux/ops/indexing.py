@@ -11,7 +11,7 @@ from flux.ops.elementwise import cast, where
 from flux.ops.gathering import gather, put
 from flux.ops.primitive import Box, as_array, concrete, create, is_differentiated
 from flux.ops.shapes import Index, Iota, Slice, broadcast, move_axes, reshape, whole
-from flux.ops.views import assign, is_scalar, view_of
+from flux.ops.views import assign, carry_logits, is_scalar, refuse_swap, view_of
 from flux.tree.leaves import Array, Shape
 
 
@@ -41,7 +41,12 @@ class _Deferred(NamedTuple):
 def getitem(x: Array, key: Any) -> Array:
     basic, arrays, _ = parsed = _parse(key, x.shape)
     if arrays and not all(isinstance(i, Box) and is_scalar(i) for i in arrays.values()):
-        return _gathered(x, parsed)
+        rows = _gathered(x, parsed)
+        is_softmax = isinstance(x, Box) and x._links and x._links.logits
+        last = sum(type(entry) is not int for entry in basic) - 1
+        if is_softmax and basic[-1] == range(x.shape[-1]) and last not in arrays:
+            carry_logits(x, rows, lambda logits: _gathered(logits, parsed))
+        return rows
     if sum(type(entry) is not int for entry in basic) == len(arrays) and not _has_ellipsis(key):
         return _gathered(x, parsed) if arrays else Slice(basic)(x)  # one element: not a view
     return view_of(x, _Deferred(_entries(key)) if arrays else Slice(basic))
@@ -75,7 +80,9 @@ def setitem(x: Box, key: Any, values: Any) -> None:
     if _is_mask(key) or (parsed := _parse(key, x.shape)).arrays:
         return assign(x, _updated(x, key, values))
     ndim = sum(type(entry) is not int for entry in parsed.basic)
-    return assign(x, _trimmed(values, ndim), Slice(parsed.basic))
+    target = Slice(parsed.basic)
+    refuse_swap(x, target, values)
+    return assign(x, _trimmed(values, ndim), target)
 
 
 def _updated(x: Box, key: Any, values: Array) -> Array:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Protocol, dataclass_transform
 
 import numpy as np
 
+from flux.tree.layer import Layer
 from flux.tree.leaves import Array, Scope, Shape, StandIn
 
 DType = np.dtype[Any]
@@ -261,6 +262,11 @@ def as_array(x: Any) -> Array:
     if type(x) is not np.ndarray:
         if hasattr(x, "_mask") and isinstance(x, np.ma.MaskedArray):
             raise TypeError("A masked array would lose its mask here. Use .filled(value).")
+        if isinstance(x, Layer):
+            raise TypeError(
+                f"Expected numbers but got a {type(x).__name__}. A loss for train takes the model "
+                "first: lambda model, x, y: flux.mse(model(x), y)."
+            )
         x = np.asarray(x)
     dtype = x.dtype
     if dtype.kind not in "fiubc":

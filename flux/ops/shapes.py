@@ -366,7 +366,7 @@ def broadcast(x: Array, shape: Shape) -> Array:
 
 
 def padded_examples(x: Array, ndim: int) -> Array:
-    """Give each example in ``x`` ``ndim`` axes, so that broadcasting keeps the examples in front."""
+    """Give each example in ``x`` ``ndim`` axes, so broadcasting keeps the examples in front."""
     return reshape(x, (len(x), *(1,) * (ndim + 1 - x.ndim), *x.shape[1:]))
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from flux.ops.drafts import defer, settled
 from flux.ops.primitive import Box, concrete
-from flux.ops.shapes import Slice, laid_out_like
+from flux.ops.shapes import Reshape, Slice, Transpose, laid_out_like
 from flux.tree.leaves import Array
 
 Probe = Callable[[Array], Array]
@@ -40,6 +40,8 @@ class Links:
     """Plain arrays that show this box's memory, and that a write could not reach."""
     is_array: bool = False
     """For a box with no axes: whether NumPy would hold an array here, and not a scalar."""
+    last_move: tuple[Any, Any] | None = None
+    """If the latest write copied one slice of this box to another: the two views."""
     logits: tuple[Array, int] | None = None
     """For a softmax: its input and axis."""
 
@@ -82,7 +84,24 @@ def view_of(x: Array, view: Lens, probe: Probe | None = None) -> Array:
     if isinstance(x, Box) and isinstance(result, Box) and not is_scalar(x):
         result._links = Links(x, view, probe, is_array=True)
         links_of(x).children.append(weakref.ref(result))
+        if x._links.logits and _keeps_rows(view, x, result):
+            carry_logits(x, result, view)
     return result
+
+
+def carry_logits(softmax: Box, rows: Box, select: Probe) -> None:
+    """Let whole rows of a softmax, picked or rearranged by ``select``, keep their logits."""
+    logits, axis = softmax._links.logits
+    if axis % softmax.ndim == softmax.ndim - 1:
+        links_of(rows).logits = select(logits), -1
+
+
+def _keeps_rows(view: Lens, source: Box, result: Box) -> bool:
+    if isinstance(view, Slice):
+        return view.index[-1] == range(source.shape[-1])
+    if isinstance(view, Transpose):
+        return view.axes[-1] == source.ndim - 1
+    return isinstance(view, Reshape) and result.shape[-1:] == source.shape[-1:]
 
 
 def assign(box: Box, new: Array, view: Lens | None = None) -> None:
@@ -99,6 +118,22 @@ def assign(box: Box, new: Array, view: Lens | None = None) -> None:
         new = new if is_source else laid_out_like(new, box)
         box._trace.rebind(box, new)
     derive_again(box, views)
+
+
+def refuse_swap(box: Box, target: Slice, values: Array) -> None:
+    """Raise on ``x[i], x[j] = x[j], x[i]`` for rows, which in NumPy too copies one over the other.
+
+    NumPy's ``shuffle`` does that to anything but its own arrays.
+    """
+    if box._links is not None:
+        links = values._links if isinstance(values, Box) else None
+        source = links.view if links and links.parent is box else None
+        if source is not target and box._links.last_move == (target, source):
+            raise ValueError(
+                "Swapping rows through views would lose one of them. To shuffle, use "
+                "x[rng.permutation(len(x))], and to swap, x[[i, j]] = x[[j, i]]."
+            )
+        box._links.last_move = source, target
 
 
 def _refuse_exports(box: Box) -> None:

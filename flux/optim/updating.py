@@ -11,7 +11,7 @@ from flux.ops.checks import CheckFinite, NonFinite
 from flux.ops.elementwise import all_finite, cast, copy
 from flux.ops.primitive import Box, as_array, concrete, is_differentiated
 from flux.optim.rules import Entry
-from flux.optim.state import OptimiserState, Parameters, require_state, working_dtype
+from flux.optim.states import OptimiserState, Parameters, require_state, working_dtype
 from flux.tracker.classic import is_param
 from flux.tree.leaves import Array, Tree
 from flux.tree.parameters import all_parameters, counterparts, path_to, refuse_overlaps

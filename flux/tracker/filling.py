@@ -9,7 +9,7 @@ from flux.tree.leaves import Array, Scope
 
 
 class Draft(NumpySurface):
-    """Whatever is asked of it, it first becomes the tracked or recorded array that it stands for."""
+    """Asked anything, it first becomes the tracked or recorded array that it stands for."""
 
     __slots__ = ()
 

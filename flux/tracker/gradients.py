@@ -16,6 +16,7 @@ from flux.tracker.filling import settling
 from flux.tracker.segments import newest_first
 from flux.tracker.tape import Node, Tape
 from flux.tree.buffer import Buffer, Transaction
+from flux.tree.hidden import hidden_layer, refuse_hidden_layers
 from flux.tree.layer import Layer
 from flux.tree.leaves import Array, Tree, is_array
 from flux.tree.parameters import LayerShapeError, map_parameters
@@ -57,6 +58,9 @@ def _withgradient(f: Function, args: tuple[Tree, ...]) -> tuple[Any, tuple[Tree,
             result = call_tracked(f, watched)
         grads = backward_from(tape, loss_in(result))
         models = [argument for argument in watched if argument.holds_layers()]
+        for model in models:
+            if isinstance(model.tree, Layer):
+                model.refuse_writes()
         if models and not any(node in grads for model in models for node in model.sources):
             raise unreached()
         return unwrap(tape, result), _gradient_trees(outlines, grads)
@@ -121,10 +125,12 @@ class Watched:
         self.tree = tree
         self.parameters: list[tuple[Array, bool]] = []  # each with whether it is frozen
         self.sources: list[Node] = []
+        self._boxes: list[Box] = []
 
         def track(value: Array) -> Array:
             box = tape.watch(value)
             self.sources.append(box._node)
+            self._boxes.append(box)
             return box
 
         def on_parameter(array: Array, frozen: bool) -> Array:
@@ -140,6 +146,12 @@ class Watched:
 
         self.copy = map_parameters(on_parameter, tree, tape, on_other if numbers else None)
 
+    def refuse_writes(self) -> None:
+        """Raise if a parameter was assigned into, since that changed only its tracked copy."""
+        for box, source in zip(self._boxes, self.sources, strict=True):
+            if box._node is not source:
+                raise lost_write()
+
     def holds_layers(self) -> bool:
         return bool(self.sources) and (isinstance(self.tree, Layer) or bool(layers_of(self.tree)))
 
@@ -150,6 +162,8 @@ class Watched:
         def on_other(leaf: Any, owner: Owner) -> Any:
             if _is_variable(leaf, owner):
                 return _Slot(next(sources), is_number=True)
+            if hidden_layer(leaf, owner) is not None:
+                refuse_hidden_layers(self.tree)
             is_setting = owner is not None and not (is_array(leaf) or isinstance(leaf, Buffer))
             return leaf if is_setting else None
 
@@ -268,6 +282,13 @@ def unwrap(tape: Tape, result: Any) -> Any:
         return value._snapshot() if isinstance(value, Box) else np.array(value)[()]
 
     return untracked(result) if tape.owns(result) else map_leaves(untracked, result)
+
+
+def lost_write() -> TypeError:
+    return TypeError(
+        "A parameter was assigned into inside a gradient, where it is a copy, so the change would "
+        "be lost. Keep state in a flux.Buffer and assign to its .value, or write into a .copy()."
+    )
 
 
 def unreached() -> LostGradientError:

@@ -18,7 +18,7 @@ _AT_ONCE = 128
 
 
 def jacobian(f: Function, x: Array) -> Array:
-    """Return the derivative of each element of ``f(x)`` by each of ``x``: ``f(x).shape + x.shape``."""
+    """Return the derivatives of ``f(x)`` by each element of ``x``: ``f(x).shape + x.shape``."""
     x = _real("its argument", x)
     with evaluating():
         y, back = pullback(lambda x: _real("the function's result", f(x)), x)

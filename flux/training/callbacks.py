@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from flux.optim.state import OptimiserState
+from flux.optim.states import OptimiserState
 from flux.training.history import History
 from flux.tree.leaves import Tree
 

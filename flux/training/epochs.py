@@ -5,7 +5,7 @@ from typing import Any
 
 from flux.data.loader import Cursor, DataLoader
 from flux.notices import notify
-from flux.optim.state import OptimiserState
+from flux.optim.states import OptimiserState
 
 
 class Epoch:

@@ -9,7 +9,7 @@ from flux.data.observations import as_dataset, count_observations
 from flux.data.splits import splitobs
 from flux.optim.adams import Adam
 from flux.optim.rules import Rule
-from flux.optim.state import OptimiserState
+from flux.optim.states import OptimiserState
 from flux.tracker.gradients import Function
 from flux.training.history import History, Unscored
 from flux.training.inference import mean_results

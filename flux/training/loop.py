@@ -10,7 +10,7 @@ from typing import Any
 from flux.interrupts import uninterrupted
 from flux.ops.random import generator
 from flux.optim.rules import Rule
-from flux.optim.state import OptimiserState, require_state, setup
+from flux.optim.states import OptimiserState, require_state, setup
 from flux.tracker.gradients import Function
 from flux.training.callbacks import Run, hooks
 from flux.training.epochs import Epoch

@@ -4,7 +4,7 @@ import copy
 import math
 
 from flux.io.weights import loadmodel, state
-from flux.optim.state import scale_rates
+from flux.optim.states import scale_rates
 from flux.training.callbacks import Run
 from flux.training.triggers import require_count
 

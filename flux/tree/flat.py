@@ -8,6 +8,7 @@ import numpy as np
 
 from flux.errors import ShapeError
 from flux.tree.buffer import Buffer
+from flux.tree.hidden import refuse_hidden_layers
 from flux.tree.leaves import Array, StandIn, Tree, is_array, is_parameter
 from flux.tree.parameters import map_parameters, refuse_overlaps
 from flux.tree.walking import Copier, Owner
@@ -53,6 +54,7 @@ def restructure(model: Tree, flat: Array, state: bool = False) -> Tree:
 def _covered(model: Tree, state: bool) -> list[Any]:
     """List the arrays and buffers that have a slot in the vector, in order."""
     refuse_overlaps(model)
+    refuse_hidden_layers(model)
     found: dict[int, Any] = {}
 
     def note_parameter(array: Array, frozen: bool) -> Array:

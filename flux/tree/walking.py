@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from flux.tree.containers import CONTAINERS, LAYER, RECORD
+from flux.tree.containers import CONTAINERS, LAYER, RECORD, TUPLE
+from flux.tree.guarded import guarded
 from flux.tree.layer import FLAGS, Layer
 from flux.tree.leaves import Scope, Tree
 
@@ -73,7 +74,10 @@ class Copier:
         if not changed:
             del self.copies[id(node)]
             return node
-        result = self.copies[id(node)] = container.rebuild(node, children)
+        result = container.rebuild(node, children)
+        if self.scope is not None and container is not TUPLE and isinstance(owner, Layer):
+            result = guarded(result, self.scope)
+        self.copies[id(node)] = result
         self.originals.append(node)
         return result
 

@@ -116,5 +116,7 @@ INLINE f32 uniform(u64 key, u64 counter) {
 #define tan(x) UNARY(tan, x)
 #define trunc(x) UNARY(trunc, x)
 #define atan2(x, y) BINARY(atan2, x, y)
+#define copysign(x, y) BINARY(copysign, x, y)
+#define fmod(x, y) BINARY(fmod, x, y)
 #define hypot(x, y) BINARY(hypot, x, y)
 #define pow(x, y) BINARY(pow, x, y)

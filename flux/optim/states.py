@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,8 +19,10 @@ from flux.optim.rules import (
     require_rule,
     rules_in,
 )
+from flux.tree.hidden import refuse_hidden_layers
 from flux.tree.leaves import Array, Tree
 from flux.tree.parameters import all_parameters, path_to, refuse_overlaps
+from flux.tree.walking import walk
 
 Parameters = Sequence[tuple[Array, bool]]
 """A model's distinct float arrays, in order, each with whether it is frozen."""
@@ -105,6 +108,14 @@ class OptimiserState:
                     "Replace it with a .copy(), or freeze its layer."
                 )
 
+    def _trained_in(self, model: Tree, parameters: Parameters) -> list[int]:
+        """Return the positions of the parameters that a step will update."""
+        self._check_fits(model, parameters)
+        trained = [i for i, (_, frozen) in enumerate(parameters) if not frozen]
+        if not trained:
+            raise ValueError("Every parameter of the model is frozen. Call flux.thaw on some part.")
+        return trained
+
     def _mismatch(self, model: Tree, parameters: Parameters) -> str:
         for (x, _), (shape, dtype) in zip(parameters, self._layout, strict=False):
             if (x.shape, x.dtype) != (shape, dtype):
@@ -146,6 +157,11 @@ def setup(rule: Rule, model: Tree, parts: Any = ()) -> OptimiserState:
                 f"Replace it with its .astype(np.{x.dtype.name})."
             )
     refuse_overlaps(model, arrays)
+    refuse_hidden_layers(model)
+    for path, leaf, owner in walk(model):
+        if owner is None and isinstance(leaf, float | np.inexact):
+            advice = f"If it should be, make it np.array({leaf})."
+            warnings.warn(f"{path} is a number, so it will not be trained. {advice}", stacklevel=2)
     rules, rule_of = [rule], dict.fromkeys(map(id, arrays), 0)
     for part, its_rule in parts.items() if isinstance(parts, Mapping) else parts:
         require_rule("Each of setup's parts", its_rule)

@@ -1,0 +1,107 @@
+"""A training step as one plan."""
+
+from typing import Any
+
+import numpy as np
+
+from flux.compiler.graph import Node, Writes
+from flux.compiler.recording import RecordedArray, Recording
+from flux.compiler.rewriting import differentiate
+from flux.devices.mirror import recorded
+from flux.devices.plans import Site
+from flux.ops.checks import NonFinite
+from flux.ops.primitive import is_differentiated
+from flux.optim.states import OptimiserState
+from flux.optim.updating import (
+    feed_state,
+    not_differentiable,
+    not_finite,
+    record_update,
+)
+from flux.tracker.gradients import (
+    Function,
+    call_clearly,
+    loss_in,
+    unreached,
+)
+from flux.tree.leaves import Array, Tree
+from flux.tree.parameters import map_parameters, refuse_overlaps
+from flux.tree.walking import map_leaves
+
+
+class CompiledStep:
+    """Records the forward pass alone. The rest follows from it, and is recorded once a plan."""
+
+    __slots__ = ("feed", "loss", "opt", "parameters", "recording", "site", "sources", "trained")
+
+    def __init__(self, site: Site, opt: OptimiserState) -> None:
+        self.site, self.opt = site, opt
+        self.recording = Recording(site.table, flush=None)
+        self.parameters: list[tuple[Array, bool]] = []
+        self.sources: list[Node] = []
+
+    def take(self, loss: Function, model: Tree, batch: tuple[Any, ...]) -> Any:
+        with self.recording as recording:
+            copy = map_parameters(self._borrow, model, recording)
+            self.trained = self.opt._trained_in(model, self.parameters)
+            if (
+                arrays := {id(x): x for x, _ in self.parameters}
+            ).keys() != self.site.disjoint.keys():
+                refuse_overlaps(model, list(arrays.values()))
+                self.site.disjoint = arrays
+            result = call_clearly(loss, copy, *[recorded(recording, x) for x in batch])
+            value = self.loss = loss_in(result)
+            if not (isinstance(value, RecordedArray) and value._trace is recording):
+                raise not_differentiable() if is_differentiated(value) else unreached()
+            if result is not value or value._value is not None:
+                result = map_leaves(_as_output, result)
+            try:
+                self._run()
+            except NonFinite as failure:
+                raise not_finite(failure, self.opt, model, self.parameters) from None
+            self.opt._advance(self.trained)
+        return _plain(result) if result is value else map_leaves(_plain, result)
+
+    def _borrow(self, array: Array, frozen: bool) -> Array:
+        if not isinstance(array, np.ndarray):
+            raise TypeError(
+                f"The model holds a {type(array).__name__}, but a compiled step trains plain "
+                "arrays. Pass flux.detach(model)."
+            )
+        self.parameters.append((array, frozen))
+        box = self.recording.borrow(array, live=not frozen)
+        if not frozen:
+            self.sources.append(box._node)
+        return box
+
+    def _run(self) -> None:
+        recording = self.recording
+        self.feed = feed_state(recording, self.opt, self.trained)
+        if recording.rules:  # a user's derivative is Python, and so must run on every step
+            writes = self._backward_and_update()
+            recording.rules.clear()
+            self.site.run(recording, writes, lambda: writes)
+        else:
+            label = self.loss._node, self.opt._form, self.feed, *self.sources
+            self.site.run(recording, label, self._backward_and_update)
+
+    def _backward_and_update(self) -> Writes:
+        found = differentiate(self.recording, self.loss._node, self.sources)
+        if all(g is None for g in found):
+            raise unreached()
+        targets = dict(zip(self.trained, self.sources, strict=True))
+        grads = {
+            i: np.zeros_like(self.recording.box(targets[i])) if g is None else g
+            for i, g in zip(targets, found, strict=True)
+        }
+        return record_update(self.recording, self.opt, self.feed, targets, grads, self.loss)
+
+
+def _as_output(leaf: Any) -> Any:
+    """Have the plan copy a weight that the loss returns, as the update will overwrite it."""
+    is_weight = isinstance(leaf, RecordedArray) and leaf._node.live and leaf._value is not None
+    return leaf._snapshot() if is_weight else leaf
+
+
+def _plain(leaf: Any) -> Any:
+    return leaf._value[()] if isinstance(leaf, RecordedArray) else leaf

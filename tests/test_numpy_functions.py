@@ -18,7 +18,7 @@ from flux.ops.surface import NumpySurface
 library.load()
 FUNCTION_CASES, METHOD_CASES = gathered("FUNCTION_CASES"), gathered("METHOD_CASES")
 UFUNC_CASES = {ufunc: ufunc_case(ufunc) for ufunc in UFUNCS} | gathered("UFUNC_CASES")
-UNSUPPORTED = gathered("UNSUPPORTED")
+UNSUPPORTED, WIDENING = gathered("UNSUPPORTED"), gathered("WIDENING")
 
 CASES = {
     **{f"ufunc {getattr(u, '__name__', u)}": case for u, case in UFUNC_CASES.items()},
@@ -83,7 +83,7 @@ def test_recorded_values_equal_numpys(dtype):
 def test_float32_is_kept_by_values_and_gradients(name):
     x, y = X.astype(np.float32), Y.astype(np.float32)
     values = leaves(flux.pullback(CASES[name], x, y)[0])
-    assert all(value.dtype not in (np.float64, np.complex128) for value in values)
+    assert any(value.dtype in (np.float64, np.complex128) for value in values) == (name in WIDENING)
     narrow = flux.gradient(lambda x, y: squares(CASES[name](x, y)), x, y)
     wide = flux.gradient(lambda x, y: squares(CASES[name](x, y)), X, Y)
     assert [g.dtype for g in narrow] == [np.float32] * 2
@@ -112,7 +112,9 @@ def test_recorded_gradients_equal_eager_ones():
 
 @pytest.mark.parametrize("dtype", [bool, np.uint8, np.int8, np.float16, np.float32])
 @pytest.mark.parametrize(
-    "ufunc", [u for u, row in UFUNCS.items() if u.nin == 2 and row.differentiable], ids=str
+    "ufunc",
+    [u for u, row in UFUNCS.items() if "dd->d" in u.types and row.differentiable],
+    ids=str,
 )
 def test_a_narrow_constant_costs_the_gradient_no_precision(ufunc, dtype):
     narrow = np.array([3, 17, 100]).astype(dtype)
@@ -145,7 +147,12 @@ COMPLEX = {
     "sign": lambda m, z, w: np.sign(z) if m is np else m.sgn(z),
     "maximum": lambda m, z, w: m.maximum(z.real, w.imag),
     "minimum": lambda m, z, w: m.minimum(z.imag, w.real),
+    "fmax": lambda m, z, w: m.fmax(z.real, w.imag),
+    "fmin": lambda m, z, w: m.fmin(z.imag, w.real),
     "matmul": lambda m, z, w: z @ w.T,
+    "scans": lambda m, z, w: z.cumprod(1) * w.cumsum(0),
+    "sinc": lambda m, z, w: np.sinc(z) if m is np else m.sin(m.pi * z) / (m.pi * z),
+    "angle": lambda m, z, w: m.angle(z) + m.var(w) * m.cov(z * w)[0, 1],
     "reductions": lambda m, z, w: z.prod() + w.mean() + z.sum() + m.linalg.norm(z * w),
     "indexing": lambda m, z, w: z[[0, 0], 1:] * w[:, :2],
     "mixed": lambda m, z, w: z.real * w,

@@ -8,8 +8,8 @@ import numpy as np
 
 from flux.errors import LostGradientError
 from flux.ops import library, numpy_math, numpy_shapes
-from flux.ops.elementwise import UFUNCS, cast
-from flux.ops.functions import FUNCTIONS, UFUNC_CALLS, Unsupported
+from flux.ops.elementwise import UFUNCS, cast, where
+from flux.ops.functions import FUNCTIONS, UFUNC_CALLS, UFUNC_METHODS, Unsupported
 from flux.ops.indexing import setitem
 from flux.ops.primitive import NUMBERS, Box, as_array, as_operand, concrete, is_differentiated
 from flux.ops.products import matmul
@@ -18,13 +18,8 @@ from flux.tree.leaves import Array
 from flux.tree.walking import map_leaves
 
 UFUNC_CALLS.update({np.matmul: matmul, np.power: numpy_math.power})
-_REDUCTIONS: dict[np.ufunc, Any] = {
-    np.add: np.sum,
-    np.multiply: np.prod,
-    np.maximum: np.max,
-    np.minimum: np.min,
-}
-_REDUCTION_KEYWORDS = {"axis", "dtype", "keepdims"}
+_KEYWORDS = frozenset({"out", "dtype", "where"})
+_OWN_KEYWORDS: dict[np.ufunc, set[str]] = {np.vecdot: {"axis", "keepdims"}}
 _CREATORS = {np.zeros, np.ones, np.empty, np.eye, np.identity, np.arange}
 
 # These have no gradient to lose: their results are piecewise constant.
@@ -32,6 +27,7 @@ _STEPWISE = {
     *(np.allclose, np.isclose, np.array_equal, np.array_equiv, np.isposinf, np.isneginf),
     *(np.argsort, np.argpartition, np.argwhere, np.nanargmax, np.nanargmin, np.searchsorted),
     *(np.nonzero, np.flatnonzero, np.count_nonzero, np.digitize, np.round, np.around),
+    *(np.fix, np.isin, np.isreal, np.iscomplex, np.lexsort),
     *(np.array2string, np.array_repr, np.array_str),
 }
 
@@ -46,8 +42,7 @@ def call_function(like: Box, function: Any, args: tuple[Any, ...], kwargs: dict[
         try:
             if version.accepts(args, kwargs):
                 return version.call(*args, **kwargs)
-            extra = sorted(kwargs.keys() - version.keywords)
-            how = f"with {extra[0]}=" if extra else "with so many positional arguments"
+            how = version.objection(kwargs)
         except Unsupported as reason:
             how = str(reason)
     elif function in (np.array, np.asarray):
@@ -63,25 +58,56 @@ def call_function(like: Box, function: Any, args: tuple[Any, ...], kwargs: dict[
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    call = _version_of(ufunc)
-    if method == "__call__" and call and kwargs.keys() <= {"out", "dtype"}:
-        args = tuple(map(as_operand, args))
-        if kwargs.get("dtype") is not None:
-            args = _cast_for(ufunc, args, kwargs["dtype"])
-        result = call(*args)
-        return store(result, kwargs["out"][0]) if "out" in kwargs else result
-    if method == "reduce" and ufunc in _REDUCTIONS and kwargs.keys() <= _REDUCTION_KEYWORDS:
-        given = {name: value for name, value in kwargs.items() if name != "dtype" or value}
-        return _REDUCTIONS[ufunc](*args, **{"axis": 0, **given})
+    is_call = method == "__call__"
+    try:
+        return _call(ufunc, args, kwargs) if is_call else _call_method(ufunc, method, args, kwargs)
+    except Unsupported as reason:
+        name = f"{ufunc.__name__}{'' if is_call else '.' + method} {reason}".strip()
     if method == "at" and isinstance(args[0], Box):  # NumPy lets it write to read-only memory
         raise TypeError(
-            f"np.{ufunc.__name__}.at cannot write into a tracked or recorded array. "
+            f"np.{name} cannot write into a tracked or recorded array. "
             "Use item assignment, or a plain np.array(flux.detach(x))."
         )
-    name = ufunc.__name__ + ("" if method == "__call__" else f".{method}")
-    if call and method == "__call__":
-        name += f" with {min(kwargs.keys() - {'out', 'dtype'})}="
     return call_numpy(getattr(ufunc, method), args, kwargs, name)
+
+
+def _call(ufunc: np.ufunc, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    call = _version_of(ufunc)
+    if call is None:
+        raise Unsupported
+    args = tuple(map(as_operand, args))
+    if not kwargs:
+        return call(*args)
+    own = {name: value for name, value in kwargs.items() if name not in _KEYWORDS}
+    if extra := own.keys() - _OWN_KEYWORDS.get(ufunc, set()):
+        raise Unsupported(f"with {min(extra)}=")
+    if kwargs.get("dtype") is not None:
+        args = _cast_for(ufunc, args, kwargs["dtype"])
+    mask = kwargs.get("where", True)
+    with np.errstate(all=None if mask is True else "ignore"):  # NumPy skips the masked entries
+        results = call(*args, **own)
+    if ufunc.nout == 1:
+        return _delivered(results, kwargs.get("out", (None,))[0], mask)
+    targets = kwargs.get("out", (None,) * ufunc.nout)
+    return tuple(_delivered(*pair, mask) for pair in zip(results, targets, strict=True))
+
+
+def _delivered(result: Array, target: Array | None, mask: Any) -> Array:
+    """Apply ``out=`` and ``where=``. What NumPy would leave uninitialised is zero."""
+    if mask is not True:
+        skipped = np.zeros((), result.dtype) if target is None else target
+        result = where(numpy_math.as_mask(mask), result, skipped)
+    return result if target is None else store(result, target)
+
+
+def _call_method(ufunc: np.ufunc, method: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    library.load()
+    version = UFUNC_METHODS[method]
+    # NumPy passes on even the array as a keyword too, if it was given as one.
+    kwargs = {name: value for name, value in kwargs.items() if name not in ("array", "indices")}
+    if not version.accepts((ufunc, *args), kwargs):
+        raise Unsupported(version.objection(kwargs))
+    return version.call(ufunc, *args, **kwargs)
 
 
 def _version_of(ufunc: np.ufunc) -> Callable[..., Any] | None:
@@ -98,8 +124,8 @@ def _cast_for(ufunc: np.ufunc, args: tuple[Any, ...], dtype: Any) -> tuple[Array
     given = (
         type(a) if type(a) in NUMBERS and type(a) is not bool else as_array(a).dtype for a in args
     )
-    signature: Any = (*[None] * len(args), np.dtype(dtype))
-    dtypes = ufunc.resolve_dtypes((*given, None), signature=signature)
+    signature: Any = (*[None] * ufunc.nin, *[np.dtype(dtype)] * ufunc.nout)
+    dtypes = ufunc.resolve_dtypes((*given, *[None] * ufunc.nout), signature=signature)
     return tuple(cast(as_array(arg), wanted) for arg, wanted in zip(args, dtypes, strict=False))
 
 

@@ -210,6 +210,10 @@ def _same(g: Array, *_: Array) -> Array:
     return g
 
 
+def _flat(*_: Array) -> None:
+    return None
+
+
 def _promoted(x: Array, out: Array) -> Array:
     """Return a constant operand as the ufunc saw it: in its own dtype it may wrap or round."""
     return x if type(x) in NUMBERS else cast(x, out.dtype)
@@ -234,6 +238,10 @@ def _share(g: Array, wins: Array, ties: Array) -> Array:
     return where(wins, g, where(ties, g * 0.5, 0))
 
 
+def _share_unless_nan(g: Array, wins: Array, x: Array, other: Array) -> Array:
+    return _share(g, wins | ((other != other) & (x == x)), x == other)
+
+
 def _absolute(g: Array, out: Array, x: Array) -> Array:
     return times(g, over(np.conjugate(x), out) if x.dtype.kind == "c" else np.sign(x))
 
@@ -248,7 +256,7 @@ UFUNCS: dict[np.ufunc, Elementwise] = {}
 """Each NumPy ufunc that has a row below."""
 
 ALL, REAL, WHOLE = "fiub", "fiu", "iub"
-LN2, LN10 = math.log(2), math.log(10)
+LN2, LN10, DEGREE = math.log(2), math.log(10), math.pi / 180
 # C's integer division may trap on these divisors, and it rounds towards zero.
 _TRAPS, _ROUNDED_UP = "({1} == 0) | ({1} == -1)", "({0} % {1} != 0) & (({0} ^ {1}) < 0)"
 row = Elementwise
@@ -271,11 +279,18 @@ divide = row(np.divide, "{0} / {1}",
 power = row(np.power, "pow({0}, {1})", _power_base, _power_exponent)
 row(np.remainder, f"{_TRAPS} ? 0 : {{0}} % {{1}} + ({_ROUNDED_UP} ? {{1}} : 0)",
     _same, lambda g, out, x, y: times(g, -(x // y)), kinds="i")
+row(np.fmod, "fmod({0}, {1})", _same, lambda g, out, x, y: times(g, np.rint((out - x) / y)))
 row(np.negative, "-{0}", lambda g, out, x: -g, kinds=REAL)
 row(np.positive, "{0}", _same, kinds=REAL)
 row(np.absolute, "fabs({0})", _absolute)
 row(np.fabs, "fabs({0})", _absolute)
 row(np.sign, "{0} > 0 ? 1 : {0} < 0 ? -1 : {0} == 0 ? 0 : {0}", _sign, kinds="fi")
+row(np.copysign, "copysign({0}, {1})",
+    lambda g, out, x, y: times(g, np.sign(_promoted(x, out) * np.sign(out))), _flat)
+row(np.heaviside, "{0} > 0 ? 1 : {0} < 0 ? 0 : {0} == 0 ? {1} : {0}",
+    _flat, lambda g, out, x, y: where(x == 0, g, 0))
+row(np.nextafter, None, _same, _flat, reads_operands=False)
+row(np.ldexp, None, lambda g, out, x, n: np.ldexp(g, n), _flat)
 row(np.conjugate, "{0}", lambda g, out, x: np.conjugate(g), kinds=REAL)
 real = row(np.real, "{0}", _same, like=np.absolute)
 imag = row(np.imag, None, lambda g, out, x: g * -1j, like=np.absolute)
@@ -296,7 +311,15 @@ row(np.log10, "log10({0})", lambda g, out, x: over(g, x * LN10))
 row(np.log1p, "log1p({0})", lambda g, out, x: over(g, 1 + x))
 row(np.logaddexp, "({0} > {1} ? {0} : {1}) + log1p(exp({0} == {1} ? 0 : -fabs({0} - {1})))",
     lambda g, out, x, y: times(g, sigmoid(x - y)), lambda g, out, x, y: times(g, sigmoid(y - x)))
+row(np.logaddexp2,
+    "({0} > {1} ? {0} : {1}) + log1p(exp2({0} == {1} ? 0 : -fabs({0} - {1}))) / " + str(LN2),
+    lambda g, out, x, y: times(g, sigmoid((x - y) * LN2)),
+    lambda g, out, x, y: times(g, sigmoid((y - x) * LN2)))
 
+row(np.deg2rad, f"{{0}} * {DEGREE}", lambda g, out, x: g * DEGREE)
+row(np.radians, f"{{0}} * {DEGREE}", lambda g, out, x: g * DEGREE)
+row(np.rad2deg, f"{{0}} * {1 / DEGREE}", lambda g, out, x: g / DEGREE)
+row(np.degrees, f"{{0}} * {1 / DEGREE}", lambda g, out, x: g / DEGREE)
 row(np.sin, "sin({0})", lambda g, out, x: times(g, np.cos(x)))
 row(np.cos, "cos({0})", lambda g, out, x: times(g, -np.sin(x)))
 row(np.tan, "tan({0})", lambda g, out, x: times(g, 1 + out * out))
@@ -319,13 +342,19 @@ maximum = row(np.maximum, "({0} > {1}) | ({0} != {0}) ? {0} : {1}",
 minimum = row(np.minimum, "({0} < {1}) | ({0} != {0}) ? {0} : {1}",
               lambda g, out, x, y: _share(g, x < y, x == y),
               lambda g, out, x, y: _share(g, y < x, x == y), kinds=ALL)
+row(np.fmax, "({0} > {1}) | ({1} != {1}) ? {0} : {1}",
+    lambda g, out, x, y: _share_unless_nan(g, x > y, x, y),
+    lambda g, out, x, y: _share_unless_nan(g, y > x, y, x), kinds=ALL)
+row(np.fmin, "({0} < {1}) | ({1} != {1}) ? {0} : {1}",
+    lambda g, out, x, y: _share_unless_nan(g, x < y, x, y),
+    lambda g, out, x, y: _share_unless_nan(g, y < x, y, x), kinds=ALL)
 
 relu = row(_relu, "{0} <= 0 ? 0 : {0}", lambda g, out, x: chain(g, out > 0),
            kinds=REAL, like=np.positive)
 sigmoid: Elementwise = row(_sigmoid, "({0} >= 0 ? 1 : exp(-fabs({0}))) / (1 + exp(-fabs({0})))",
                            lambda g, out, x: times(g, out * (1 - out)), like=np.exp)
 # x - peak, for a softmax: it does not depend on the peak, and infinite entries share its mass.
-shift = row(_shift, "{0} == INFINITY ? 0 : {0} - {1}", _same, lambda *_: None,
+shift = row(_shift, "{0} == INFINITY ? 0 : {0} - {1}", _same, _flat,
             like=np.subtract, reads_operands=False)
 
 # These are piecewise constant, so their results are not tracked.
@@ -333,6 +362,7 @@ row(np.floor, "floor({0})")
 row(np.ceil, "ceil({0})")
 row(np.trunc, "trunc({0})")
 row(np.rint, "rint({0})")
+row(np.spacing, None)
 row(np.floor_divide, f"{_TRAPS} ? {{0}} * {{1}} : {{0}} / {{1}} - ({_ROUNDED_UP})", kinds="i")
 row(np.equal, "{0} == {1}", kinds=ALL)
 row(np.not_equal, "{0} != {1}", kinds=ALL)

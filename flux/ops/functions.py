@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -19,24 +21,41 @@ class Version(NamedTuple):
     def accepts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return len(args) <= self.positions and kwargs.keys() <= self.keywords
 
+    def objection(self, kwargs: dict[str, Any]) -> str:
+        """Say what is wrong with a call that it does not accept."""
+        extra = kwargs.keys() - self.keywords
+        return f"with {min(extra)}=" if extra else "with so many positional arguments"
+
 
 FUNCTIONS: dict[Any, Version] = {}
 
 UFUNC_CALLS: dict[Any, Callable[..., Any]] = {}
 """Ufuncs that are more than one elementwise row. SciPy's go by name, so it is never imported."""
 
+UFUNC_METHODS: dict[str, Version] = {}
+"""``reduce``, ``outer`` and their kin, by name. Each takes the ufunc as its first argument."""
+
+
+def version_of(f: Callable[..., Any]) -> Version:
+    code = f.__code__
+    positions = float("inf") if code.co_flags & inspect.CO_VARARGS else code.co_argcount
+    keywords = frozenset(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+    return Version(f, positions, keywords)
+
 
 def implements(*originals: Any) -> Callable[[F], F]:
     """Enter the decorated function as the version of each NumPy function in ``originals``."""
 
     def enter(f: F) -> F:
-        code = f.__code__
-        positions = float("inf") if code.co_flags & inspect.CO_VARARGS else code.co_argcount
-        keywords = frozenset(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
-        FUNCTIONS.update(dict.fromkeys(originals, Version(f, positions, keywords)))
+        FUNCTIONS.update(dict.fromkeys(originals, version_of(f)))
         return f
 
     return enter
+
+
+def in_numpy(*names: str) -> list[Any]:
+    """Return the functions of these names that the installed NumPy is new enough to have."""
+    return [getattr(np, name) for name in names if hasattr(np, name)]
 
 
 def only_defaults(**arguments: Any) -> None:

@@ -1,6 +1,7 @@
 """NumPy's reductions, products and selections, written in primitives."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,11 +9,11 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from flux.ops import elementwise
 from flux.ops.elementwise import cast
-from flux.ops.functions import implements, only_defaults
+from flux.ops.functions import FUNCTIONS, Version, implements, only_defaults, version_of
 from flux.ops.primitive import DType, as_array, as_operand, concrete, pure
 from flux.ops.products import matmul
-from flux.ops.reductions import ArgExtreme, Extreme, Max, Min, Prod, Sum
-from flux.ops.shapes import move_axes, reshape
+from flux.ops.reductions import ArgExtreme, Extreme, Max, Min, Prod, Reduce, Sum
+from flux.ops.shapes import broadcast, move_axes, reshape
 from flux.ops.views import view_of
 from flux.tree.leaves import Array, Shape
 
@@ -29,7 +30,7 @@ def axes_of(x: Array, axis: Axis) -> Shape:
     return tuple(sorted(normalize_axis_tuple(axis, ndim)))
 
 
-def _widened(x: Array, dtype: Any) -> Array:
+def widened(x: Array, dtype: Any) -> Array:
     """Cast to the dtype in which NumPy sums and multiplies."""
     if dtype is None and x.dtype.kind in "biu":
         dtype = np.uint64 if x.dtype.kind == "u" else np.int64
@@ -40,73 +41,196 @@ def inexact(dtype: DType) -> DType:
     return dtype if dtype.kind in "fc" else np.dtype(np.float64)
 
 
+def as_mask(mask: Any) -> Array:
+    """Return the argument ``where=`` as an array of booleans."""
+    if getattr(mask, "ndim", 0) and mask.dtype.kind != "b":
+        raise TypeError(f"where= takes booleans, not an array of {mask.dtype}")
+    return cast(as_array(mask), bool)
+
+
+def masked(a: Array, mask: Any, fill: Any) -> Array:
+    """Return ``a`` with ``fill`` in the places that ``where=mask`` leaves out."""
+    if mask is True:
+        return a
+    return elementwise.where(broadcast(as_mask(mask), a.shape), a, cast(as_array(fill), a.dtype))
+
+
+def count_of(a: Array, axes: Shape, keepdims: bool, mask: Any) -> Array:
+    """Count the terms of a reduction, in a dtype that will not widen their sum."""
+    if mask is True:
+        return math.prod([a.shape[axis] for axis in axes])
+    count = sum_(broadcast(as_mask(mask), a.shape), axes, keepdims=keepdims)
+    return cast(count, np.promote_types(np.finfo(inexact(a.dtype)).dtype, np.float32))
+
+
+def _fold(fold: Reduce, a: Array, out: Array, initial: Any, mask: Any) -> Array:
+    if out is None and initial is None and mask is True:
+        return fold(a)
+    only_defaults(out=out)
+    identity = fold.combine.like.identity
+    if initial is None:
+        if identity is None:
+            raise ValueError(f"{fold.combine} has no identity, so where= needs initial= too")
+        return fold(masked(a, mask, identity))
+    initial = cast(as_array(initial), a.dtype)
+    if any(a.shape[axis] == 0 for axis in fold.axes):
+        return Sum(fold.axes, fold.keepdims)(a) + initial
+    return fold.combine(initial, fold(masked(a, mask, initial if identity is None else identity)))
+
+
 @implements(np.sum)
-def sum_(a: Array, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
-    return Sum(axes_of(a, axis), keepdims)(_widened(a, dtype))
+def sum_(
+    a: Array,
+    axis: Axis = None,
+    dtype: Any = None,
+    out: Array = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Array:
+    return _fold(Sum(axes_of(a, axis), keepdims), widened(a, dtype), out, initial, where)
 
 
 @implements(np.prod)
-def prod(a: Array, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
-    return Prod(axes_of(a, axis), keepdims)(_widened(a, dtype))
+def prod(
+    a: Array,
+    axis: Axis = None,
+    dtype: Any = None,
+    out: Array = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Array:
+    return _fold(Prod(axes_of(a, axis), keepdims), widened(a, dtype), out, initial, where)
 
 
 @implements(np.mean)
-def mean(a: Array, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
-    return _mean(a, axis, dtype, keepdims)
+def mean(
+    a: Array,
+    axis: Axis = None,
+    dtype: Any = None,
+    out: Array = None,
+    keepdims: bool = False,
+    *,
+    where: Any = True,
+) -> Array:
+    if out is None and where is True:
+        return _mean(a, axis, dtype, keepdims)
+    only_defaults(out=out)
+    return _mean_where(as_array(a), axis, dtype, keepdims, where)
 
 
 @pure
 def _mean(a: Array, axis: Axis, dtype: Any, keepdims: bool) -> Array:
+    return _mean_where(a, axis, dtype, keepdims, True)
+
+
+def _mean_where(a: Array, axis: Axis, dtype: Any, keepdims: bool, mask: Any) -> Array:
     axes = axes_of(a, axis)
     dtype = inexact(a.dtype) if dtype is None else np.dtype(dtype)
-    total = Sum(axes, keepdims)(cast(a, np.float32 if dtype.char == "e" else dtype))
-    return cast(total / math.prod([a.shape[axis] for axis in axes]), dtype)
+    terms = cast(masked(a, mask, 0), np.float32 if dtype.char == "e" else dtype)
+    return cast(Sum(axes, keepdims)(terms) / count_of(terms, axes, keepdims, mask), dtype)
 
 
 @implements(np.var)
 def var(
-    a: Array, axis: Axis = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
+    a: Array,
+    axis: Axis = None,
+    dtype: Any = None,
+    out: Array = None,
+    ddof: float = 0,
+    keepdims: bool = False,
+    *,
+    where: Any = True,
+    mean: Array = None,
+    correction: float | None = None,
 ) -> Array:
+    only_defaults(out=out)
+    a = as_array(a)
     axes = axes_of(a, axis)
-    deviations = squared_modulus(a - mean(a, axes, dtype, keepdims=True))
-    count = math.prod(a.shape[axis] for axis in axes)
-    return sum_(deviations, axes, dtype, keepdims=keepdims) / max(count - float(ddof), 0)
+    if mean is None:
+        mean = (
+            _mean(a, axes, dtype, True)
+            if where is True
+            else _mean_where(a, axes, dtype, True, where)
+        )
+    total = sum_(squared_modulus(masked(a - mean, where, 0)), axes, dtype, keepdims=keepdims)
+    freedom = count_of(a, axes, keepdims, where) - lost_freedom(ddof, correction)
+    return cast(total / (max(freedom, 0) if where is True else np.maximum(freedom, 0)), total.dtype)
 
 
-@implements(np.std)
-def std(
-    a: Array, axis: Axis = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
-) -> Array:
-    return np.sqrt(var(a, axis, dtype, ddof=ddof, keepdims=keepdims))
+def lost_freedom(ddof: float, correction: float | None) -> float:
+    if correction is not None and ddof != 0:
+        raise ValueError("ddof and correction can't be provided simultaneously.")
+    return float(ddof if correction is None else correction)
+
+
+def root_of(variance: Callable[..., Array]) -> Version:
+    """Return the version of a standard deviation, which takes what its ``variance`` does."""
+
+    def std(*args: Any, **kwargs: Any) -> Array:
+        """Where all the entries are equal, the gradient is zero."""
+        return np.sqrt(variance(*args, **kwargs))
+
+    return version_of(variance)._replace(call=std)
+
+
+FUNCTIONS[np.std] = root_of(var)
 
 
 @implements(np.max, np.amax)
-def max_(a: Array, axis: Axis = None, *, keepdims: bool = False) -> Array:
-    return Max(axes_of(a, axis), keepdims)(a)
+def max_(
+    a: Array,
+    axis: Axis = None,
+    out: Array = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Array:
+    """Ties share the gradient equally."""
+    return _fold(Max(axes_of(a, axis), keepdims), a, out, initial, where)
 
 
 @implements(np.min, np.amin)
-def min_(a: Array, axis: Axis = None, *, keepdims: bool = False) -> Array:
-    return Min(axes_of(a, axis), keepdims)(a)
+def min_(
+    a: Array,
+    axis: Axis = None,
+    out: Array = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Array:
+    """Ties share the gradient equally."""
+    return _fold(Min(axes_of(a, axis), keepdims), a, out, initial, where)
 
 
 @implements(np.any)
-def any_(a: Array, axis: Axis = None, *, keepdims: bool = False) -> Array:
-    return sum_(cast(a, bool), axis, keepdims=keepdims) > 0
+def any_(
+    a: Array, axis: Axis = None, out: Array = None, keepdims: bool = False, *, where: Any = True
+) -> Array:
+    return sum_(cast(as_array(a), bool), axis, None, out, keepdims, None, where) > 0
 
 
 @implements(np.all)
-def all_(a: Array, axis: Axis = None, *, keepdims: bool = False) -> Array:
-    return Prod(axes_of(a, axis), keepdims)(cast(a, bool))
+def all_(
+    a: Array, axis: Axis = None, out: Array = None, keepdims: bool = False, *, where: Any = True
+) -> Array:
+    return prod(as_array(a), axis, bool, out, keepdims, None, where)
 
 
 @implements(np.argmax)
-def argmax(a: Array, axis: int | None = None, *, keepdims: bool = False) -> Array:
+def argmax(
+    a: Array, axis: int | None = None, out: Array = None, *, keepdims: bool = False
+) -> Array:
+    only_defaults(out=out)
     return _position_of(Max, a, axis, keepdims)
 
 
 @implements(np.argmin)
-def argmin(a: Array, axis: int | None = None, *, keepdims: bool = False) -> Array:
+def argmin(
+    a: Array, axis: int | None = None, out: Array = None, *, keepdims: bool = False
+) -> Array:
+    only_defaults(out=out)
     return _position_of(Min, a, axis, keepdims)
 
 
@@ -124,7 +248,8 @@ def squared_modulus(x: Array) -> Array:
 
 
 @implements(np.dot)
-def dot(a: Array, b: Array) -> Array:
+def dot(a: Array, b: Array, out: Array = None) -> Array:
+    only_defaults(out=out)
     a, b = as_array(a), as_array(b)
     if a.ndim == 0 or b.ndim == 0:
         return a * b
@@ -160,6 +285,7 @@ def clip(
     min: Array = None,
     max: Array = None,
 ) -> Array:
+    """On a bound, the entry and the bound share the gradient equally."""
     only_defaults(out=out)
     low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
     a = as_array(a)

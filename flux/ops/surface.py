@@ -52,6 +52,13 @@ def _in_place(operation: Method) -> Method:
     return method
 
 
+def _power(base: Box, exponent: Any) -> Array:
+    # Unlike np.power, an array's operator turns this into np.square, which gives int8.
+    if base.dtype.kind == "b" and type(exponent) is int and exponent == 2 and not is_scalar(base):
+        return elementwise.square(base)
+    return numpy_math.power(base, exponent)
+
+
 def _equality(ufunc: np.ufunc) -> Method:
     compare = _binary(ufunc)
     return lambda self, x: NotImplemented if x is None or isinstance(x, str) else compare(self, x)
@@ -108,7 +115,7 @@ class NumpySurface(Box):
     __xor__, __rxor__, __ixor__ = _arithmetic(np.bitwise_xor)
     __lshift__, __rlshift__, __ilshift__ = _arithmetic(np.left_shift)
     __rshift__, __rrshift__, __irshift__ = _arithmetic(np.right_shift)
-    __pow__, __ipow__ = numpy_math.power, _in_place(numpy_math.power)
+    __pow__, __ipow__ = _power, _in_place(_power)
     __rpow__ = _arithmetic(np.power)[1]
     __matmul__, __imatmul__ = matmul, _in_place(matmul)
     __neg__, __pos__, __abs__, __invert__ = map(
@@ -127,7 +134,6 @@ class NumpySurface(Box):
     cumsum, cumprod, repeat = map(_through, (np.cumsum, np.cumprod, np.repeat))
     trace, diagonal, searchsorted = map(_through, (np.trace, np.diagonal, np.searchsorted))
     tolist, tobytes, view, put = map(_plain, ("tolist", "tobytes", "view", "put"))
-    choose, compress = map(_plain, ("choose", "compress"))
     conj = conjugate = _unary(np.conjugate)
 
     def reshape(self, *shape: Any, order: str = "C") -> Array:
@@ -148,6 +154,15 @@ class NumpySurface(Box):
 
     def sort(self, *args: Any, **kwargs: Any) -> None:
         self[...] = np.sort(self, *args, **kwargs)
+
+    def partition(self, *args: Any, **kwargs: Any) -> None:
+        self[...] = np.partition(self, *args, **kwargs)
+
+    def choose(self, *choices: Any, **kwargs: Any) -> Array:
+        return np.choose(self, choices[0] if len(choices) == 1 else choices, **kwargs)
+
+    def compress(self, condition: Any, *args: Any, **kwargs: Any) -> Array:
+        return np.compress(condition, self, *args, **kwargs)
 
     def astype(self, dtype: Any, *args: Any, copy: bool = True, **kwargs: Any) -> Array:
         if args or kwargs:

@@ -2,7 +2,7 @@
 
 A case takes two arrays like X and Y and returns any nesting of arrays. A file may define
 UFUNC_CASES, FUNCTION_CASES, METHOD_CASES, OTHER_CASES, and UNSUPPORTED for calls of one array that
-have no derivative.
+have no derivative. WIDENING names the cases in which NumPy itself turns float32 into float64.
 """
 
 import importlib

@@ -125,6 +125,11 @@ METHOD_CASES = {
     "argsort": lambda x, y: x.argsort(),
     "argpartition": lambda x, y: x.argpartition(1),
     "searchsorted": lambda x, y: x[:, 0].searchsorted(0.5),
+    "repeat": lambda x, y: x.repeat(2, 0),
+    "trace": lambda x, y: x.trace(),
+    "diagonal": lambda x, y: x.diagonal(1),
+    "compress": lambda x, y: x.compress([True, False], 0),
+    "choose": lambda x, y: (x > y).astype(int).choose([whole(x), whole(y)]),
     "item": lambda x, y: whole(x).item(1),
 }
 
@@ -146,31 +151,17 @@ OTHER_CASES = {
 
 # These have no derivative here.
 PLAIN_METHODS = {
-    "cumsum": lambda x: x.cumsum(1),
-    "cumprod": lambda x: x.cumprod(),
-    "repeat": lambda x: x.repeat(2, 0),
-    "trace": lambda x: x.trace(),
-    "diagonal": lambda x: x.diagonal(),
     "tolist": lambda x: x.tolist(),
     "tobytes": lambda x: list(x.tobytes()),
     "view": lambda x: x.view(np.int64),
-    "sort": lambda x: [z := x.copy(), z.sort()][0],
-    "choose": lambda x: np.choose([0, 1, 0], x),
-    "compress": lambda x: x.compress([True, False], 0),
 }
 
 UNSUPPORTED = {
     **PLAIN_METHODS,
-    "float_power": lambda x: np.float_power(x, 2),
-    "add.accumulate": np.add.accumulate,
-    "multiply.outer": lambda x: np.multiply.outer(x, x),
-    "initial=": lambda x: np.max(x, initial=0.8),
-    "where=": lambda x: np.sum(x, where=X > Y),
-    "add.reduce": lambda x: np.add.reduce(x, initial=1),
     "casting=": lambda x: np.add(x, x, casting="no"),
     "mode=": lambda x: np.take(x, [7], mode="wrap"),
     "order='A'": lambda x: x.reshape(-1, order="A"),
     "order='K'": lambda x: x.flatten("K"),
     "astype": lambda x: x.astype(np.float32, casting="same_kind"),
-    "positional": lambda x: x.sum(0, None, None, True),
+    "positional": lambda x: np.broadcast_to(x, (2, 3), False),
 }

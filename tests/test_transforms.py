@@ -307,3 +307,8 @@ def test_a_hook_rewrites_or_watches_a_gradient_on_every_step(compiled):
     assert seen == [[1, 2], [-2, 0.5]] and model[0].tolist() == [1, -2.5]
     flipped = vmap(lambda x: gradient(lambda x: flux.hook(np.negative, x) ** 2, x)[0])
     assert flipped(np.array([1.0, 2.0])).tolist() == [-2, -4]
+
+
+def test_a_jvp_is_as_loud_as_a_gradient_where_there_is_no_derivative():
+    with pytest.raises(flux.LostGradientError):
+        flux.jvp(lambda a: np.linalg.svd(a).U[:, -1], normal(4, 2), normal(4, 2, seed=1))

@@ -256,7 +256,8 @@ class Recording(Trace):
         ]
 
     def is_source(self, box: Box) -> bool:
-        return self.open and self.sources.get(id(box._value)) is box
+        is_weight = box._node.live and box._value is not None
+        return self.open and (is_weight or self.sources.get(id(box._value)) is box)
 
     def rebind(self, box: Box, new: Array) -> None:
         if not self.is_source(box):

@@ -7,7 +7,7 @@ import numpy as np
 
 from flux.errors import ShapeError
 from flux.ops.checks import check_comparable
-from flux.ops.onehot import OneHotArray
+from flux.ops.one_hot import OneHotArray
 from flux.ops.primitive import Box, as_array, is_differentiated
 from flux.tree.leaves import Array
 

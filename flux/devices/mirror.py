@@ -5,7 +5,7 @@ from typing import Any
 
 from flux.compiler.recording import RecordedArray, Recording
 from flux.ops.capture import is_lendable
-from flux.ops.onehot import OneHotArray
+from flux.ops.one_hot import OneHotArray
 from flux.ops.primitive import is_differentiated
 from flux.ops.views import is_scalar
 from flux.tree.containers import CONTAINERS, LAYER, RECORD, Children, Container

@@ -8,7 +8,7 @@ import numpy as np
 from flux.functional.initialisers import Initialiser, glorot_uniform
 from flux.functional.nonlinear import Activation, sigmoid
 from flux.layers.common import bias_for, cast_like, checked_activation, drawn, require_sizes, spell
-from flux.ops.onehot import OneHotArray
+from flux.ops.one_hot import OneHotArray
 from flux.ops.primitive import as_array, pure
 from flux.tree.layer import Layer, describe
 from flux.tree.leaves import Array, Shape, Tree, is_array

@@ -8,7 +8,7 @@ from flux.errors import ShapeError
 from flux.functional.initialisers import Initialiser, glorot_uniform
 from flux.functional.nonlinear import Activation, as_floats, identity
 from flux.ops.elementwise import cast
-from flux.ops.onehot import OneHotArray
+from flux.ops.one_hot import OneHotArray
 from flux.ops.primitive import as_array, pure
 from flux.ops.products import affine
 from flux.tree.layer import Layer, describe

@@ -14,7 +14,7 @@ from flux.functional.scattering import as_integers, scatter
 from flux.layers.common import drawn, require_sizes, spell
 from flux.ops.checks import CheckIndex
 from flux.ops.gathering import gather
-from flux.ops.onehot import OneHotArray
+from flux.ops.one_hot import OneHotArray
 from flux.ops.primitive import as_array, concrete
 from flux.tree.layer import Layer
 from flux.tree.leaves import Array

@@ -20,7 +20,7 @@ from flux.layers.cells import (
 )
 from flux.layers.common import spell
 from flux.ops.elementwise import cast
-from flux.ops.onehot import OneHotArray
+from flux.ops.one_hot import OneHotArray
 from flux.ops.primitive import as_array, concrete, pure
 from flux.tree.containers import CONTAINERS
 from flux.tree.layer import Layer, describe

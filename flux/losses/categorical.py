@@ -14,7 +14,7 @@ from flux.ops.elementwise import cast
 from flux.ops.entropy import label_loss
 from flux.ops.gathering import pick
 from flux.ops.numpy_math import sum_
-from flux.ops.onehot import OneHotArray
+from flux.ops.one_hot import OneHotArray
 from flux.ops.primitive import Box, Primitive, as_array, concrete, pure
 from flux.ops.shapes import move_axes, reshape
 from flux.tree.leaves import Array

@@ -9,7 +9,7 @@ from flux.functional.nonlinear import as_floats, logsoftmax, logsumexp
 from flux.functional.norms import widened
 from flux.losses.common import Aggregate, folded
 from flux.ops.elementwise import cast
-from flux.ops.onehot import OneHotArray
+from flux.ops.one_hot import OneHotArray
 from flux.ops.primitive import as_array, concrete
 from flux.tree.leaves import Array, Shape
 

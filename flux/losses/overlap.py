@@ -7,7 +7,7 @@ from flux.functional.nonlinear import as_floats
 from flux.functional.norms import widened
 from flux.losses.common import paired
 from flux.ops.elementwise import cast
-from flux.ops.onehot import OneHotArray
+from flux.ops.one_hot import OneHotArray
 from flux.ops.primitive import as_array
 from flux.tree.leaves import Array
 

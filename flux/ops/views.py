@@ -139,8 +139,8 @@ def refuse_swap(box: Box, target: Slice, values: Array) -> None:
 def _refuse_exports(box: Box) -> None:
     if box._links and any(export() is not None for export in box._links.exports):
         raise ValueError(
-            "A plain view of this array, from np.asarray or a function such as np.diagonal, is "
-            "still in use and would miss this write. Take a .copy() of that view."
+            "A plain view of this array, from np.asarray for one, is still in use and would miss "
+            "this write. Take a .copy() of that view."
         )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from flux.errors import ShapeError
-from flux.ops.onehot import OneHotArray
+from flux.ops.one_hot import OneHotArray
 from flux.ops.primitive import (
     Box,
     Operands,

@@ -57,11 +57,16 @@ def _transposed(back: Function, y: Tree) -> Function:
     ``back`` is linear, and is the transpose of that map, so its own pullback is the map.
     """
 
-    def zero(leaf: Any) -> Any:
-        is_float = is_parameter(leaf) or isinstance(leaf, float | complex | np.inexact)
-        return np.zeros(np.shape(leaf), np.result_type(leaf))[()] if is_float else None
+    rng = np.random.default_rng(0)
 
-    forward = pullback(lambda seed: back(seed)[0], map_leaves(zero, y))[1]
+    def seed_for(leaf: Any) -> Any:
+        """Any seed would do, but at zero a rule that has no derivative would not object."""
+        if not (is_parameter(leaf) or isinstance(leaf, float | complex | np.inexact)):
+            return None
+        dtype, (real, imaginary) = np.result_type(leaf), rng.uniform(0.5, 1.5, (2, *np.shape(leaf)))
+        return (real + 1j * imaginary if dtype.kind == "c" else real).astype(dtype)
+
+    forward = pullback(lambda seed: back(seed)[0], map_leaves(seed_for, y))[1]
     return lambda v: forward(v)[0]
 
 

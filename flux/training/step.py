@@ -9,7 +9,7 @@ from flux.compiler.rewriting import differentiate
 from flux.devices.plans import Site, site_of
 from flux.interrupts import allow_interrupts, uninterrupted
 from flux.ops.capture import Loan, is_lendable
-from flux.ops.onehot import OneHotArray
+from flux.ops.one_hot import OneHotArray
 from flux.optim.states import OptimiserState, require_state
 from flux.optim.updating import (
     apply_gradients,

@@ -26,7 +26,7 @@ def _guarded(kind: type, changes: str) -> type:
 
 
 _BOTH = "__setitem__ __delitem__ clear pop"
-_GUARDED = {
+_GUARDED: dict[type, type] = {
     list: _guarded(list, f"{_BOTH} __iadd__ __imul__ append extend insert remove reverse sort"),
     dict: _guarded(dict, f"{_BOTH} __ior__ popitem setdefault update"),
 }

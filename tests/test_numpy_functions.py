@@ -152,7 +152,7 @@ COMPLEX = {
     "matmul": lambda m, z, w: z @ w.T,
     "scans": lambda m, z, w: z.cumprod(1) * w.cumsum(0),
     "sinc": lambda m, z, w: np.sinc(z) if m is np else m.sin(m.pi * z) / (m.pi * z),
-    "angle": lambda m, z, w: m.angle(z) + m.var(w) * m.cov(z * w)[0, 1],
+    "angle": lambda m, z, w: m.angle(z) + m.var(w, correction=1) * m.cov(z * w)[0, 1],
     "reductions": lambda m, z, w: z.prod() + w.mean() + z.sum() + m.linalg.norm(z * w),
     "indexing": lambda m, z, w: z[[0, 0], 1:] * w[:, :2],
     "mixed": lambda m, z, w: z.real * w,

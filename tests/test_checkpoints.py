@@ -355,3 +355,30 @@ def test_misplaced_arguments_are_named(tmp_path):
     with pytest.raises(ValueError, match="no arrays"):
         flux.save(tmp_path / "m.h5", np.tanh)
     assert not list(tmp_path.iterdir())
+
+
+def test_parts_in_another_order_or_for_other_layers_are_refused(tmp_path):
+    model = Chain(Dense(1, 1), Dense(1, 1))
+    slow, fast = (model[0], flux.Adam(1e-5)), (model[1], flux.Adam(0.1))
+    flux.save(tmp_path / "m.h5", model, flux.setup(flux.Adam(), model, [slow, fast]))
+    flux.load(tmp_path / "m.h5", model, flux.setup(flux.Adam(), model, [slow, fast]))
+    with pytest.raises(ValueError, match=r"model\[0\]\.weight has opt\.rules\[2\].*same order"):
+        flux.load(tmp_path / "m.h5", model, flux.setup(flux.Adam(), model, [fast, slow]))
+
+
+def test_a_schedule_that_the_program_has_dropped_is_remarked_on(tmp_path):
+    model, opt = trained(flux.Adam(flux.Exp(0.1, 0.9)))
+    flux.save(tmp_path / "m.h5", model, opt)
+    with pytest.warns(UserWarning, match="trained with a schedule where opt has 0.001"):
+        flux.load(tmp_path / "m.h5", model, flux.setup(flux.Adam(), model))
+
+
+def test_one_hot_arrays_are_saved_and_a_buffer_that_cannot_be_is_refused(tmp_path):
+    def tree(label):
+        return [flux.onehotbatch([label], range(3)), flux.Buffer(flux.onehot(label, range(3)))]
+
+    flux.save(tmp_path / "m.h5", tree(2))
+    array, buffer = flux.load(tmp_path / "m.h5", tree(0))
+    assert flux.onecold(array) == [2] and flux.onecold(buffer.value) == 2
+    with pytest.raises(TypeError, match=r"model\[2\] is a Buffer of something other"):
+        flux.save(tmp_path / "m.h5", [*tree(2), flux.Buffer(np.array(["cat"]))])

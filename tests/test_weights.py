@@ -180,3 +180,25 @@ def test_a_new_head_can_be_left_out_of_pytorchs_weights():
     with pytest.warns(UserWarning, match=r"model\[1\] \(weight\) has shape \(9, 3\)"):
         flux.loadmodel(model, flux.state(source, "torch"), strict=False, layout="torch")
     assert flat(model[0]) == flat(source[0])
+
+
+def test_what_a_subclass_or_an_activation_adds_crosses_in_pytorchs_layout_too():
+    def model():
+        dense, rnn = Dense(2, 2, flux.Scale(2)), flux.LSTM(2, 2)
+        dense.low_rank, dense.adapter, rnn.cell.start = np.ones(3), Dense(2, 3), np.ones(2)
+        return [dense, rnn]
+
+    source = shuffled(model())
+    weights = flux.state(source, layout="torch")
+    assert weights["0.adapter.weight"].shape == (3, 2)
+    assert {"0.act.gain", "0.low_rank", "1.cell.start", "1.weight_ih_l0"} < weights.keys()
+    assert flat(flux.loadmodel(model(), weights, layout="torch")) == flat(source)
+
+
+def test_weights_of_unknown_origin_need_a_layout(tmp_path):
+    tensors = dict(optional("torch").nn.Linear(3, 3).state_dict())
+    optional("safetensors.torch").save_file(tensors, tmp_path / "m.safetensors")
+    with pytest.raises(ValueError, match="layout='torch'"):
+        flux.load(tmp_path / "m.safetensors", Dense(3, 3))
+    with pytest.raises(ValueError, match="layout='torch'"):
+        flux.loadmodel(Dense(3, 3), tensors)

@@ -46,7 +46,7 @@ def load(
     model: Tree,
     opt: OptimiserState | None = None,
     strict: bool = True,
-    layout: str = "flux",
+    layout: str | None = None,
 ) -> Tree:
     """Fill ``model`` in place from a file of ``save``'s, or a safetensors file, and return it.
 
@@ -57,7 +57,7 @@ def load(
     path = _checked("load", path, opt, layout)
     loading = Loading(str(path), strict)
     if path.suffix == tensors.SUFFIX:
-        stage_named(loading, model, tensors.listed(path, is_torch(layout)), layout)
+        stage_named(loading, model, tensors.listed(path, layout), layout or "flux")
     else:
         _stage_checkpoint(loading, path, model, opt)
     loading.commit()
@@ -81,7 +81,7 @@ def _stage_checkpoint(
             loading.write(place, read())
 
 
-def _checked(name: str, path: Where, opt: OptimiserState | None, layout: str) -> Path:
+def _checked(name: str, path: Where, opt: OptimiserState | None, layout: str | None) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(
             f"The path comes first: flux.{name}(path, model), not a {type(path).__name__}."
@@ -91,7 +91,7 @@ def _checked(name: str, path: Where, opt: OptimiserState | None, layout: str) ->
         require_state(opt)
     if path.suffix == tensors.SUFFIX and opt is not None:
         raise ValueError(f"{path.name} holds weights alone. For opt too, use an .h5 file.")
-    if path.suffix != tensors.SUFFIX and is_torch(layout):
+    if is_torch(layout) and path.suffix != tensors.SUFFIX:
         raise ValueError(
             f"layout='torch' is for .safetensors files, not {path.name}. For a state_dict from "
             "torch.load, use flux.loadmodel(model, state_dict, layout='torch')."

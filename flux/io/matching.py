@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flux.io.places import Place, array_in
-from flux.tree.buffer import Buffer
+from flux.io.places import Place, array_in, store_in
 from flux.tree.leaves import Array, Shape
 
 _MOST_LISTED = 12
@@ -34,6 +33,8 @@ class Loading:
         self.source = source
         self.strict = strict
         self.mismatches: list[str] = []
+        self.remarks: list[str] = []
+        """Differences that a user may well intend."""
         self._writes: dict[int, tuple[Place, Array]] = {}
         self._actions: list[Callable[[], Any]] = []
 
@@ -91,11 +92,10 @@ class Loading:
     def commit(self) -> None:
         if self.mismatches:  # first, in case warnings are errors
             warnings.warn(f"Part of {self.source} was not loaded:{self._listing()}", stacklevel=3)
+        for remark in self.remarks:
+            warnings.warn(f"{self.source} is loaded, but {remark}.", stacklevel=3)
         for place, value in self._writes.values():
-            if isinstance(place.content, Buffer):
-                place.content.value = value
-            else:
-                place.content[...] = value
+            store_in(place.content, value)
         for action in self._actions:
             action()
 

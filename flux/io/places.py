@@ -45,6 +45,8 @@ def array_places(tree: Tree) -> dict[Key, Place]:
     """Find the arrays and buffers, and each bias that is switched off."""
     found: dict[Key, Place] = {}
     for place in places(tree):
+        if isinstance(place.content, Buffer) and not holds_numbers(place.content):
+            raise TypeError(f"{place.path} is a Buffer of something other than numbers to store.")
         if not (holds_numbers(place.content) or is_absent_bias(place)):
             continue
         if (other := found.setdefault(place.key, place)) is not place:
@@ -54,7 +56,7 @@ def array_places(tree: Tree) -> dict[Key, Place]:
 
 def holds_numbers(leaf: Any) -> bool:
     leaf = leaf.value if isinstance(leaf, Buffer) else leaf
-    return is_array(leaf) and not isinstance(leaf, OneHotArray) and leaf.dtype.kind in "fiubc"
+    return is_array(leaf) and leaf.dtype.kind in "fiubc"
 
 
 def is_absent_bias(place: Place) -> bool:
@@ -62,9 +64,20 @@ def is_absent_bias(place: Place) -> bool:
 
 
 def array_in(content: Any) -> Array | None:
-    """Return the plain array that a place holds, without a copy."""
+    """Return the plain array that a place holds, or a one-hot array's indices, without a copy."""
     content = content.value if isinstance(content, Buffer) else content
+    content = content.indices if isinstance(content, OneHotArray) else content
     return None if content is None else np.asarray(concrete(content))
+
+
+def store_in(content: Any, value: Array) -> None:
+    held = content.value if isinstance(content, Buffer) else content
+    if isinstance(held, OneHotArray):
+        held._value = value  # its indices are checked wherever they are used
+    elif isinstance(content, Buffer):
+        content.value = value
+    else:
+        content[...] = value
 
 
 def dotted(key: Key) -> str:

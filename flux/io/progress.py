@@ -30,6 +30,8 @@ def optimiser_entries(model: Tree, opt: OptimiserState) -> dict[Key, Array]:
         "step": opt.step,
         "rules": _described(opt.rules),
         "loader": opt._cursor and opt._cursor._asdict(),
+        "notes": opt._notes,
+        "parts": {dotted(key): r for key, (_, r) in _rules_by_key(model, opt).items() if r},
     }
     arrays = {key: place.content for key, place in _state_places(model, opt).items()}
     return {_SETTINGS: as_json(settings), **arrays}
@@ -52,14 +54,22 @@ def stage_progress(
         settings, states = from_json(stored[_SETTINGS]), from_json(stored[_RANDOM])
         _stage_random(loading, model, states)
         step, cursor = int(settings["step"]), settings["loader"] and Cursor(**settings["loader"])
+        notes, parts = dict(settings["notes"]), dict(settings["parts"])
         try:
-            rules = _restored(opt.rules, settings["rules"])
+            rules = _restored(opt.rules, settings["rules"], loading)
         except _OtherRule:
-            theirs, ours = (_names(each) for each in (settings["rules"], _described(opt.rules)))
-            loading.mismatches.append(f"opt uses {ours}, but the stored state is for {theirs}")
+            then, now = (_names(each) for each in (settings["rules"], _described(opt.rules)))
+            loading.mismatches.append(f"opt uses {now}, but the stored state is for {then}")
             return []
     except (Damaged, KeyError, TypeError, ValueError) as damage:
         raise ValueError(f"{loading.source} is damaged in its training state: {damage}") from None
+    for key, (path, ours) in _rules_by_key(model, opt).items():
+        if key in loaded and (theirs := parts.get(dotted(key), 0)) != ours:
+            loading.mismatches.append(
+                f"{path} has opt.rules[{ours}], but its stored state is for rule {theirs}: give "
+                "setup the same parts, in the same order"
+            )
+            return []
     wanted = _state_places(model, opt)
     found = {key: entry for key, entry in stored.items() if key[:2] == ("optimiser", "state")}
     counts = [place.content for key, place in wanted.items() if key[-1] == "count"]
@@ -67,21 +77,29 @@ def stage_progress(
     def finish() -> None:
         opt._set_rules(rules)
         opt.step, opt._counts = step, [int(count) for count in counts]
-        opt._cursor, opt._resumes = cursor, True
+        opt._cursor, opt._resumes, opt._notes = cursor, True, notes
 
     loading.then(finish)
     readers = loading.match(wanted, found).items()
     return [(wanted[key], read) for key, read in readers if key[2:-1] in loaded]
 
 
-def _state_places(model: Tree, opt: OptimiserState) -> dict[Key, Place]:
-    """Key each parameter's slots and count by the first place that holds the parameter."""
+def _homes(model: Tree, opt: OptimiserState) -> list[Place]:
+    """Return the first place that holds each parameter."""
     parameters = all_parameters(model)
     opt._check_fits(model, parameters)
     homes = {id(place.content): place for place in reversed(list(places(model)))}
+    return [homes[id(x)] for x, _ in parameters]
+
+
+def _rules_by_key(model: Tree, opt: OptimiserState) -> dict[Key, tuple[str, int]]:
+    pairs = zip(_homes(model, opt), opt._rule_of, strict=True)
+    return {home.key: (home.path, rule) for home, rule in pairs}
+
+
+def _state_places(model: Tree, opt: OptimiserState) -> dict[Key, Place]:
     found = {}
-    for (x, _), slots, count in zip(parameters, opt._slots, opt._counts, strict=True):
-        home = homes[id(x)]
+    for home, slots, count in zip(_homes(model, opt), opt._slots, opt._counts, strict=True):
         for name, array in [*enumerate(slots), ("count", np.array(count, np.int64))]:
             key = ("optimiser", "state", *home.key, str(name))
             found[key] = Place(key, f"the optimiser's entry {name} for {home.path}", array)
@@ -120,22 +138,25 @@ def _described(value: Any) -> Any:
     return str(value) if isinstance(value, np.dtype) else None if callable(value) else value
 
 
-def _restored(value: Any, saved: Any) -> Any:
+def _restored(value: Any, saved: Any, loading: Loading) -> Any:
     """Return ``value`` with the saved numbers, which ``adjust`` may have changed since setup."""
     if isinstance(value, Rule):
         if not isinstance(saved, dict) or saved["rule"] != type(value).__name__:
             raise _OtherRule
         twin, fields = copy.copy(value), saved["fields"]
         vars(twin).update(
-            {n: _restored(v, fields[n]) for n, v in vars(value).items() if n in fields}
+            {n: _restored(v, fields[n], loading) for n, v in vars(value).items() if n in fields}
         )
         return twin
     if isinstance(value, tuple):
         if not isinstance(saved, list) or len(saved) != len(value):
             raise _OtherRule
-        return tuple(map(_restored, value, saved))
+        return tuple(_restored(v, s, loading) for v, s in zip(value, saved, strict=True))
     if isinstance(value, bool | np.dtype) and _described(value) != saved:
         raise _OtherRule  # such a setting decides what the slots mean
+    if callable(value) != (saved is None):
+        then, now = ("a schedule" if callable(v) or v is None else v for v in (saved, value))
+        loading.remarks.append(f"it was trained with {then} where opt has {now}, which stays")
     is_number = type(saved) in (int, float) and not callable(value)
     return saved if is_number else value
 

@@ -20,7 +20,7 @@ def encode(arrays: Mapping[str, Array], is_torch: bool) -> bytes:
     return _library().numpy.save(packed, {"format": "pt" if is_torch else "flux"})  # type: ignore[no-any-return]
 
 
-def listed(path: Path, is_torch: bool) -> dict[str, Stored]:
+def listed(path: Path, layout: str | None) -> dict[str, Stored]:
     library = _library()
     try:
         tensors = library.deserialize(path.read_bytes())
@@ -31,9 +31,12 @@ def listed(path: Path, is_torch: bool) -> dict[str, Stored]:
             f"{path} is cut short, damaged or not a safetensors file, so nothing was loaded. "
             f"({error})"
         ) from None
-    if origin == ("flux" if is_torch else "pt"):  # a square weight would fit, transposed
-        layout = "flux" if is_torch else "torch"
-        raise ValueError(f"{path} is in the {layout} layout. Load it with layout={layout!r}.")
+    # A square weight would fit in the wrong layout too, transposed.
+    known = {"flux": "flux", "pt": "torch"}.get(origin or "")
+    if known is None and layout is None:
+        raise ValueError(f"{path} does not say whose it is. Pass layout='torch' or layout='flux'.")
+    if known not in (None, layout or "flux"):
+        raise ValueError(f"{path} is in the {known} layout. Load it with layout={known!r}.")
     return {name: Stored.of(_array(path, name, **tensor)) for name, tensor in tensors}
 
 

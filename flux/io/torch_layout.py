@@ -60,9 +60,26 @@ def absorbed(model: Tree, arrays: Named) -> Iterator[tuple[Place, Array]]:
 
 
 def _parts(model: Tree) -> Iterator[tuple[Place, Conversion]]:
-    for place in places(model, stop=lambda node: _conversion(node) is not None):
-        if conversion := _conversion(place.content):
-            yield place, conversion
+    return _parts_under(Place((), "model", model))
+
+
+def _parts_under(top: Place) -> Iterator[tuple[Place, Conversion]]:
+    """Yield ``top`` if it converts, and whatever else it holds, such as a subclass's own arrays."""
+    node, covered = top.content, set()
+    if conversion := _conversion(node):
+        yield top, conversion
+        covered = {id(old) for old, _ in conversion.absorb(node, conversion.export(node))}
+
+    def is_separate(inner: Any) -> bool:
+        if inner is node or _conversion(inner) is None:
+            return False
+        return not any(id(p.content) in covered for p in places(inner) if p.content is not None)
+
+    for key, path, inner in places(node, stop=is_separate):
+        if is_separate(inner):
+            yield from _parts_under(
+                Place(top.key + key, top.path + path.removeprefix("model"), inner)
+            )
 
 
 def _joined(place: Place, name: str) -> str:

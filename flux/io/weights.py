@@ -32,28 +32,28 @@ def state(model: Tree, layout: str = "flux") -> Any:
     return _plain(model, set())
 
 
-def loadmodel(model: Tree, source: Any, strict: bool = True, layout: str = "flux") -> Tree:
+def loadmodel(model: Tree, source: Any, strict: bool = True, layout: str | None = None) -> Tree:
     """Copy arrays from ``source`` into ``model``, and return ``model``.
 
     ``source`` is what ``state`` returned, another model, or a dict with dotted names. With
     ``layout="torch"`` it is PyTorch's ``state_dict``. Anything that does not match raises before
     the model is changed; ``strict=False`` loads what matches, and warns of the rest.
     """
-    if hasattr(source, "_metadata") and isinstance(source, dict) and not is_torch(layout):
-        raise ValueError("This is a state_dict from PyTorch. Load it with layout='torch'.")
+    if layout is None and any(_library_of(p.content) == "torch" for p in places(source)):
+        raise ValueError("These are PyTorch's tensors. Load them with layout='torch', or 'flux'.")
     stored = {
         dotted(place.key): Stored.of(_as_numpy(place.content))
         for place in places(source)
         if holds_numbers(place.content) or is_absent_bias(place) or _is_foreign(place.content)
     }
     loading = Loading("The source", strict)
-    stage_named(loading, model, stored, layout)
+    stage_named(loading, model, stored, layout or "flux")
     loading.commit()
     return model
 
 
-def is_torch(layout: str) -> bool:
-    if layout not in ("flux", "torch"):
+def is_torch(layout: str | None) -> bool:
+    if layout not in ("flux", "torch", None):
         raise ValueError(f"layout must be 'flux' or 'torch' but is {layout!r}.")
     return layout == "torch"
 
@@ -104,10 +104,11 @@ def _plain(node: Any, ancestors: set[int]) -> Any:
 
 def _is_foreign(leaf: Any) -> bool:
     """Tell whether ``leaf`` is another library's array, such as a tensor or an HDF5 data set."""
-    return hasattr(leaf, "__array__") and type(leaf).__module__.partition(".")[0] not in (
-        "numpy",
-        "flux",
-    )
+    return hasattr(leaf, "__array__") and _library_of(leaf) not in ("numpy", "flux")
+
+
+def _library_of(leaf: Any) -> str:
+    return type(leaf).__module__.partition(".")[0]
 
 
 def _as_numpy(leaf: Any) -> Any:

@@ -42,6 +42,8 @@ class OptimiserState:
     def __init__(self, rules: Rules, arrays: Sequence[Array], rule_of: Sequence[int]) -> None:
         self.step = 0
         """How many updates have been made."""
+        self._notes: dict[str, Any] = {}
+        """What ``train`` and its callbacks need to go on after ``load``, fit for JSON."""
         self._layout = [(x.shape, x.dtype) for x in arrays]
         self._rule_of = rule_of
         self._counts = [0] * len(arrays)
@@ -125,7 +127,7 @@ class OptimiserState:
     def _map_arrays(self, f: Callable[[Array], Array]) -> "OptimiserState":
         twin = copy.copy(self)
         twin._slots = [tuple(map(f, slots)) for slots in self._slots]
-        twin._counts = list(self._counts)
+        twin._counts, twin._notes = list(self._counts), copy.deepcopy(self._notes)
         return twin
 
 

@@ -17,6 +17,8 @@ _FLAGS = (
     # Results must be NumPy's: no fused or reordered arithmetic, and integers that wrap.
     *("-ffp-contract=off", "-fwrapv", "-fno-math-errno", "-fno-trapping-math"),
 )
+_KEEP_SELECTS = ["-fno-tree-pre", "-fno-thread-jumps"]
+"""Or GCC turns a select into branches, which it then cannot vectorise."""
 
 
 class Target(NamedTuple):
@@ -98,7 +100,6 @@ def _probe(compiler: list[str]) -> Toolchain | None:
             tuning = ["-mprefer-vector-width=512"] if target.vector_bytes == 64 else []
             # GCC 12 can misalign an array below the stack pointer, and then crash storing to it.
             tuning += ["-mno-red-zone"] if " __x86_64__ " in probe.stdout else []
-            # With these passes, GCC turns a select into branches that it then cannot vectorise.
             tuning += (
                 [] if " __clang__ " in probe.stdout else ["-fno-tree-pre", "-fno-thread-jumps"]
             )

@@ -22,7 +22,8 @@ from flux.ops.windows import FirstMax, Windows
 
 
 def assigned(x, key, values):
-    x = np.copy(x)
+    lifts = isinstance(values, flux.TrackedArray) and not isinstance(x, flux.TrackedArray)
+    x = np.array(x, like=values) if lifts and x.dtype.kind in "fc" else np.copy(x)
     x[key] = values if isinstance(x, flux.TrackedArray) else flux.detach(values)
     return x
 
@@ -48,7 +49,13 @@ def _operations():
     exact = [*exact.split(), "maximum", "minimum"]
     for ufunc, row in UFUNCS.items():
         name = ufunc.__name__
-        jumps = not row.differentiable or name in ("sign", "remainder")
+        jumps = not row.differentiable or name in (
+            "sign",
+            "remainder",
+            "fmod",
+            "copysign",
+            "heaviside",
+        )
         operands = "{x}" if ufunc.nin == 1 else "{y}, {x}"
         yield Operation(f"np.{name}({operands})", not jumps and name not in exact, jumps)
     for name in "sum", "prod", "mean", "var", "max", "min", "any", "all", "argmax", "argmin":

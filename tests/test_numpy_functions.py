@@ -1,6 +1,7 @@
 """Every ufunc, function, operator and method, against NumPy and against finite differences."""
 
 import operator
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -55,7 +56,7 @@ def test_every_function_has_a_case():
 
 def test_every_method_has_a_case():
     public = {name for name in vars(NumpySurface) if not name.startswith("_")}
-    assert public - {"put"} == METHOD_CASES.keys() | PLAIN_METHODS.keys()
+    assert public == METHOD_CASES.keys() | PLAIN_METHODS.keys()
 
 
 def test_every_operator_that_works_in_place_has_a_case():
@@ -95,6 +96,25 @@ def test_derivatives_equal_finite_differences_to_second_order(name):
     # Squaring makes even a linear function's rule run on tracked gradients.
     assert flux.gradcheck(lambda x, y: squares(CASES[name](x, y)), X, Y, order=2)
     assert flux.gradcheck(lambda x, y: (CASES[name](x, y), x), X, Y)
+
+
+# Their shapes, dtypes or Python results depend on the numbers.
+UNMAPPABLE = {"numpy.where", "numpy.bincount", "numpy.real_if_close", "iteration"}
+UNMAPPABLE |= {"method nonzero", "method item"}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_vmap_gives_each_examples_value_and_gradient_or_says_that_it_cannot(name):
+    def of_one(x, y):
+        return flux.withgradient(lambda x, y: squares(CASES[name](x, y)), x, y)
+
+    x, y = 0.9 * X + 0.013, 0.95 * Y + 0.021
+    with pytest.raises(TypeError, match="vmap") if name in UNMAPPABLE else nullcontext():
+        values, grads = flux.vmap(of_one)(np.stack([X, x]), np.stack([Y, y]))
+    if name not in UNMAPPABLE:
+        value, expected = of_one(x, y)
+        np.testing.assert_allclose(values[1], value, rtol=1e-12)
+        np.testing.assert_allclose(np.array(grads)[:, 1], expected, rtol=1e-10, atol=1e-11)
 
 
 @pytest.mark.usefixtures("native")

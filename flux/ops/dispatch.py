@@ -27,7 +27,7 @@ _STEPWISE = {
     *(np.allclose, np.isclose, np.array_equal, np.array_equiv, np.isposinf, np.isneginf),
     *(np.argsort, np.argpartition, np.argwhere, np.nanargmax, np.nanargmin, np.searchsorted),
     *(np.nonzero, np.flatnonzero, np.count_nonzero, np.digitize, np.round, np.around),
-    *(np.fix, np.isin, np.isreal, np.iscomplex, np.lexsort),
+    *(np.fix, np.isin, np.isreal, np.iscomplex, np.lexsort, np.linalg.matrix_rank),
     *(np.array2string, np.array_repr, np.array_str),
 }
 

@@ -133,7 +133,8 @@ class NumpySurface(Box):
     dot, clip, round, argpartition = map(_through, (np.dot, np.clip, np.round, np.argpartition))
     cumsum, cumprod, repeat = map(_through, (np.cumsum, np.cumprod, np.repeat))
     trace, diagonal, searchsorted = map(_through, (np.trace, np.diagonal, np.searchsorted))
-    tolist, tobytes, view, put = map(_plain, ("tolist", "tobytes", "view", "put"))
+    put = _through(np.put)
+    tolist, tobytes, view = map(_plain, ("tolist", "tobytes", "view"))
     conj = conjugate = _unary(np.conjugate)
 
     def reshape(self, *shape: Any, order: str = "C") -> Array:

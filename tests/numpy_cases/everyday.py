@@ -120,6 +120,7 @@ METHOD_CASES = {
     "copy": lambda x, y: (x.copy(), x.copy("F")),
     "astype": lambda x, y: x.astype(x.dtype, copy=False),
     "fill": lambda x, y: [z := x.copy(), z.fill(y[0, 0])][0],
+    "put": lambda x, y: [z := x.copy(), z.put([4, 0], y[0, :2])][0],
     "round": lambda x, y: x.round(1),
     "nonzero": lambda x, y: x.nonzero(),
     "argsort": lambda x, y: x.argsort(),

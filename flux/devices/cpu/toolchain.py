@@ -100,9 +100,7 @@ def _probe(compiler: list[str]) -> Toolchain | None:
             tuning = ["-mprefer-vector-width=512"] if target.vector_bytes == 64 else []
             # GCC 12 can misalign an array below the stack pointer, and then crash storing to it.
             tuning += ["-mno-red-zone"] if " __x86_64__ " in probe.stdout else []
-            tuning += (
-                [] if " __clang__ " in probe.stdout else ["-fno-tree-pre", "-fno-thread-jumps"]
-            )
+            tuning += [] if " __clang__ " in probe.stdout else _KEEP_SELECTS
             macros = "".join(sorted(probe.stdout.splitlines()))
             return Toolchain((*compiler, *_FLAGS, *native, *tuning, *extra), macros, target)
     return None

@@ -11,3 +11,7 @@ class LostGradientError(TypeError):
 
 class NonFiniteError(FloatingPointError):
     """A loss or gradient holds NaN or infinity. The step that met it changed nothing."""
+
+
+class NeedsOneValue(TypeError):
+    """Python asked for a value that differs between the examples of a ``vmap``."""

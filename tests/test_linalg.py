@@ -221,6 +221,7 @@ def test_a_deficient_rank_is_held_still():
 NO_DERIVATIVE = {
     "extra vectors of a full SVD": (lambda a: linalg.svd(a).U[:, -1], sample(4, 2)),
     "complete QR": (lambda a: linalg.qr(a, "complete").Q[:, -1], sample(4, 2)),
+    "matrix function": (lambda a: (e := linalg.eigh(a))[1] * np.exp(e[0]) @ e[1].T, REPEATED),
     "values repeat": (lambda a: linalg.eigh(a)[1][:, 0], REPEATED),
     "vanish": (lambda a: linalg.svd(a, full_matrices=False).U[:, 1], np.eye(3, 2) * [1, 0]),
     "phase": (lambda a: linalg.eigh(a)[1].imag, sample(2, 2, dtype=complex)),
@@ -332,3 +333,11 @@ from scipy.special import expit
 assert flux.gradient(expit, 0.0) == (0.25,)
 """
     assert run_python("-c", script).returncode == 0
+
+
+def test_vmap_maps_least_squares_over_tall_matrices():
+    a, b = sample(2, 4, 2), sample(2, 4, seed=1)
+    for found, *expected in zip(
+        flux.vmap(linalg.lstsq)(a, b), *map(linalg.lstsq, a, b), strict=True
+    ):
+        assert_allclose(found, expected)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from flux.errors import ShapeError
+from flux.errors import NeedsOneValue, ShapeError
 from flux.ops.one_hot import OneHotArray
 from flux.ops.primitive import (
     Box,
@@ -27,10 +27,6 @@ from flux.tracker.tape import new_level
 from flux.tree.layer import Layer
 from flux.tree.leaves import Array, Shape, Tree, is_array
 from flux.tree.walking import Copier, Owner, map_leaves, walk
-
-
-class NeedsOneValue(TypeError):
-    """Python asked for a value that differs between the examples of a ``vmap``."""
 
 
 class BatchedArray(NumpySurface):

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from flux.errors import LostGradientError
+from flux.errors import LostGradientError, NeedsOneValue
 from flux.ops.primitive import as_array
-from flux.tracker.batching import NeedsOneValue, vmap
+from flux.tracker.batching import vmap
 from flux.tracker.gradients import Function, gradient, pullback
 from flux.tree.leaves import Array, Tree, is_array, is_parameter
 from flux.tree.modes import evaluating

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from flux.errors import NeedsOneValue
 from flux.ops.elementwise import cast, stop_gradient
 from flux.ops.functions import Unsupported, implements
 from flux.ops.library.matrices import (
@@ -112,10 +113,17 @@ def pinv(a: Array, rcond: Any = None, hermitian: bool = False, *, rtol: Any = _N
     return Pseudoinverse(cutoff, bool(hermitian))(mirrored(a) if hermitian else a)
 
 
+def _may_be_true(condition: Array) -> bool:
+    try:
+        return bool(condition)
+    except NeedsOneValue:
+        return True
+
+
 @implements(np.linalg.lstsq)
 def lstsq(a: Array, b: Array, rcond: float | None = None) -> tuple[Array, Array, Array, Array]:
-    """The rank is treated as in ``pinv``. For a tall matrix it decides the shape of the
-    residuals, so ``vmap`` cannot map over such a matrix: use ``pinv(a) @ b`` there.
+    """The rank is treated as in ``pinv``. Under ``vmap`` a tall matrix has residuals whatever its
+    rank, where NumPy gives none for a deficient one.
     """
     a, b = as_array(a), as_array(b)
     if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
@@ -126,7 +134,7 @@ def lstsq(a: Array, b: Array, rcond: float | None = None) -> tuple[Array, Array,
     cutoff = cutoff if 0 < cutoff < 1 else _EPS / 2  # as LAPACK does
     x, s = LeastSquares(cutoff)(a, targets), np.linalg.svdvals(a)
     rank = np.sum(_is_kept(s, cutoff), dtype=np.int32)
-    if rows > columns and rank == columns:
+    if rows > columns and _may_be_true(rank == columns):
         residuals = np.sum(squared_modulus(targets - a @ x), 0)
     else:
         residuals = np.empty(0, real_dtype(dtype))

@@ -40,11 +40,21 @@ _ARBITRARY_VECTORS = Refusal(
 )
 
 
-def _over_gaps(x: Array, gaps: Array, values: Array, scale: Array) -> Array:
-    """Divide by the ``gaps`` among ``values``. Where there is none, ``x`` must vanish too."""
+_MATRIX_FUNCTION = Refusal(
+    "a function of a matrix, computed from eigh, where its eigenvalues repeat",
+    "Separate the eigenvalues, use a series or cholesky",
+)
+
+
+def _is_tied(gaps: Array, values: Array) -> Array:
     # LAPACK works in float64, so a narrower dtype adds only the rounding of input and output.
     noise = max(4 * np.finfo(values.dtype).eps, 8 * values.shape[-1] * np.finfo(float).eps)
-    is_tied = np.abs(gaps) <= float(noise) * largest(values[..., None])
+    return np.abs(gaps) <= float(noise) * largest(values[..., None])
+
+
+def _over_gaps(x: Array, gaps: Array, values: Array, scale: Array) -> Array:
+    """Divide by the ``gaps`` among ``values``. Where there is none, ``x`` must vanish too."""
+    is_tied = _is_tied(gaps, values)
     _ARBITRARY_VECTORS.unless_negligible(np.where(is_tied, x, 0), scale)
     return np.where(is_tied, 0, x / np.where(is_tied, 1, gaps))
 
@@ -64,8 +74,13 @@ class Eigh(Factorisation):
 
     def pull_back(self, a: Array, factors: Operands, grads: Operands) -> Array:
         (w, v), (g_w, g_v) = factors, grads
-        w = real(w)
-        turn = _over_gaps(skew(adjoint(v) @ g_v), _differences(w), w, largest(g_v))
+        w, mixing, scale = real(w), adjoint(v) @ g_v, largest(g_v)
+        turn = _over_gaps(skew(mixing), _differences(w), w, scale)
+        # A loss that uses a repeated value and mixes its vectors has terms that no rule can see.
+        is_pair = _is_tied(_differences(w), w) & ~np.eye(w.shape[-1], dtype=bool)
+        _MATRIX_FUNCTION.unless_negligible(
+            np.where(is_pair & (g_w[..., None] != 0), mixing, 0), scale
+        )
         return folded(v @ (diagonal_matrix(real(g_w)) + turn) @ adjoint(v), self.upper)
 
 
@@ -183,10 +198,10 @@ def _is_upper(triangle: str) -> bool:
 @implements(np.linalg.eigh)
 def eigh(a: Array, UPLO: str = "L") -> tuple[Array, Array]:
     """NumPy reads one triangle, so the gradient is zero in the other. Where eigenvalues repeat,
-    their vectors are held still within their span. That is finite, and exact for a loss of the
-    eigenvalues and of that span; a matrix function such as ``v * f(w) @ v.T`` misses the terms
-    between the equal values. If the loss depends on the choice of those vectors, or on a complex
-    vector's phase, its gradient raises.
+    their vectors are held still within their span. That is exact for a loss of the eigenvalues, or
+    of that span. The gradient raises if the loss depends on the choice of those vectors or on a
+    complex vector's phase, and for a matrix function such as ``v * f(w) @ v.T``. Where ``f`` is
+    zero at the repeated value, that cannot be seen, and the terms between equal values are missed.
     """
     w, v = Eigh(_is_upper(UPLO)).factors(matrices(a, square=True))
     return EighResult(real(w), v)
@@ -203,7 +218,8 @@ def eigvalsh(a: Array, UPLO: str = "L") -> Array:
 
 @implements(np.linalg.eig)
 def eig(a: Array) -> tuple[Array, Array]:
-    """The matrix must be diagonalisable, and repeated eigenvalues are treated as in ``eigh``.
+    """The matrix must be diagonalisable. Repeated eigenvalues are treated as in ``eigh``, but
+    a matrix function always misses the terms between them.
     For a real matrix the result's dtype depends on the numbers, so under ``vmap`` pass ``a + 0j``.
     """
     w, v = Eig().factors(matrices(a, square=True))
@@ -226,8 +242,9 @@ def svd(
     a: Array, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
 ) -> Array:
     """Repeated or zero singular values are treated as repeated eigenvalues are in ``eigh``, and
-    ``u @ vh`` is exact for any matrix of full rank. A loss may depend on the span of the extra
-    vectors of ``full_matrices=True``; if it depends on their choice, its gradient raises.
+    ``u @ vh`` is exact for any matrix of full rank; another matrix function misses the terms
+    between equal values. A loss may depend on the span of the extra vectors of
+    ``full_matrices=True``; if it depends on their choice, its gradient raises.
     """
     if hermitian:
         return _hermitian_svd(a) if compute_uv else np.abs(_by_size(eigvalsh(a))[0])

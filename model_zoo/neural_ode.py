@@ -1,0 +1,83 @@
+"""Learn the vector field behind a spiral, by differentiating through a Runge-Kutta solver.
+
+Needs the zoo extra: pip install ".[zoo]"
+"""
+
+import argparse
+
+import numpy as np
+from matplotlib.figure import Figure
+
+import flux
+from flux import Chain, Dense
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--epochs", type=int, default=2000)
+parser.add_argument("--device", help="where to train; by default the best device present")
+parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--out", default="neural_ode.png", help="where to save the picture")
+args = parser.parse_args()
+
+DT, STEPS, WINDOW = 0.1, 250, 3
+
+
+def solve(field, u, steps):
+    """Integrate du/dt = field(u) by the classic Runge-Kutta method, and return every state."""
+    states = [u]
+    for _ in range(steps):
+        k1 = field(u)
+        k2 = field(u + DT / 2 * k1)
+        k3 = field(u + DT / 2 * k2)
+        k4 = field(u + DT * k3)
+        u = u + DT / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
+        states.append(u)
+    return np.stack(states)
+
+
+def true_field(u):
+    return u**3 @ np.float32([[-0.1, 2], [-2, -0.1]])
+
+
+start = np.float32([1.2, 0])
+spiral = solve(true_field, start, STEPS)
+# Over a whole orbit the loss has bad local minima, so fit many short stretches of it at once.
+stretches = np.stack([spiral[i : i + WINDOW + 1] for i in range(STEPS - WINDOW + 1)], axis=1)
+
+flux.seed(args.seed)
+network = Chain(Dense(2, 32, np.tanh), Dense(32, 32, np.tanh), Dense(32, 2))
+network, stretches = flux.gpu((network, stretches), args.device)
+theta, _ = flux.destructure(network)  # one flat vector, as solvers and samplers expect
+
+
+def loss(theta, stretches):
+    field = flux.restructure(network, theta)
+    return flux.mse(solve(field, stretches[0], WINDOW), stretches)
+
+
+opt = flux.setup(flux.Adam(flux.OneCycle(args.epochs, 0.02), betas=(0.9, 0.99)), theta)
+for epoch in range(1, args.epochs + 1):
+    value = flux.train_step(loss, theta, (stretches,), opt)
+    if epoch == 1 or epoch % 200 == 0:
+        print(f"epoch {epoch:4}: loss {value:.2e}")
+
+learnt_field = flux.cpu(flux.restructure(network, theta))
+orbit = solve(learnt_field, start, STEPS)  # from the first point alone
+
+figure = Figure(figsize=(10, 4), layout="constrained")
+plane, series = figure.subplots(1, 2, width_ratios=[2, 3])
+x, y = np.meshgrid(*2 * [np.linspace(-1.4, 1.4, 30)])
+dx, dy = learnt_field(np.stack([x, y], axis=-1)).transpose(2, 0, 1)
+plane.streamplot(x, y, dx, dy, color="0.85", density=0.7, linewidth=0.7, zorder=0)
+plane.plot(*spiral.T, "k.", markersize=3, label="data")
+plane.plot(*orbit.T, "C3", label="learnt")
+plane.set(title="The orbit in the learnt field", xlabel="x", ylabel="y", aspect="equal")
+plane.legend(loc="center", fontsize="small")
+t = DT * np.arange(STEPS + 1)
+series.plot(t, spiral, "k.", markersize=3)
+series.plot(t, orbit, label=["learnt x", "learnt y"])
+series.set(title="Solved from the first point alone", xlabel="t")
+series.legend()
+figure.savefig(args.out)
+
+print(f"Saved {args.out}.")
+print(f"relative error: {np.linalg.norm(orbit - spiral) / np.linalg.norm(spiral):.2e}")

@@ -1,0 +1,35 @@
+"""The neural ODE learns its spiral, and the PINN reaches its accuracy."""
+
+import re
+
+import numpy as np
+import pytest
+from support import ROOT, optional, run_python
+
+
+@pytest.fixture
+def error_of(tmp_path):
+    """Runs a script, checks its progress and its picture, and returns its relative error."""
+    image = optional("matplotlib.image")
+
+    def run(script, *flags):
+        picture = tmp_path / "picture.png"
+        command = "-W", "error", ROOT / "model_zoo" / script, "--out", picture, *flags
+        # Idle BLAS threads spin while SciPy's L-BFGS runs, which more than doubles its cost.
+        *progress, last = run_python(*command, OPENBLAS_NUM_THREADS=1).stdout.splitlines()
+        losses = [float(line.split()[-1]) for line in progress if "loss" in line]
+        assert losses[-1] < losses[0] / 1000
+        assert np.ptp(image.imread(picture)[..., :3]) > 0
+        return float(re.fullmatch(r"relative error: (\S+)", last)[1])
+
+    return run
+
+
+def test_the_neural_ode_follows_the_spiral_from_its_first_point(error_of):
+    # Half the default epochs. Seeds 0 to 4 then give 0.02 to 0.12, and a single epoch gives 29.
+    assert error_of("neural_ode.py", "--epochs", 1000, "--device", "cpu") < 0.25
+
+
+def test_the_pinn_matches_the_exact_solution(error_of):
+    optional("scipy")
+    assert error_of("pinn.py", "--device", "cpu") <= 1e-4

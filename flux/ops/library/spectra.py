@@ -41,7 +41,7 @@ _ARBITRARY_VECTORS = Refusal(
 
 
 _MATRIX_FUNCTION = Refusal(
-    "a function of a matrix, computed from eigh, where its eigenvalues repeat",
+    "a matrix function, computed from eigh, where its eigenvalues repeat",
     "Separate the eigenvalues, use a series or cholesky",
 )
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from flux.compiler.graph import Graph, Node, RuleSlot, Write, Writes
 from flux.compiler.recording import Recording
+from flux.ops.products import product
 from flux.tracker.gradients import backward_from
 from flux.tracker.segments import Segment
 from flux.tracker.tape import Tape
@@ -44,12 +45,24 @@ def simplify(recording: Recording, outputs: tuple[Node, ...], writes: Writes) ->
 
     Dead code is dropped, and equal computations merge as they are recorded again.
     """
-    checks = tuple(recording.checks)
+    graph = _decomposed(recording, _graph_of(recording, outputs, tuple(recording.checks), writes))
+    # A decomposition may use primitives that have their own. Only a product may stay as it is.
+    while any(n.primitive.decompose and n.primitive is not product for n in graph.nodes):
+        graph = _decomposed(recording, graph)
+    return graph
+
+
+def _graph_of(
+    recording: Recording, outputs: tuple[Node, ...], checks: tuple[Node, ...], writes: Writes
+) -> Graph:
     written = [node for bundle in writes for write in bundle for node in write]
-    nodes = recording.in_order([*outputs, *checks, *written])
+    return Graph(recording.in_order([*outputs, *checks, *written]), outputs, checks, writes)
+
+
+def _decomposed(recording: Recording, graph: Graph) -> Graph:
     recording.nodes = []
     new: dict[Node, Node] = {}
-    for node in nodes:
+    for node in graph.nodes:
         args = tuple(map(new.__getitem__, node.args))
         if node.primitive.decompose is None and args == node.args:
             new[node] = node
@@ -57,9 +70,9 @@ def simplify(recording: Recording, outputs: tuple[Node, ...], writes: Writes) ->
         else:
             rewrite = node.primitive.decompose or node.primitive
             new[node] = rewrite(*map(recording.box, args))._node
-    return Graph(
-        recording.in_order(new[node] for node in (*outputs, *checks, *written)),
-        tuple(new[node] for node in outputs),
-        tuple(new[node] for node in checks),
-        tuple(tuple(Write(w.target, new[w.value]) for w in bundle) for bundle in writes),
+    return _graph_of(
+        recording,
+        tuple(new[node] for node in graph.outputs),
+        tuple(new[node] for node in graph.checks),
+        tuple(tuple(Write(w.target, new[w.value]) for w in bundle) for bundle in graph.writes),
     )

@@ -69,13 +69,8 @@ class Site:
             plan = self._plan(recording, outputs, finish)
             if len(self.plans) < MOST_PLANS:
                 self.plans[key] = plan
-        values = dict(
-            zip(
-                outputs,
-                self.execute(plan, arrays + plan.arrays, numbers + plan.numbers),
-                strict=False,
-            )
-        )
+        results = self.execute(plan, arrays + plan.arrays, numbers + plan.numbers)
+        values = dict(zip(outputs, results, strict=False))
         taken = set()
         for box in boxes:  # equal nodes are one output, but their arrays must stay apart
             value = values[box._node]

@@ -1,10 +1,11 @@
 """Batches of a data set."""
 
 import copy
+import functools
 import operator
 import warnings
-from collections.abc import Callable, Generator, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -12,15 +13,20 @@ from flux.data.observations import (
     Rows,
     as_dataset,
     count_observations,
+    map_sources,
     observation,
+    owned,
     positions,
     select,
     sources,
 )
 from flux.data.prefetching import prefetched
 from flux.data.stacking import refuse_unequal_shapes
+from flux.ops.one_hot import OneHotArray
 from flux.ops.random import generator
 from flux.tree.leaves import Array, Tree, is_array
+
+Guard = Callable[[Array], Array]
 
 
 class Cursor(NamedTuple):
@@ -44,6 +50,7 @@ class DataLoader:
     ``data`` is an array, a memory map, an HDF5 data set, a data frame, any object with ``__len__``
     and ``__getitem__``, or a tuple or dict of those; each batch has the same structure. Only the
     rows of a batch are ever read. The last batch may be shorter, unless ``drop_last`` is set.
+    A batch is a copy, so changing it leaves ``data`` as it was.
 
     ``rng``, a seed or a NumPy generator, gives the loader an order of its own; without it,
     ``flux.seed`` decides. ``collate`` makes a batch from a list of observations, in place of
@@ -92,7 +99,7 @@ class DataLoader:
         return whole + (rest > 0 and not self.drop_last)
 
     def __iter__(self) -> Iterator[Tree]:
-        return self._batches(self._start())
+        return self._batches(self._start(), owned)
 
     def __repr__(self) -> str:
         options = "".join(f", {name}=True" for name in ("shuffle", "drop_last") if vars(self)[name])
@@ -120,7 +127,9 @@ class DataLoader:
             self._rng.bit_generator.state = cursor.rng
         return cursor if cursor.done < len(self) else self._start()
 
-    def _batches(self, cursor: Cursor) -> Generator[Tree, None, None]:
+    def _batches(self, cursor: Cursor, guard: Guard | None = None) -> Generator[Tree, None, None]:
+        """Go on from ``cursor``, and apply ``guard`` to each array that is a view of the data."""
+        read = functools.partial(self._read, guard)
         size = self.batch_size
         starts = range(cursor.done * size, len(self) * size, size)
         keys: Iterator[Rows] = (slice(start, start + size) for start in starts)
@@ -128,17 +137,42 @@ class DataLoader:
             order = generator(cursor.seed).permutation(self._count)
             keys = (order[rows] for rows in keys)
         if self.num_workers:
-            return prefetched(self._read, keys, self.num_workers)
-        return (self._read(rows) for rows in keys)
+            return prefetched(read, keys, self.num_workers)
+        return (read(rows) for rows in keys)
 
-    def _read(self, rows: Rows) -> Tree:
-        if self.collate is None:
-            return select(self.data, rows)
-        return self.collate([observation(self.data, i) for i in positions(rows, self._count)])
+    def _read(self, guard: Guard | None, rows: Rows) -> Tree:
+        if self.collate is not None:
+            return self.collate([observation(self.data, i) for i in positions(rows, self._count)])
+        batch = select(self.data, rows)
+        if guard is None or not isinstance(rows, slice):  # picking rows has copied them
+            return batch
+        return map_sources(functools.partial(_guarded, guard), batch)
 
     def _map_arrays(self, f: Callable[[Array], Array]) -> "DataLoader":
         """A loader moves batch by batch, never as a whole, and batches are on the CPU already."""
         return copy.copy(self)
+
+
+def is_plain_loader(data: Any) -> TypeGuard[DataLoader]:
+    """Tell a loader from a subclass that iterates in its own way, and from any other iterable."""
+    return isinstance(data, DataLoader) and type(data).__iter__ is DataLoader.__iter__
+
+
+def borrowed_batches(data: Iterable[Any]) -> Iterable[Any]:
+    """Iterate for a caller that only reads: a loader lends adjacent rows, and copies none."""
+    return data._batches(data._start(), _read_only) if is_plain_loader(data) else data
+
+
+def _read_only(array: Array) -> Array:
+    view = array.view()
+    view.setflags(write=False)
+    return view
+
+
+def _guarded(guard: Guard, x: Any) -> Any:
+    if isinstance(x, np.ndarray):
+        return x if x.base is None else guard(x)
+    return x._map_arrays(functools.partial(_guarded, guard)) if isinstance(x, OneHotArray) else x
 
 
 def _refuse_ragged_lists(data: Tree) -> None:

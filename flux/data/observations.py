@@ -14,6 +14,7 @@ import numpy as np
 
 from flux.data.stacking import stack_observations
 from flux.errors import ShapeError
+from flux.ops.one_hot import OneHotArray
 from flux.tree.leaves import Array, Tree, is_array
 
 Rows = slice | Array
@@ -90,12 +91,26 @@ def count_observations(data: Tree) -> int:
 
 
 def observation(data: Tree, i: int) -> Tree:
+    """Return a copy of one observation, which the caller may keep and change."""
     return map_sources(lambda source: _read_one(source, i), data)
 
 
 def select(data: Tree, rows: Rows) -> Tree:
     """Return ``rows`` of ``data`` as a batch in memory."""
     return map_sources(lambda source: _read_many(source, rows), data)
+
+
+def owned(x: Any) -> Any:
+    """Copy the arrays and lists in ``x``: their source may reuse them, and the user alter them."""
+    if isinstance(x, np.ndarray):
+        return np.array(x, subok=not isinstance(x, np.memmap))
+    if isinstance(x, OneHotArray):
+        return x._map_arrays(owned)
+    if isinstance(x, tuple | dict):
+        return map_sources(owned, x)
+    if type(x) is list:
+        return [owned(entry) for entry in x]
+    return x.clone() if _is_array_like(x) and hasattr(x, "clone") else x  # a PyTorch tensor
 
 
 def positions(rows: Rows, count: int) -> Sequence[int]:
@@ -138,11 +153,12 @@ def _shape(path: str, source: Any) -> tuple[int, ...]:
 
 
 def _read_one(source: Any, i: int) -> Tree:
+    if isinstance(source, View):
+        return source[i]
     try:
-        return np.asarray(source.iloc[i])[()] if is_frame(source) else source[i]
+        return owned(np.asarray(source.iloc[i])[()] if is_frame(source) else source[i])
     except Exception as error:
-        if not isinstance(source, View):
-            error.add_note(f"This happened in reading observation {i} of the data set.")
+        error.add_note(f"This happened in reading observation {i} of the data set.")
         raise
 
 
@@ -155,6 +171,8 @@ def _read_many(source: Any, rows: Rows) -> Tree:
         return source._batch(rows)
     if is_frame(source):
         return np.asarray(source.iloc[rows])
+    if type(source) is list:  # stacking is copy enough
+        return stack_observations([source[i] for i in positions(rows, len(source))])
     if not _is_array_like(source):
         return stack_observations([_read_one(source, i) for i in positions(rows, len(source))])
     if isinstance(rows, slice):

@@ -13,6 +13,7 @@ from flux.data.observations import (
     is_frame,
     map_sources,
     observation,
+    owned,
     positions,
     select,
 )
@@ -75,7 +76,7 @@ class _Mapped(View):
     def _observation(self, i: int) -> Tree:
         given = observation(self._data, i)
         try:
-            return self._f(map_sources(_own, given))
+            return owned(self._f(given))
         except Exception as error:
             error.add_note(f"This happened in mapping observation {i} of the data set.")
             raise
@@ -90,15 +91,10 @@ class _MappedBatches(_Mapped):
 
     def _batch(self, rows: Rows) -> Tree:
         given = select(self._data, rows)
-        batch = as_dataset(self._f(map_sources(_own, given)))
+        batch = as_dataset(self._f(owned(given)))
         if (count := count_observations(batch)) != (wanted := count_observations(given)):
             raise ShapeError(
                 f"With batched=True the function must return a row for each observation, but it "
                 f"made {count} from {wanted}."
             )
-        return select(batch, slice(0, count))
-
-
-def _own(x: Any) -> Any:
-    """Copy an array, or an ``x /= 255`` in the user's function would alter the set each epoch."""
-    return np.array(x) if isinstance(x, np.ndarray) else x
+        return select(batch, np.arange(count))  # a copy, as the function may reuse its result

@@ -57,7 +57,7 @@ def random_pattern(rng, shape):
 
     def some_shape():
         if rng.random() < 0.3:
-            return shape[-2:]
+            return (1, 1, *shape[-2:]) if shape[:-3] == shape[-2:-1] else shape[-2:]
         return (*(size if rng.random() < 0.6 else 1 for size in shape[:-1]), shape[-1])
 
     mask = rng.random(some_shape()) < 0.6
@@ -205,6 +205,35 @@ def test_a_gradient_penalty_agrees_with_finite_differences(staged):
 
 
 # Masks
+
+
+def test_lengths_hide_the_padded_keys(staged):
+    layer, x = MultiHeadAttention(4, nheads=2), normal(3, 3, 4)
+    attend = staged(lambda layer, x, keys, lengths: layer(x, keys, lengths=lengths))
+    for lengths in np.array([[3, 1, 2], [2, 0, 1]]):
+        real = np.arange(3) < lengths[:, None]
+        found = attend(layer, x, np.where(real[..., None], x, np.nan), lengths)
+        assert_close(found, layer(x, mask=real[:, None, None, :]), 1e-6)
+    alone = dot_product_attention(x[0], x[0], x[0], lengths=2)
+    assert_close(alone, dot_product_attention(x[0], x[0, :2], x[0, :2]), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        (
+            {"mask": np.tri(3, dtype=bool)},
+            "mask[None, None] for (queries, keys), or mask[:, None, None, :]",
+        ),
+        ({"bias": np.eye(3)}, "Pass bias[None, None]"),
+        ({"lengths": [1, 2]}, "integer lengths of shape (3,)"),
+        ({"lengths": [1.0, 2, 3]}, "integer lengths"),
+        ({"lengths": [1, 2, 4]}, "from 0 to its 3 keys but got 4"),
+    ],
+)
+def test_padding_that_is_ambiguous_or_does_not_fit_is_refused(options, complaint):
+    with pytest.raises(flux.ShapeError, match=re.escape(complaint)):
+        MultiHeadAttention(4, nheads=2)(normal(3, 3, 4), **options)
 
 
 @pytest.mark.parametrize("by", ["mask", "bias", "mask and causal"])

@@ -93,3 +93,36 @@ def test_a_long_model_prints_one_entry_to_a_line():
     entries = ["        add,"] + ["        Dense(1000, 1000, relu),"] * 4
     wanted = ["SkipConnection(", "    Parallel(", *entries, "    ),", "    multiply,", ")"]
     assert repr(SkipConnection(inner, np.multiply)).splitlines() == wanted
+
+
+def test_maxout_does_not_broadcast_its_branches():
+    with pytest.raises(flux.ShapeError, match=r"(?s)at model\[0\] .* \(2, 3\) and \(2, 1\)"):
+        Chain(Maxout(Dense(4, 3), Dense(4, 1)))(np.ones((2, 4)))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Dense(3, 2),
+        flux.LayerNorm(3),
+        flux.Conv((1,), 3, 2),
+        flux.GlobalMeanPool(),
+        flux.flatten,
+        flux.relu,
+    ],
+)
+@pytest.mark.parametrize(
+    "call",
+    [operator.call, flux.predict, lambda model, x: flux.gradient(lambda m: m(x).sum(), model)],
+)
+def test_a_layer_that_is_given_a_tuple_is_named_with_its_place(layer, call):
+    model = Chain(Chain(flux.LSTM(4, 3, return_state=True), layer))
+    with pytest.raises(
+        flux.ShapeError, match=r"at model\[0\]\[1\] needs one array but got a tuple"
+    ):
+        call(model, np.ones((2, 5, 4), np.float32))
+
+
+def test_a_fault_in_a_layer_that_takes_a_tuple_is_left_as_it_is():
+    with pytest.raises(ValueError, match=r"^operands could not be broadcast"):
+        Chain(lambda pair: pair[0] + pair[1])(np.ones(2), np.ones(3))

@@ -310,3 +310,9 @@ def test_a_wrong_shape_names_the_layer_its_place_and_what_came(layer, shape, com
 def test_a_wrong_argument_is_refused_at_once(text, complaint):
     with pytest.raises((TypeError, ValueError), match=f"{text.partition('(')[0]}.*{complaint}"):
         eval(text, vars(flux))
+
+
+@pytest.mark.parametrize("pool", [flux.MaxPool, flux.MeanPool])
+def test_a_stride_by_position_is_named(pool):
+    with pytest.raises(TypeError, match=r"Pool\(3, stride=2\)"):
+        pool(3, 2)

@@ -133,3 +133,8 @@ def test_lists_of_ragged_bags_may_nest():
 def test_offsets_must_start_at_zero_and_stay_in_order(offsets):
     with pytest.raises(flux.ShapeError, match=r"EmbeddingBag\(5, 3\) needs offsets.* 3 tokens"):
         EmbeddingBag(5, 3)([1, 2, 3], offsets)
+
+
+def test_a_bad_token_names_the_place_of_its_table():
+    with pytest.raises(IndexError, match=r"Embedding\(3, 2\) at model\[1\] .* Token 7 is out"):
+        Chain(np.abs, Embedding(3, 2))(np.array([7]))

@@ -140,7 +140,7 @@ def test_a_gradient_prints_whether_or_not_the_layer_is_frozen(source):
         ("InstanceNorm(4)", (2, 4), "needs inputs of shape (batch, ..., 4) but got (2, 4). It"),
         ("InstanceNorm(4)", (2, 1, 4), "needs more than one value per channel in each example"),
         ("SkipConnection(Dense(3, 2), add)", (3,), "needs shapes that add can join but got (2,) a"),
-        ("Maxout(Dense(3, 2), identity)", (3,), "needs shapes that maximum can join but got (2,)"),
+        ("Maxout(Dense(3, 2), identity)", (3,), "needs outputs of one shape but got (2,)"),
     ],
 )
 def test_a_wrong_shape_names_the_layer_its_place_and_both_shapes(source, shape, complaint, staged):

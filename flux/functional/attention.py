@@ -9,7 +9,7 @@ import numpy as np
 from flux.errors import ShapeError
 from flux.functional.nonlinear import as_floats, identity, softmax
 from flux.ops.elementwise import cast
-from flux.ops.primitive import as_array
+from flux.ops.primitive import as_array, concrete
 from flux.tree.leaves import Array, Shape
 
 _NEEDS = "dot_product_attention needs"
@@ -22,6 +22,7 @@ def dot_product_attention(
     *,
     nheads: int = 1,
     mask: Array = None,
+    lengths: Array = None,
     causal: bool = False,
     bias: Array = None,
     fdrop: Callable[[Array], Array] = identity,
@@ -34,6 +35,7 @@ def dot_product_attention(
     broadcast to that, and have either all of its axes or just the last two.
 
     A query sees a key where ``mask`` is true, and with ``causal`` only up to its own position.
+    ``lengths`` gives each example's number of real keys, and hides the padding after them.
     A query that sees no key gives zeros. It may hold anything, as may a key that no query sees.
     ``fdrop``, such as a ``Dropout`` layer, acts on the weights.
     """
@@ -42,7 +44,7 @@ def dot_product_attention(
         raise TypeError(f"{_NEEDS} a layer for fdrop, such as Dropout(0.1), not {fdrop!r}.")
     if isinstance(nheads, bool) or not isinstance(nheads, int | np.integer) or nheads < 1:
         raise ValueError(f"{_NEEDS} a positive integer for nheads but got {nheads!r}.")
-    pattern = Pattern(query.shape, key.shape, value.shape, nheads, mask, causal, bias)
+    pattern = Pattern(query.shape, key.shape, value.shape, nheads, mask, lengths, causal, bias)
     if (
         not 0 < query.shape[-1] == key.shape[-1]
         or key.shape[-1] % nheads
@@ -68,6 +70,7 @@ class Pattern:
         value: Shape,
         nheads: int,
         mask: Array | None,
+        lengths: Array | None,
         causal: bool,
         bias: Array | None,
     ) -> None:
@@ -75,6 +78,8 @@ class Pattern:
         self.nheads = nheads
         self.bias = None if bias is None else _checked_bias(bias, shape)
         self.visible = None if mask is None else _checked_mask(mask, shape)
+        if lengths is not None:
+            self._restrict(_real_keys(lengths, shape))
         if self.bias is not None:
             self._restrict(self.bias != -np.inf)
         self.may_hide_all = self.visible is not None  # a causal query always sees the first key
@@ -155,6 +160,19 @@ def _checked_mask(mask: Array, weights: Shape) -> Array:
     return _aligned("mask", mask, weights)
 
 
+def _real_keys(lengths: Array, weights: Shape) -> Array:
+    lengths, batch, keys = as_array(lengths), weights[:-3], weights[-1]
+    if lengths.shape != batch or (lengths.dtype.kind not in "iu" and lengths.size):
+        raise ShapeError(
+            f"{_NEEDS} integer lengths of shape {batch} but got {lengths.dtype} of shape "
+            f"{lengths.shape}."
+        )
+    counts = np.asarray(concrete(lengths))
+    if (wrong := counts[(counts < 0) | (counts > keys)]).size:
+        raise ShapeError(f"{_NEEDS} lengths from 0 to its {keys} keys but got {wrong[0]}.")
+    return np.arange(keys) < lengths[..., None, None, None]
+
+
 def _checked_bias(bias: Array, weights: Shape) -> Array:
     bias = as_array(bias)
     if bias.dtype.kind == "b":
@@ -174,5 +192,11 @@ def _aligned(name: str, x: Array, weights: Shape) -> Array:
         raise ShapeError(
             f"{_NEEDS} a {name} of shape {weights[-2:]}, or {weights} with the batch and the "
             f"heads, where any size may be 1, but got {x.shape}.{hint}"
+        )
+    if x.ndim == 2 and len(weights) == 4 and 1 < len(x) == weights[0]:
+        raise ShapeError(
+            f"{_NEEDS} all four axes of a {name} when there are as many examples as queries, but "
+            f"got {x.shape}. Pass {name}[None, None] for (queries, keys), or "
+            f"{name}[:, None, None, :] for each example's keys. For padding, lengths= is simpler."
         )
     return x.reshape((1,) * (len(weights) - x.ndim) + x.shape)

@@ -73,6 +73,7 @@ class MultiHeadAttention(Layer):
         value: Array = None,
         *,
         mask: Array = None,
+        lengths: Array = None,
         causal: bool = False,
         bias: Array = None,
         return_weights: bool = False,
@@ -81,7 +82,7 @@ class MultiHeadAttention(Layer):
         key = self._checked("keys", query if key is None else key, self.key)
         value = self._checked("values", key if value is None else value, self.value)
         shapes = query.shape, key.shape, value.shape
-        pattern = blaming(self, Pattern, *shapes, self.nheads, mask, causal, bias)
+        pattern = blaming(self, Pattern, *shapes, self.nheads, mask, lengths, causal, bias)
         mixed, weights = pattern.attend(
             self.query(pattern.seeing(query)),
             self.key(pattern.seen(key)),

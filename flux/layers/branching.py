@@ -106,7 +106,11 @@ class Maxout(Holder):
 
     def __call__(self, x: Any) -> Any:
         with _locating(self):
-            return _join(self, np.maximum, *[layer(x) for layer in self])
+            outputs = [layer(x) for layer in self]
+            if len(set(shapes := [np.shape(y) for y in outputs])) > 1:  # they might broadcast
+                listed = " and ".join(map(str, shapes))
+                raise LayerShapeError(f"needs outputs of one shape but got {listed}.", self)
+            return _join(self, np.maximum, *outputs)
 
     def __repr__(self) -> str:
         return spelled(self, self._entries())

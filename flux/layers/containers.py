@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
+from flux.errors import LostGradientError
 from flux.tree.layer import Layer, describe
 from flux.tree.parameters import LayerShapeError
 
@@ -76,6 +77,16 @@ class Chain(Holder):
         except LayerShapeError as error:
             error.locate(self)
             raise
+        except (AttributeError, TypeError, ValueError) as error:
+            if not (isinstance(x, tuple) and _is_about_a_tuple(error, layer)):
+                raise
+            refusal = LayerShapeError(
+                f"needs one array but got a tuple of {len(x)}. A Chain passes several inputs, or "
+                "outputs with their state, on as one tuple. Pick one first: lambda ys: ys[0].",
+                layer,
+            )
+            refusal.locate(self)
+            raise refusal from error
         return x
 
     def __repr__(self) -> str:
@@ -85,6 +96,16 @@ class Chain(Holder):
         if isinstance(self.layers, dict):
             return Chain(**dict(list(self.layers.items())[part]))
         return Chain(*self.layers[part])
+
+
+def _is_about_a_tuple(error: Exception, layer: Function) -> bool:
+    """Tell a layer that took a tuple for an array from one that takes tuples and has a fault."""
+    if any(sign in str(error) for sign in ("inhomogeneous", "'tuple'")):
+        return True
+    # Stacking tracked arrays fails in other words, which in a user's code may have other causes.
+    is_ours = str(getattr(layer, "__module__", "")).startswith("flux.")
+    is_lost = isinstance(error.__cause__ or error, LostGradientError)
+    return is_lost and is_ours and not isinstance(layer, Holder)
 
 
 def checked_function(layer: Layer, role: str, f: Any) -> Function:

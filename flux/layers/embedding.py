@@ -31,6 +31,10 @@ class CheckToken(CheckIndex):
         )
 
 
+class TokenError(LayerShapeError, IndexError):
+    """A token out of range, where it is found in time to say which layer was given it."""
+
+
 class _Table(Layer):
     """A ``weight`` with one row for each token, drawn afresh or given."""
 
@@ -61,7 +65,10 @@ class _Table(Layer):
                 "Use x.astype(int) for tokens, or x @ layer.weight for a mixture of them.",
                 self,
             )
-        return CheckToken(vocab)(as_integers(type(self).__name__, "tokens", x))
+        try:
+            return CheckToken(vocab)(as_integers(type(self).__name__, "tokens", x))
+        except IndexError as error:
+            raise TokenError(f"got a bad token. {error}", self) from None
 
     def _spelled(self, **options: tuple[Any, Any]) -> str:
         if self.weight is None:  # in the gradient of a frozen layer

@@ -3,7 +3,7 @@
 A window or size is a tuple with an entry for each spatial axis, or one integer for all of them.
 """
 
-from typing import Any
+from typing import Any, Never
 
 import numpy as np
 
@@ -24,7 +24,15 @@ from flux.tree.leaves import Array
 
 
 class _Pool(Layer):
-    def __init__(self, window: Any, /, *, padding: Any = 0, stride: Any = None) -> None:
+    def __init__(
+        self, window: Any, /, *misplaced: Never, padding: Any = 0, stride: Any = None
+    ) -> None:
+        if misplaced:
+            name = type(self).__name__
+            raise TypeError(
+                f"{name} takes just the window by position. Pass {name}({window}, "
+                f"stride={misplaced[0]}), or a tuple for a window with a size for each axis."
+            )
         self.window, self.padding, self.stride = as_setting((window, padding, stride))
         if np.ndim(window):  # otherwise the input decides how many axes there are
             pool_geometry(type(self).__name__, window, padding, stride, len(window))
@@ -51,12 +59,12 @@ class MeanPool(_Pool):
         self,
         window: Any,
         /,
-        *,
+        *misplaced: Never,
         padding: Any = 0,
         stride: Any = None,
         count_include_pad: bool = True,
     ) -> None:
-        super().__init__(window, padding=padding, stride=stride)
+        super().__init__(window, *misplaced, padding=padding, stride=stride)
         self.count_include_pad = count_include_pad
 
     def __call__(self, x: Array) -> Array:

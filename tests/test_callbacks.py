@@ -225,3 +225,94 @@ def test_only_the_first_call_resumes_and_only_on_a_loader_that_fits(
     flux.load(tmp_path / "run.h5", model, opt)
     assert [train(batch_size), train(batch_size)] == steps
     assert ("another loader" in caplog.text) == (batch_size != 4)
+
+
+def falling_then_rising(folder, epochs, resume=None, reverse=False):
+    """Train with every callback, two steps an epoch. The fourth epoch is the best."""
+    scores, rates = [5, 6, 6, 2, 3, 3, 3, 3, 3, 3, 0], {}
+
+    def report(run):
+        run.history.setdefault("val_loss", []).append(scores[run.opt.step // 2 - 1])
+
+    def note_rate(run):
+        rates[run.opt.step] = run.opt.rules[0].lr
+
+    callbacks = [
+        Checkpoint(folder / "epoch{epoch}.h5"),
+        Checkpoint(folder / "best.h5", "val_loss"),
+        CSVLogger(folder / "log.csv"),
+        ReduceLROnPlateau(factor=0.5, patience=2, cooldown=1),
+        EarlyStopping(patience=6),
+        lambda run: flux.save(folder / f"step{run.opt.step}.h5", run.model, run.opt),
+    ][:: -1 if reverse else 1]
+    opt = flux.setup(Adam(0.1), model := Dense(np.eye(3, dtype=np.float32), bias=False))
+    if resume:
+        flux.load(folder / resume, model, opt)
+    callbacks = [SimpleNamespace(on_epoch=report), note_rate, *callbacks]
+    flux.train(loss, model, DataLoader((X, -X), 6), opt, epochs, None, callbacks, False, False)
+    return rates
+
+
+def step_in(path):
+    opt = flux.setup(Adam(), model := Dense(3, 3, bias=False))
+    flux.load(path, model, opt)
+    return opt.step
+
+
+@pytest.mark.parametrize(
+    ("resume", "step", "logged", "reverse"),
+    [
+        ("epoch3.h5", 6, 3, False),
+        ("epoch5.h5", 10, 5, True),
+        ("step9.h5", 9, 4, False),
+        ("step12.h5", 12, 5, True),
+    ],
+)
+def test_resumed_callbacks_go_on_as_in_an_unbroken_run(resume, step, logged, reverse, tmp_path):
+    straight = falling_then_rising(tmp_path, 11)
+    assert list(straight.values())[::2] == [0.1] * 3 + [0.05] * 3 + [0.025] * 3 + [0.0125]
+    log = rows(tmp_path / "log.csv")
+    (tmp_path / "log.csv").write_text("".join(",".join(row) + "\n" for row in log[: 1 + logged]))
+    resumed = falling_then_rising(tmp_path, 11, resume, reverse)
+    assert resumed == {k: rate for k, rate in straight.items() if k > step}
+    assert [step_in(tmp_path / f"epoch{k}.h5") for k in (1, 6, 10)] == [2, 12, 20]
+    assert step_in(tmp_path / "best.h5") == 8
+    assert rows(tmp_path / "log.csv") == log
+
+
+def test_the_best_file_outlives_a_run_resumed_from_before_it(tmp_path):
+    falling_then_rising(tmp_path, 4)
+    falling_then_rising(tmp_path, 1, "step1.h5")
+    assert step_in(tmp_path / "best.h5") == 8
+    (tmp_path / "best.h5").unlink()
+    falling_then_rising(tmp_path, 1, "epoch4.h5")
+    assert step_in(tmp_path / "best.h5") == 10
+
+
+def test_early_stopping_says_when_the_best_weights_came_before_the_load(tmp_path, caplog):
+    falling_then_rising(tmp_path, 2)
+    falling_then_rising(tmp_path, 1, "epoch2.h5")
+    assert "the best epoch came before" in caplog.text
+
+
+def test_early_stopping_offers_the_best_weights_after_ctrl_c():
+    stopper, weights, model = EarlyStopping(), [], network()
+
+    def watch(run):
+        weights.append(flat(run.model))
+        if run.epoch == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(ValueError, match="no epoch has improved"):
+        stopper.restore(model)
+    with pytest.raises(KeyboardInterrupt):
+        scripted([2, 1, 3, 0], stopper, SimpleNamespace(on_epoch=watch))
+    stopper.restore(model)
+    assert_array_equal(flat(model), weights[1])
+
+
+def test_a_log_may_be_in_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    scripted([1], CSVLogger("~/log.csv"))
+    assert [path.name for path in tmp_path.iterdir()] == ["log.csv"]

@@ -106,6 +106,10 @@ def test_a_model_may_have_several_inputs_and_outputs_and_a_loss_its_own_entries(
             {"metrics": [accuracy, functools.partial(accuracy, threshold=0)]},
             "accuracy needs a name",
         ),
+        ({"opt": flux.Lion}, r"Pass flux.Lion\(\)"),
+        ({"opt": "adam"}, r"Pass flux.Adam\(\)"),
+        ({"x": [(X, X)] * 5, "y": None}, "x is a list of pairs .* may be batches"),
+        ({"validation": [(X, LABELS)] * 2}, "validation is a list of pairs .* may be batches"),
         ({"y": LABELS[1:]}, "the same number of rows"),
         ({"y": None}, r"must be a pair \(inputs, targets\)"),
         ({"x": X[:0], "y": LABELS[:0]}, "x has no observations"),
@@ -134,6 +138,8 @@ TRUTH = np.array([0, 1, 1, 1])
         (SCORES, np.eye(2)[TRUTH] * 0.8 + 0.1, None),
         (SCORES.reshape(2, 2, 2), TRUTH.reshape(2, 2), None),
         ([0, 1, 0, 1], TRUTH, None),
+        ([[0, 1], [0, 1]], TRUTH.reshape(2, 2), None),
+        (SCORES.astype(int), flux.onehotbatch(TRUTH, range(2)), None),
         (np.array(list("abab")), list("abbb"), None),
         ([0.1, 0.9, 0.4, 0.6], TRUTH, None),
         ([[0.1], [0.9], [0.4], [0.6]], TRUTH, None),
@@ -169,6 +175,40 @@ def test_accuracy_works_inside_a_step(compiled):
 def test_accuracy_refuses_to_guess(prediction, target, complaint):
     with pytest.raises((TypeError, ValueError, IndexError, FloatingPointError), match=complaint):
         accuracy(prediction, target)
+
+
+@pytest.mark.parametrize(
+    ("prediction", "good", "bad", "complaint"),
+    [
+        ([[0.9, 0.8, 0.1]], [[1, 0, 0]], [[1, 0, 1]], "pass threshold=0.5"),
+        ([[0.9, 0.8, 0.1]], [[1, 0, 0]], [[0, 0, 0]], "pass threshold=0.5"),
+        ([[1, 0, 2]], [[1, 0, 2]], [[0, 1, 0]], "looks one-hot. Pass flux.onecold"),
+    ],
+)
+def test_accuracy_refuses_a_target_with_two_readings(prediction, good, bad, complaint, staged):
+    score, prediction = staged(accuracy), np.array(prediction)
+    assert score(prediction, np.array(good)) == 1
+    with pytest.raises(ValueError, match=complaint):
+        score(prediction, np.array(bad))
+
+
+def test_only_training_changes_buffers_even_after_trainmode(compiled):
+    model = Chain(flux.BatchNorm(3, momentum=1), Dropout(0.5))
+    flux.trainmode(model)
+    flux.fit(model, X, X, flux.mse, validation=(X + 100, X), compile=compiled)
+    flux.evaluate(model, X + 100, X, flux.mse, compile=compiled)
+    first, second = (flux.predict(model, X + 100, compile=compiled) for _ in range(2))
+    assert model[0].mean.value == pytest.approx(X.mean(axis=0), abs=1e-6)
+    assert ((first == 0) != (second == 0)).any()
+
+
+def test_a_numpy_scalar_leaves_the_gradients_float32(staged):
+    def slopes(model, x):
+        return flux.gradient(lambda model: np.sum(model(x) * np.sqrt(2)), model)[0]
+
+    grads = staged(slopes)(Dense(3, 2), X)
+    assert grads.weight.dtype == grads.bias.dtype == np.float32
+    assert grads.bias == pytest.approx([10 * math.sqrt(2)] * 2)
 
 
 def test_an_entry_that_an_epoch_lacks_is_nan_there():

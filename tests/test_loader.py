@@ -91,3 +91,52 @@ def test_bad_data_is_named(data, batch_size, complaint):
 def test_repr_shows_the_options_and_not_the_data():
     loader = DataLoader(ROWS, 4, shuffle=True)
     assert repr(loader) == "DataLoader(<10 observations>, batch_size=4, shuffle=True)"
+
+
+def halved(rows):
+    for row in rows:
+        row /= 2
+    return np.stack(rows)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("collate", [None, halved])
+@pytest.mark.parametrize("kind", [np.asarray, list, lambda x: optional("torch").from_numpy(x)])
+def test_changing_a_batch_leaves_the_data_alone(kind, collate, shuffle):
+    x = np.ones((4, 2))
+    for batch in DataLoader(kind(x), 2, shuffle, collate=collate):
+        batch /= 255
+    assert (x == 1).all()
+
+
+def test_padding_lists_in_place_leaves_the_data_alone():
+    sentences = [[1], [2, 3]]
+    list(DataLoader(sentences, 2, collate=lambda rows: rows[0].append(0)))
+    assert sentences == [[1], [2, 3]]
+
+
+@pytest.mark.parametrize("collate", [None, np.stack])
+def test_a_source_may_reuse_its_buffer(collate):
+    buffer = np.zeros(1, int)
+
+    class Reusing:
+        def __len__(self):
+            return 10
+
+        def __getitem__(self, i):
+            return np.positive([i], out=buffer)
+
+    mapped = flux.mapobs(Reusing().__getitem__, ROWS)
+    batched = flux.mapobs(lambda rows: np.positive(rows, out=buffer)[:, None], ROWS, batched=True)
+    for data, size in (Reusing(), 5), (mapped, 5), (batched, 1):
+        assert order(DataLoader(data, size, collate=collate)) == ROWS[:, None].tolist()
+
+
+def test_training_and_predicting_borrow_the_data_and_cannot_change_it():
+    x, seen = np.ones((4, 2), np.float32), []
+    model = flux.Chain(lambda x: seen.append(x) or x, flux.Dense(2, 2))
+    options = {"validation": (x, x), "metrics": {"seen": lambda _, y: seen.append(y) or 0}}
+    flux.fit(model, DataLoader((x, x), 4), None, flux.mse, compile=False, **options)
+    flux.predict(model, x, compile=False)
+    assert [np.shares_memory(a, x) and not a.flags.writeable for a in seen] == [True] * 5
+    assert x.flags.writeable

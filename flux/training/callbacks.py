@@ -26,12 +26,23 @@ class Run:
     loss: float = math.nan
     """Of the latest step."""
     _is_stopped: bool = False
+    _is_resumed: bool = False
+    """Whether this call goes on from ``flux.load``."""
+    _met: list[Any] = field(default_factory=list)
+    _saves: list[Callable[[], Any]] = field(default_factory=list)
+    """What to call once every callback has counted this epoch, so that files hold their counts."""
     _at_end: list[Callable[[], Any]] = field(default_factory=list)
     """What to call once the last callback has run, unless training fails."""
 
     def stop(self) -> None:
         """End training once the callbacks of this step or epoch have run."""
         self._is_stopped = True
+
+    def _meets(self, callback: Any) -> bool:
+        """Tell whether this is the first time that ``callback`` asks in this call."""
+        if is_new := all(callback is not other for other in self._met):
+            self._met.append(callback)
+        return is_new
 
 
 def hooks(callbacks: Any) -> tuple[list[Callable[[Run], Any]], list[Callable[[Run], Any]]]:

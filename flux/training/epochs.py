@@ -3,9 +3,10 @@
 from collections.abc import Generator, Iterable
 from typing import Any
 
-from flux.data.loader import Cursor, DataLoader
+from flux.data.loader import Cursor, DataLoader, is_plain_loader
 from flux.notices import notify
 from flux.optim.states import OptimiserState
+from flux.training.history import Means
 
 
 class Epoch:
@@ -13,16 +14,17 @@ class Epoch:
 
     def __init__(self, data: Iterable[Any], opt: OptimiserState) -> None:
         self._data, self._opt = data, opt
-        # A subclass that iterates in its own way has an order that we cannot repeat.
-        is_loader = isinstance(data, DataLoader) and type(data).__iter__ is DataLoader.__iter__
-        self._loader: Any = data if is_loader else None
+        self._loader: Any = data if is_plain_loader(data) else None  # whose order we can repeat
         self._start = self._first_cursor(opt._cursor if opt._resumes else None)
         opt._cursor, opt._resumes = self._start, False
         self.done = self._start.done if self._start else 0
+        self.means = Means(opt._notes.get("sums") if self.done else None)
+        opt._notes["sums"] = self.means.sums
 
     def batches(self) -> Generator[Any, None, None]:
         if self._start is None:
             return (batch for batch in self._data)
+        # Views of the data are safe unguarded, as a step only lends them out.
         return self._loader._batches(self._start)  # type: ignore[no-any-return]
 
     def advance(self) -> None:
@@ -43,3 +45,11 @@ class Epoch:
                 "a new epoch begins."
             )
         return None if loader is None else loader._start()
+
+
+def unreported_epoch(data: Any, opt: OptimiserState) -> Means | None:
+    """Return the means of an epoch that was saved after its last step but before its callbacks."""
+    saved, sums = opt._cursor, opt._notes.get("sums")
+    if not (opt._resumes and saved and sums and is_plain_loader(data) and data._fits(saved)):
+        return None
+    return Means(sums) if saved.done == len(data) else None

@@ -5,8 +5,9 @@ from numbers import Real
 from typing import Any
 
 from flux.data.loader import DataLoader
-from flux.data.observations import as_dataset, count_observations
+from flux.data.observations import as_dataset, count_observations, sources
 from flux.data.splits import splitobs
+from flux.ops.capture import Loan
 from flux.optim.adams import Adam
 from flux.optim.rules import Rule
 from flux.optim.states import OptimiserState
@@ -15,7 +16,7 @@ from flux.training.history import History, Unscored
 from flux.training.inference import mean_results
 from flux.training.loop import train
 from flux.training.metrics import named_metrics
-from flux.training.step import unpacked
+from flux.training.step import lent, unpacked
 from flux.tree.leaves import Tree
 
 _BATCH_SIZE = 32
@@ -88,7 +89,9 @@ def _objective(loss: Function, metrics: Any) -> Function:
     named = named_metrics(metrics)
 
     def score(prediction: Tree, batch: Any) -> dict[str, Any]:
-        return {name: metric(prediction, batch[1]) for name, metric in named.items()}
+        with Loan() as loan:  # the target may be a view of the data set
+            (target,) = lent(loan, [batch[1]])
+        return {name: metric(prediction, target) for name, metric in named.items()}
 
     def objective(model: Any, *batch: Any) -> Any:
         if len(batch) != 2:
@@ -122,8 +125,22 @@ def _held_out(data: Any, share: Any) -> tuple[Any, ...]:
     return splitobs(data, 1 - float(share))
 
 
+def _refuse_batches(name: str, data: Any) -> None:
+    """Catch a list of batches, which would be stacked as if each were one observation."""
+    if not (isinstance(data, list) and data and isinstance(data[0], tuple | list)):
+        return
+    shapes = [getattr(part, "shape", ()) for _, part in sources(tuple(data[0]))]
+    if len(shapes) > 1 and len(shapes[0]) > 1 and len({shape[:1] for shape in shapes}) == 1:
+        raise TypeError(
+            f"{name} is a list of pairs with shapes {shapes}, which may be batches or "
+            "observations. Give batches to flux.train, or join them with np.concatenate. For "
+            "observations pass flux.DataLoader(pairs, batch_size)."
+        )
+
+
 def _loader(name: str, data: Any, batch_size: int, shuffle: bool = False) -> DataLoader:
     if not isinstance(data, DataLoader):
+        _refuse_batches(name, data)
         data = as_dataset(data)
         data = DataLoader(data, min(batch_size, count_observations(data) or 1), shuffle)
     if not len(data):

@@ -1,6 +1,5 @@
 """The figures that training reports."""
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -36,20 +35,20 @@ class Unscored(NamedTuple):
 class Means:
     """Running means of what a loss returns, weighted by the size of each batch."""
 
-    def __init__(self) -> None:
-        self._totals: defaultdict[str, float] = defaultdict(float)
-        self._weights: defaultdict[str, int] = defaultdict(int)
+    def __init__(self, sums: Mapping[str, tuple[float, int]] | None = None) -> None:
+        self.sums = dict(sums or {})
+        """Each entry's total and its number of examples. Checkpoints hold this as JSON."""
 
     def add(self, result: Any, batch: Any) -> float:
         """Count one batch's result, and return its loss."""
         figures, weight = _figures(result, batch), _size(batch)
         for name, figure in figures.items():
-            self._totals[name] += figure * weight
-            self._weights[name] += weight
+            total, count = self.sums.get(name, (0.0, 0))
+            self.sums[name] = total + figure * weight, count + weight
         return figures["loss"]
 
     def values(self, prefix: str = "") -> dict[str, float]:
-        return {prefix + name: total / self._weights[name] for name, total in self._totals.items()}
+        return {prefix + name: total / count for name, (total, count) in self.sums.items()}
 
 
 def _figures(result: Any, batch: Any) -> dict[str, float]:

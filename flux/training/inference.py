@@ -1,11 +1,12 @@
 """Running a model without training it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from flux.data.loader import DataLoader
+from flux.data.loader import DataLoader, borrowed_batches
 from flux.data.observations import as_dataset, count_observations, select
 from flux.devices.compiling import call_compiled
 from flux.devices.plans import site_of
@@ -16,6 +17,7 @@ from flux.tracker.gradients import Function, Watched, call_clearly, unwrap
 from flux.tracker.tape import Tape
 from flux.training.history import Means
 from flux.training.step import lent, unpacked
+from flux.tree.buffer import Transaction
 from flux.tree.leaves import Tree, is_array
 from flux.tree.modes import evaluating
 
@@ -24,6 +26,7 @@ def predict(model: Any, x: Any, batch_size: int = 256, compile: bool = True) -> 
     """Return ``model(x)`` in test mode, computed a batch at a time.
 
     ``x`` is any data set that a ``DataLoader`` takes. A tuple gives the model several arguments.
+    An explicit ``trainmode`` holds, as for Monte Carlo dropout, but no buffer changes.
     """
     if isinstance(x, DataLoader):
         raise TypeError(
@@ -35,12 +38,12 @@ def predict(model: Any, x: Any, batch_size: int = 256, compile: bool = True) -> 
     site = site_of(model, "predict", model) if compile else None
 
     def run(batch: Any) -> Any:
-        with evaluating():
+        with _leaving_buffers():
             if site is None:
                 return _call(model, *unpacked(batch))
             return call_compiled(site, _call, (model, *unpacked(batch)), {})
 
-    return _joined([uninterrupted(run, batch) for batch in batches])
+    return _joined([uninterrupted(run, batch) for batch in borrowed_batches(batches)])
 
 
 def mean_results(
@@ -50,15 +53,23 @@ def mean_results(
     site = site_of(owner, "validate", loss) if compile else None
 
     def run(batch: Any) -> Any:
-        with evaluating():
+        with _leaving_buffers():
             if site is None or not site.compiles:
                 return _tracked_call(loss, model, unpacked(batch))
             return call_compiled(site, loss, (model, *unpacked(batch)), {})
 
     means = Means()
-    for batch in data:
+    for batch in borrowed_batches(data):
         means.add(uninterrupted(run, batch), batch)
     return means
+
+
+@contextmanager
+def _leaving_buffers() -> Iterator[None]:
+    """Test mode, with writes taken back: after ``trainmode`` a layer would learn from this data."""
+    with evaluating(), Transaction() as writes:
+        yield
+        writes.undo()
 
 
 def _call(model: Any, *inputs: Any) -> Any:

@@ -3,17 +3,17 @@
 import math
 import operator
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import closing
 from typing import Any
 
 from flux.interrupts import uninterrupted
 from flux.ops.random import generator
 from flux.optim.rules import Rule
-from flux.optim.states import OptimiserState, require_state, setup
+from flux.optim.states import OptimiserState, setup
 from flux.tracker.gradients import Function
 from flux.training.callbacks import Run, hooks
-from flux.training.epochs import Epoch
+from flux.training.epochs import Epoch, unreported_epoch
 from flux.training.history import History, Means
 from flux.training.inference import mean_results
 from flux.training.step import take_step
@@ -47,11 +47,12 @@ def train(
         raise ValueError(f"epochs must not be negative but is {epochs}.")
     _check_batches("data", data, epochs)
     _check_batches("validation", [] if validation is None else validation, epochs)
-    opt = setup(opt, model) if isinstance(opt, Rule) else opt
-    require_state(opt)
+    opt = _as_state(opt, model)
     on_step, on_epoch = hooks(callbacks)
-    run = Run(model, opt, History())
+    run = Run(model, opt, History(), _is_resumed=opt._resumes)
     run.history.opt = opt
+    if not run._is_resumed:
+        opt._notes.pop("patience", None)
     is_shown = sys.stderr is not None and sys.stderr.isatty() if progress is None else progress
     steps = epochs * len(data) if isinstance(data, Sized) else None
     figures: dict[str, float] = {}
@@ -61,35 +62,65 @@ def train(
         epoch.advance()
         return result
 
+    def scores(means: Means) -> dict[str, float]:
+        found = _figures("data", means, run.epoch)
+        if validation is not None:
+            validated = _validated(loss, model, validation, opt, compile)
+            found |= _figures("validation", validated, run.epoch, prefix="val_")
+        return found
+
+    if epochs and (unreported := unreported_epoch(data, opt)):
+        _end_epoch(run, scores(unreported), on_epoch)
+        run.history.clear()  # it has a value for each epoch of this call
     with tqdm(total=steps, unit="step", disable=not is_shown, dynamic_ncols=True) as bar:
         while run.epoch < epochs and not run._is_stopped:
             run.epoch += 1
-            means, epoch = Means(), uninterrupted(Epoch, data, opt)
+            epoch = uninterrupted(Epoch, data, opt)
             bar.set_description(f"epoch {run.epoch}/{epochs}", refresh=False)
             bar.update(epoch.done)
             with closing(epoch.batches()) as batches:
                 for batch in batches:
-                    run.loss = means.add(uninterrupted(step, batch, epoch), batch)
+                    run.loss = epoch.means.add(uninterrupted(step, batch, epoch), batch)
                     run.step += 1
                     if is_shown:
-                        bar.set_postfix_str(_summary(means.values()), refresh=False)
+                        bar.set_postfix_str(_summary(epoch.means.values()), refresh=False)
                         bar.update()
                     for hook in on_step:
                         hook(run)
                     if run._is_stopped:
                         break
-            figures = dict.fromkeys(figures, math.nan) | _figures("data", means, run.epoch)
-            if validation is not None:
-                validated = _validated(loss, model, validation, opt, compile)
-                figures |= _figures("validation", validated, run.epoch, prefix="val_")
-            for name, figure in figures.items():
-                run.history.setdefault(name, [math.nan] * (run.epoch - 1)).append(figure)
+            figures = dict.fromkeys(figures, math.nan) | scores(epoch.means)
             bar.set_postfix_str(_summary(figures), refresh=False)
-            for hook in on_epoch:
-                hook(run)
+            _end_epoch(run, figures, on_epoch)
     for finish in run._at_end:
         uninterrupted(finish)
     return run.history
+
+
+def _as_state(opt: Any, model: Tree) -> OptimiserState:
+    if isinstance(opt, OptimiserState):
+        return opt
+    if isinstance(opt, Rule):
+        return setup(opt, model)
+    name = opt.__name__ if isinstance(opt, type) and issubclass(opt, Rule) else "Adam"
+    raise TypeError(
+        f"opt must be a rule, or the state from flux.setup(rule, model), but is {opt!r}. "
+        f"Pass flux.{name}()."
+    )
+
+
+def _end_epoch(run: Run, figures: dict[str, float], on_epoch: list[Callable[[Run], Any]]) -> None:
+    for name, figure in figures.items():
+        run.history.setdefault(name, [math.nan] * (run.epoch - 1)).append(figure)
+    notes = run.opt._notes
+    notes["epochs"] = notes.get("epochs", 0) + 1
+    notes.pop("sums", None)
+    try:
+        for hook in on_epoch:
+            hook(run)
+    finally:
+        while run._saves:
+            run._saves.pop(0)()
 
 
 def _validated(

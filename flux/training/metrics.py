@@ -9,9 +9,44 @@ import numpy as np
 from flux.data.encoding import onecold
 from flux.errors import ShapeError
 from flux.ops.checks import CheckIndex
+from flux.ops.elementwise import Pointwise
+from flux.ops.one_hot import OneHotArray
+from flux.ops.primitive import DType, Parametrised, Typed
 from flux.tree.leaves import Array, is_array
 
 Metric = Callable[[Any, Any], Any]
+
+
+class Refuse(Pointwise, Parametrised):
+    """Raises where its operand is true. Unlike an ``if``, it leaves a compiled step whole."""
+
+    complaint: str
+    differentiable = False
+    is_check = True
+
+    def value(self, is_wrong: Array) -> Array:
+        if np.any(is_wrong):
+            raise ValueError(self.complaint)
+        return np.ones(np.shape(is_wrong), bool)
+
+    def signature(self, *args: Typed) -> tuple[DType, ...]:
+        return np.dtype(bool), np.dtype(bool)
+
+    def expression(self, dtypes: tuple[DType, ...]) -> str | None:
+        return "1"
+
+    def failure(self) -> str:
+        return "({0} != 0)"
+
+
+_refuse_multilabel = Refuse(
+    "accuracy needs one class for each example, but a row of the target has several or none. "
+    "If each output is a choice of its own, pass threshold=0.5, or threshold=0 for logits."
+)
+_refuse_one_hot_labels = Refuse(
+    "accuracy reads integer predictions as labels, but the target looks one-hot. Pass "
+    "flux.onecold of both to compare classes, or np.ravel of both if they are labels."
+)
 
 
 def accuracy(prediction: Array, target: Array, threshold: float | None = None) -> Array:
@@ -37,14 +72,22 @@ def accuracy(prediction: Array, target: Array, threshold: float | None = None) -
             target = CheckIndex(prediction.shape[-1], labels=True)(target)
         return np.mean(onecold(prediction) == target)
     has_classes = prediction.ndim > 1 and prediction.shape[-1] > 1
-    if prediction.dtype.kind != "f" and not (has_classes and prediction.dtype.kind == "b"):
+    is_one_hot = isinstance(target, OneHotArray)
+    if prediction.dtype.kind != "f" and not (
+        has_classes and (is_one_hot or prediction.dtype.kind == "b")
+    ):
         if (prediction.dtype.kind in "biu") != (target.dtype.kind in "biuf"):
             raise TypeError(
                 f"accuracy cannot compare labels of {prediction.dtype} with labels of "
                 f"{target.dtype}. flux.onecold(scores, labels) names the classes."
             )
+        if has_classes and target.dtype.kind in "biuf":
+            is_binary = np.all((target == 0) | (target == 1))
+            _refuse_one_hot_labels(is_binary & np.all(np.sum(target, axis=-1) == 1))
         return np.mean(prediction == target)
     if has_classes:
+        if not is_one_hot:
+            _refuse_multilabel((np.sum(target > 0.5, axis=-1) > 1) | np.all(target <= 0, axis=-1))
         return np.mean(onecold(prediction) == onecold(target))
     if not np.all((prediction >= 0) & (prediction <= 1)):
         raise ValueError(

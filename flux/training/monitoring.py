@@ -2,17 +2,20 @@
 
 import copy
 import math
+from typing import Any
 
 from flux.io.weights import loadmodel, state
+from flux.notices import notify
 from flux.optim.states import scale_rates
 from flux.training.callbacks import Run
 from flux.training.triggers import require_count
+from flux.tree.leaves import Tree
 
 _MODE_BY_WORD = dict.fromkeys(("loss", "error", "mse", "mae", "msle"), "min") | {"accuracy": "max"}
 
 
 class Monitor:
-    """Follows one entry of the history, and counts the epochs since it last improved."""
+    """Follows one entry of the history."""
 
     def __init__(self, name: str, mode: str | None, min_dist: float = 0) -> None:
         if not isinstance(name, str):
@@ -25,24 +28,45 @@ class Monitor:
         if not min_dist >= 0:
             raise ValueError(f"min_dist must not be negative but is {min_dist}.")
         self._name, self._sign, self._min_dist = name, 1 if mode == "min" else -1, min_dist
-        self.reset()
+        self.label = f"{mode} {name}"
 
-    def reset(self) -> None:
-        self._lowest = math.inf
-        self.waited = 0
-
-    def improves(self, run: Run) -> bool:
-        """Take in the epoch that has just ended. NaN is never an improvement."""
+    def score(self, run: Run) -> float:
+        """Return the entry for the epoch that has just ended."""
         if self._name not in run.history:
             raise ValueError(
                 f"There is no {self._name!r} to monitor: the history has {list(run.history)}. "
                 "Name one of those with monitor=, or pass validation= or metrics= to add it."
             )
-        score = self._sign * run.history[self._name][-1]
-        if score < self._lowest - self._min_dist:
-            self._lowest, self.waited = score, 0
+        return float(run.history[self._name][-1])
+
+    def beats(self, score: float, best: float | None) -> bool:
+        """Tell whether ``score`` is an improvement, which NaN never is."""
+        lowest = math.inf if best is None else self._sign * best
+        return self._sign * score < lowest - self._min_dist
+
+
+class _Patience(Monitor):
+    """Counts the epochs since the entry last improved, in notes that checkpoints carry."""
+
+    def __init__(self, owner: str, name: str, mode: str | None, min_dist: float) -> None:
+        super().__init__(name, mode, min_dist)
+        self.label = f"{owner} {self.label}"
+        self.counts: dict[str, Any] = {}
+
+    def begins(self, run: Run) -> bool:
+        """Tell whether ``run`` is new here, and if so take up the counts that it has loaded."""
+        if is_new := run._meets(self):
+            alike = sum(isinstance(m, _Patience) and m.label == self.label for m in run._met)
+            notes = run.opt._notes.setdefault("patience", {})
+            self.counts = notes.setdefault(f"{self.label} {alike}", {"best": None, "waited": 0})
+        return is_new
+
+    def improves(self, run: Run) -> bool:
+        """Take in the epoch that has just ended."""
+        if self.beats(score := self.score(run), self.counts["best"]):
+            self.counts.update(best=score, waited=0)
             return True
-        self.waited += 1
+        self.counts["waited"] += 1
         return False
 
 
@@ -51,7 +75,8 @@ class EarlyStopping:
 
     An improvement beats the best so far by more than ``min_dist``. ``mode`` is ``"min"`` or
     ``"max"``, and may be left out for a loss or an accuracy. With ``restore_best``, training ends
-    with the parameters and buffers of ``.best_epoch``, whether or not it stopped early.
+    with the parameters and buffers of ``.best_epoch``, whether or not it stopped early. After
+    Ctrl-C or an error the model still matches ``opt``, and ``restore`` brings the best back.
     """
 
     def __init__(
@@ -64,26 +89,38 @@ class EarlyStopping:
         restore_best: bool = True,
     ) -> None:
         require_count("patience", patience, least=0)
-        self._monitor = Monitor(monitor, mode, min_dist)
+        self._monitor = _Patience("EarlyStopping", monitor, mode, min_dist)
         self._patience, self._restores = patience, restore_best
         self._best_state = None
         self.best_epoch: int | None = None
 
     def on_epoch(self, run: Run) -> None:
-        if run.epoch == 1:
-            self._monitor.reset()
+        if self._monitor.begins(run):
             self.best_epoch = self._best_state = None
-            run._at_end.append(lambda: self._restore(run))
+            run._at_end.append(lambda: self._finish(run))
         if self._monitor.improves(run):
             self.best_epoch = run.epoch
             self._best_state = copy.deepcopy(state(run.model)) if self._restores else None
-        elif self._monitor.waited >= self._patience:
+        elif self._monitor.counts["waited"] >= self._patience:
             run.stop()
 
-    def _restore(self, run: Run) -> None:
-        if self._best_state is not None and self.best_epoch != run.epoch:
-            loadmodel(run.model, self._best_state)
-        self._best_state = None
+    def restore(self, model: Tree) -> None:
+        """Give ``model`` the parameters and buffers of ``.best_epoch``."""
+        if self._best_state is None:
+            reason = "no epoch has improved" if self._restores else "restore_best is false"
+            raise ValueError(f"EarlyStopping holds no weights to restore, as {reason}.")
+        loadmodel(model, self._best_state)
+
+    def _finish(self, run: Run) -> None:
+        if not self._restores or self.best_epoch == run.epoch:
+            return
+        if self._best_state is not None:
+            self.restore(run.model)
+        elif self._monitor.counts["best"] is not None:
+            notify(
+                "the best epoch came before this run was resumed, so EarlyStopping lacks its "
+                "weights and the model keeps the last. Checkpoint(path, monitor=...) keeps them."
+            )
 
 
 class ReduceLROnPlateau:
@@ -110,20 +147,19 @@ class ReduceLROnPlateau:
             raise ValueError(f"min_lr must not be negative but is {min_lr}.")
         require_count("patience", patience, least=0)
         require_count("cooldown", cooldown, least=0)
-        self._monitor = Monitor(monitor, mode, min_dist)
+        self._monitor = _Patience("ReduceLROnPlateau", monitor, mode, min_dist)
         self._factor, self._min_lr = factor, min_lr
         self._patience, self._cooldown = patience, cooldown
-        self._cool_until = 0
 
     def on_step(self, run: Run) -> None:
         if run.step == 1:
             scale_rates(run.opt, 1, 0)  # refuses a schedule now, and not hours from now
-            self._monitor.reset()
-            self._cool_until = 0
 
     def on_epoch(self, run: Run) -> None:
-        if self._monitor.improves(run) or run.epoch <= self._cool_until:
-            self._monitor.waited = 0
-        elif self._monitor.waited >= self._patience:
+        self._monitor.begins(run)
+        counts, epoch = self._monitor.counts, run.opt._notes["epochs"]
+        if self._monitor.improves(run) or epoch <= counts.get("cool_until", 0):
+            counts["waited"] = 0
+        elif counts["waited"] >= self._patience:
             scale_rates(run.opt, self._factor, self._min_lr)
-            self._monitor.waited, self._cool_until = 0, run.epoch + self._cooldown
+            counts.update(waited=0, cool_until=epoch + int(self._cooldown))

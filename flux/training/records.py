@@ -3,11 +3,13 @@
 import csv
 import io
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from flux.io.atomic import replace_file
 from flux.io.checkpoints import Where, save
+from flux.io.matching import Damaged
 from flux.io.tensors import SUFFIX as WEIGHTS_ONLY
 from flux.training.callbacks import Run
 from flux.training.monitoring import Monitor
@@ -17,10 +19,11 @@ from flux.training.triggers import require_count
 class Checkpoint:
     """Saves the model and the optimiser after each epoch, for ``flux.load`` to resume from.
 
-    With ``monitor`` it saves only when that entry is the best that this callback has seen;
-    ``mode`` is as in ``EarlyStopping``. With ``steps`` it also saves once in so many steps.
-    ``path`` may hold ``{epoch}`` and ``{step}`` and, without ``steps``, entries of the history,
-    as in ``"model-{epoch:03}-{val_loss:.2f}.h5"``.
+    With ``monitor`` it saves only when that entry is the best so far, a resumed run's past
+    included; ``mode`` is as in ``EarlyStopping``. With ``steps`` it also saves once in so many
+    steps. ``path`` may hold ``{epoch}`` and ``{step}``, which count on with ``opt``, and, without
+    ``steps``, entries of the history, as in ``"model-{epoch:03}-{val_loss:.2f}.h5"``. An epoch's
+    file is written once all the callbacks have run.
     """
 
     def __init__(
@@ -33,6 +36,7 @@ class Checkpoint:
     ) -> None:
         self._path, self._steps = os.fspath(path), steps
         self._monitor = None if monitor is None else Monitor(monitor, mode)
+        self._best: float | None = None
         if steps is not None:
             require_count("steps", steps)
             self._filled(epoch=1, step=1)
@@ -44,19 +48,31 @@ class Checkpoint:
 
     def on_step(self, run: Run) -> None:
         if self._steps is not None and run.opt.step % self._steps == 0:
-            self._save(run)
+            self._save(run, self._filled(**_latest(run)))
 
     def on_epoch(self, run: Run) -> None:
-        if self._monitor is None or self._monitor.improves(run):
-            self._save(run)
-
-    def _save(self, run: Run) -> None:
         path = self._filled(**_latest(run))
+        if self._monitor is None or self._improves(run, self._monitor, path):
+            run._saves.append(lambda: self._save(run, path))
+
+    def _improves(self, run: Run, monitor: Monitor, path: Path) -> bool:
+        bests = run.opt._notes.setdefault("best", {})
+        key, score = f"{monitor.label} {Path(self._path).name}", monitor.score(run)
+        if run._meets(self) and (run._is_resumed or key in bests):
+            # The file has the last word: it may be younger than the one that was loaded, or gone.
+            is_gone = "{" not in self._path and not path.exists()
+            self._best = None if is_gone else _bests_in(path).get(key, bests.get(key, self._best))
+        if improves := monitor.beats(score, self._best):
+            self._best = score
+        bests[key] = self._best
+        return improves
+
+    def _save(self, run: Run, path: Path) -> None:
         save(path, run.model, None if path.suffix == WEIGHTS_ONLY else run.opt)
 
     def _filled(self, **fields: Any) -> Path:
         try:
-            return Path(self._path.format_map(fields))
+            return Path(self._path.format_map(fields)).expanduser()
         except (KeyError, ValueError) as error:
             raise ValueError(
                 f"The path {self._path!r} cannot be filled in ({error}). It may name "
@@ -67,18 +83,19 @@ class Checkpoint:
 class CSVLogger:
     """Writes a row for each epoch: its number, the optimiser's step and the history's entries.
 
-    An earlier file is replaced, unless ``append`` is set or this same logger wrote it. Epochs are
-    then numbered on from its rows.
+    An earlier file is replaced, unless ``append`` is set, the run is resumed or this same logger
+    wrote it. Epochs are then numbered on from its rows.
     """
 
     def __init__(self, path: Where, *, append: bool = False) -> None:
-        self._path, self._appends = Path(path), append
+        self._path, self._appends = Path(path).expanduser(), append
         if self._path.is_dir():
             raise IsADirectoryError(f"{path} is a folder. Name a file in it, such as 'log.csv'.")
 
     def on_epoch(self, run: Run) -> None:
-        if run.epoch == 1:
-            self._columns, self._rows = self._read() if self._appends else ([], [])
+        if run._meets(self):
+            appends = self._appends or run._is_resumed
+            self._columns, self._rows = self._read() if appends else ([], [])
         columns, rows = self._columns, self._rows
         row = _latest(run) | {"epoch": len(rows) + 1}
         if new := [name for name in row if name not in columns]:
@@ -105,6 +122,17 @@ class CSVLogger:
             return columns, list(reader)
 
 
+def _bests_in(path: Path) -> dict[str, float | None]:
+    """Return the best scores that a checkpoint has noted, or none if it cannot be read."""
+    from flux.io import hdf5
+
+    with suppress(Damaged, KeyError, OSError, ValueError), hdf5.opened(path) as stored:
+        return dict(hdf5.from_json(stored["optimiser", "settings"])["notes"]["best"])
+    return {}
+
+
 def _latest(run: Run) -> dict[str, Any]:
     figures = {name: values[-1] for name, values in run.history.items() if values}
-    return {"epoch": run.epoch, "step": run.opt.step} | figures
+    notes = run.opt._notes
+    epoch = notes.get("epochs", 0) + ("sums" in notes)  # an epoch has sums until it ends
+    return {"epoch": epoch, "step": run.opt.step} | figures

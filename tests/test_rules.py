@@ -67,6 +67,55 @@ IN_PYTORCH = [
 
 @pytest.mark.parametrize(("rule", "name", "options"), IN_PYTORCH, ids=[n for _, n, _ in IN_PYTORCH])
 def test_a_rule_agrees_with_pytorch(rule, name, options):
+    assert_agrees_with_pytorch(rule, name, options)
+
+
+def random_counterparts(rng):
+    """Each rule that PyTorch has, with settings drawn from ``rng``."""
+    lr, eps, decay = (10 ** rng.uniform([-3, -8, -3], -1)).tolist()
+    rho, second = rng.uniform(0.5, 0.999, 2).tolist()
+    betas, centred = (rho, second), bool(rng.integers(2))
+    etas, limits = (rho, 1 / second), (lr / 4, lr * 4)
+    adam = {"lr": lr, "betas": betas, "eps": eps}
+    return [
+        (flux.Descent(lr), "SGD", {"lr": lr}),
+        (flux.Momentum(lr, rho), "SGD", {"lr": lr, "momentum": rho}),
+        (flux.Nesterov(lr, rho), "SGD", {"lr": lr, "momentum": rho, "nesterov": True}),
+        (
+            flux.RMSProp(lr, rho, eps, centred),
+            "RMSprop",
+            {"lr": lr, "alpha": rho, "eps": eps, "centered": centred},
+        ),
+        (flux.Rprop(lr, etas, limits), "Rprop", {"lr": lr, "etas": etas, "step_sizes": limits}),
+        (flux.Adam(**adam), "Adam", adam),
+        (flux.AdamW(**adam, weight_decay=decay), "AdamW", adam | {"weight_decay": decay}),
+        (
+            flux.RAdam(except_at_the_fifth, (rho, 0.999), 0),
+            "RAdam",
+            {"betas": (rho, 0.999), "eps": 0},
+        ),
+        (flux.AdaMax(lr, betas, 0), "Adamax", adam | {"eps": 0}),
+        (
+            flux.AdaGrad(lr, eps),
+            "Adagrad",
+            {"lr": lr, "eps": eps, "initial_accumulator_value": eps},
+        ),
+        (flux.AdaDelta(rho, eps), "Adadelta", {"rho": rho, "eps": eps}),
+        (
+            OptimiserChain(flux.WeightDecay(decay), flux.Adam(**adam)),
+            "Adam",
+            adam | {"weight_decay": decay},
+        ),
+    ]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_rules_agree_with_pytorch_on_random_settings(seed):
+    for case in random_counterparts(np.random.default_rng(seed)):
+        assert_agrees_with_pytorch(*case)
+
+
+def assert_agrees_with_pytorch(rule, name, options):
     torch = optional("torch")
     x = torch.tensor(START)
     theirs = getattr(torch.optim, name)([x], **options)
@@ -75,7 +124,7 @@ def test_a_rule_agrees_with_pytorch(rule, name, options):
             theirs.param_groups[0]["lr"] = rule.lr(step)
         x.grad = torch.tensor(slope(x.numpy(), step))
         theirs.step()
-    np.testing.assert_allclose(trained(rule), x.numpy(), 1e-10)
+    np.testing.assert_allclose(trained(rule), x.numpy(), 1e-10, err_msg=repr(rule))
 
 
 def by_formula(step_of, **state):

@@ -55,3 +55,11 @@ def test_sound_code_and_nans_in_the_data_pass_and_the_block_ends():
         assert masked == (1,) and flux.hessian(flux.checkpoint(np.exp), 0.0) == 1
     with np.errstate(invalid="ignore"):
         assert np.isnan(flux.withgradient(np.sqrt, -1.0)[0])
+
+
+def test_a_nan_in_the_data_does_not_hide_a_new_one():
+    def f(x):
+        return np.nansum(np.log(x * np.array([np.nan, -1, 1])))
+
+    with flux.debug_nans(), pytest.raises(flux.NonFiniteError, match="log made"):
+        flux.gradient(f, 1.0)

@@ -29,7 +29,27 @@ def test_a_recurrence_through_one_array_has_the_right_derivatives(staged):
     assert value == pytest.approx(recurrence(x, 9), rel=1e-14)
 
 
-@pytest.mark.parametrize("how", ["gradient", "twice", "classic", "vmap"])
+def through_views(x, n):
+    """Columns with names of their own, a reshape and a transpose, and every row kept."""
+    both, kept = np.zeros(2 * n * 64, like=x).reshape(n, 2, 64), []
+    position, speed, columns = both[:, 0], both[:, 1], np.zeros((64, n), like=x).T
+    position[0] = x
+    for i in range(1, n):
+        speed[i] = speed[i - 1] - np.sin(position[i - 1]) / 9
+        position[i] = columns[i] = position[i - 1] + speed[i] / 9
+        kept.append(position[i])
+    return np.sum(both**2) + np.sum(columns) + np.sum(np.stack(kept) ** 3)
+
+
+def test_filling_through_views_gives_numpys_value_and_its_derivative(staged):
+    x, v = np.linspace(0, 1, 64), np.cos(np.arange(64))
+    value, (slope,) = staged(flux.withgradient)(lambda x: through_views(x, 9), x)
+    assert value == pytest.approx(through_views(x, 9), rel=1e-14)
+    rise = through_views(x + 1e-5 * v, 9) - through_views(x - 1e-5 * v, 9)
+    assert slope @ v == pytest.approx(rise / 2e-5)
+
+
+@pytest.mark.parametrize("how", ["gradient", "twice", "classic", "vmap", "views"])
 def test_the_elements_computed_grow_in_proportion_to_the_length(how, monkeypatch):
     def counting(primitive, *args):
         result = call(primitive, *args)
@@ -46,6 +66,7 @@ def test_the_elements_computed_grow_in_proportion_to_the_length(how, monkeypatch
             "gradient": lambda: slope(x),
             "twice": lambda: flux.gradient(lambda x: slope(x).sum(), x),
             "classic": lambda: flux.back(recurrence(flux.param(x), n)),
+            "views": lambda: flux.gradient(lambda x: through_views(x, n), x),
             "vmap": lambda: flux.vmap(slope)(x[None]),
         }[how]()
         return sum(sizes)

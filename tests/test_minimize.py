@@ -58,4 +58,6 @@ def test_a_failure_is_loud_and_leaves_the_model_alone():
         flux.minimize(lambda x: np.sum(x * np.nan), x, compile=False)
     with pytest.raises(ValueError, match=r"np.array\(1.0\)"):
         flux.minimize(lambda x: x**2, 1.0)
+    with pytest.raises(TypeError, match=r"model\[1\] is a number"):
+        flux.minimize(lambda p: np.sum(p[0] * p[1]), [x, 3.0])
     assert x == 1

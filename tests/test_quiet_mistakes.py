@@ -184,3 +184,9 @@ def test_a_recorded_scalar_is_a_key_and_other_surprises_name_the_way_out(native)
     assert flux.compile(lambda x: {1: "a"}[x[0].argmax()])(X) == "a"
     with pytest.raises(AttributeError, match="compile=False"):
         flux.compile(lambda x: x.ctypes)(X)
+
+
+def test_outputs_with_their_state_are_not_stacked_into_one_array():
+    model = Chain(flux.LSTM(4, 3, return_state=True), Dense(3, 2))
+    with pytest.raises(flux.ShapeError, match=r"at model\[1\] needs one array"):
+        model(np.ones((2, 2, 4)))

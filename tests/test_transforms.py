@@ -312,3 +312,60 @@ def test_a_hook_rewrites_or_watches_a_gradient_on_every_step(compiled):
 def test_a_jvp_is_as_loud_as_a_gradient_where_there_is_no_derivative():
     with pytest.raises(flux.LostGradientError):
         flux.jvp(lambda a: np.linalg.svd(a).U[:, -1], normal(4, 2), normal(4, 2, seed=1))
+
+
+def test_a_checkpoint_replays_a_plain_buffer_as_it_was(staged):
+    def f(x):
+        force = np.zeros(2)
+        y = np.concatenate([x + force, force])
+        force += 1
+        return np.sum(y**2)
+
+    assert staged(gradient)(flux.checkpoint(f), np.array([1.0, 2]))[0].tolist() == [2, 4]
+
+
+def test_a_tied_weight_moves_once_in_a_product():
+    layer, x = flux.f64(Dense(2, 2, np.tanh)), normal(3, 2)
+    model = Chain(layer, layer)
+    flat, rebuild = flux.destructure(model)
+    v = normal(flat.size)
+
+    def of_flat(flat):
+        return np.sum(rebuild(flat)(x) ** 2)
+
+    def loss(model):
+        return np.sum(model(x) ** 2)
+
+    assert flux.jvp(loss, model, rebuild(v))[1] == pytest.approx(gradient(of_flat, flat)[0] @ v)
+    assert_close(flux.hvp(loss, model, rebuild(v)), flux.hessian(of_flat, flat) @ v)
+
+
+def test_a_value_that_escapes_vmap_is_refused_and_a_write_to_an_argument_arrives():
+    def accumulated(x):
+        total = np.zeros_like(x)
+        vmap(lambda row: total.__iadd__(row * x).sum())(np.ones((2, 3)))
+        return total
+
+    for use in lambda x: accumulated(x).sum(), accumulated:
+        with pytest.raises(TypeError, match="vmap that has ended"):
+            flux.pullback(use, np.ones(3))
+    rows = np.ones((2, 3))
+    vmap(lambda row: row.__imul__(2).sum())(rows)
+    assert (rows == 2).all()
+
+
+def test_a_clipping_hook_acts_on_a_jacobians_rows_and_not_on_a_tangent():
+    def f(t):
+        return np.arange(9.0) * flux.hook(lambda g: np.clip(g, -5, 5), t)
+
+    assert jacobian(f, 1.0).tolist() == [0, 1, 2, 3, 4, 5, 5, 5, 5]
+    assert flux.jvp(f, 1.0, 1.0)[1].tolist() == list(range(9))
+
+
+def test_vmap_writes_through_a_reshape_and_from_a_list():
+    def f(x):
+        flat = np.zeros(4, like=x)
+        flat.reshape(2, 2)[1] = [x[1], 7]
+        return flat
+
+    assert vmap(f)(np.array([[1.0, 2], [3, 4]])).tolist() == [[0, 0, 2, 7], [0, 0, 4, 7]]

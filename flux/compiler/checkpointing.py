@@ -37,7 +37,13 @@ def _checkpointed(f: Function, /, *args: Any, **kwargs: Any) -> Any:
     recording = current_recording()
     starts = [(tape, len(tape.nodes)) for tape in open_tapes()]
     first = len(recording.nodes) if recording else 0
-    result = settling(functools.partial(f, **kwargs), args)
+    for tape, _ in starts:
+        tape.checkpoints += 1
+    try:
+        result = settling(functools.partial(f, **kwargs), args)
+    finally:
+        for tape, _ in starts:
+            tape.checkpoints -= 1
     for tape, start in starts:
         tape.forget(Segment(start, len(tape.nodes)))
     if recording is not None and recording.differentiating:

@@ -46,8 +46,9 @@ def call_function(like: Box, function: Any, args: tuple[Any, ...], kwargs: dict[
         except Unsupported as reason:
             how = str(reason)
     elif function in (np.array, np.asarray):
+        copies = kwargs.pop("copy", function is np.array)
         array = numpy_shapes.array_like(like, *args, **kwargs)
-        is_same = function is np.asarray and isinstance(args[0], Box)
+        is_same = not copies and isinstance(args[0], Box)
         return args[0] if is_same and array.dtype == args[0].dtype else array
     elif function is np.full:
         return numpy_shapes.full(like, *args, **kwargs)

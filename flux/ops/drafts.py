@@ -29,8 +29,8 @@ Block = tuple[range, ...]
 
 LEAST_SIZE = 512
 """A smaller array is quicker to copy."""
-_MOST_PARTS = 8
-"""A read that meets more writes than this is not worth piecing together."""
+_PART_COST = 4096
+"""Piecing one write into a read takes about as long as settling this many elements."""
 
 
 class _Frame(threading.local):
@@ -41,14 +41,35 @@ class _Frame(threading.local):
 frame = _Frame()
 
 
-class Log(Trace):
-    """The trace of one draft. Like a closed one, it acts before all others."""
+class Pending(Trace):
+    """The trace of one box whose value is yet to be put together. It acts before all others."""
 
     draft_type: type[Box]
 
     def __init__(self, box: Box) -> None:
         self.close()
         self.base = box._snapshot()
+
+    def take_over(self, box: Box) -> None:
+        box.__class__, box._value, box._node, box._trace = self.draft_type, self.base, None, self
+        if frame.written is None:
+            frame.written = weakref.WeakValueDictionary()
+        frame.written[id(box)] = box
+
+    def settle(self, box: Box) -> None:
+        raise NotImplementedError
+
+    def create(self, like: Box, primitive: Primitive, args: Operands) -> Array:
+        return create(self.base, primitive, *args)
+
+    def rebind(self, box: Box, new: Array) -> None:
+        Trace.rebind(self, box, self.base)
+        box._trace.rebind(box, settled(new))
+
+
+class Log(Pending):
+    def __init__(self, box: Box) -> None:
+        super().__init__(box)
         self.blocks: list[tuple[Block, Array]] = []
         self.writers = np.zeros(box.shape, np.int32)
         """For each element, the block that last wrote it, counted from 1."""
@@ -58,14 +79,7 @@ class Log(Trace):
             return found
         return primitive(*map(settled, args))
 
-    def create(self, like: Box, primitive: Primitive, args: Operands) -> Array:
-        return create(self.base, primitive, *args)
-
-    def rebind(self, box: Box, new: Array) -> None:
-        Trace.rebind(self, box, self.base)
-        box._trace.rebind(box, settled(new))
-
-    def total(self) -> Array:
+    def settle(self, box: Box) -> None:
         parts = {}
         for writer, (block, values) in enumerate(self.blocks, 1):
             is_current = self.writers[numpy_key(block)] == writer
@@ -73,14 +87,14 @@ class Log(Trace):
                 zero = np.zeros((), values.dtype)
                 parts[block] = values if is_current.all() else where(is_current, values, zero)
         written = Unslice(self.base.shape, tuple(parts))(*parts.values())
-        return laid_out_like(where(self.writers > 0, written, self.base), self.base)
+        self.rebind(box, laid_out_like(where(self.writers > 0, written, self.base), self.base))
 
     def _read(self, view: Slice) -> Array | None:
         wanted = _block_of(view.index, self.base.size)
         if wanted is None:
             return None
         writers = np.unique(self.writers[numpy_key(wanted)]).tolist()
-        if len(writers) > _MOST_PARTS:
+        if len(writers) > max(8, self.base.size // _PART_COST):
             return None
         found = None if len(writers) == 1 and writers[0] else Slice(wanted)(self.base)
         for writer in filter(None, writers):
@@ -110,17 +124,14 @@ def defer(box: Box, index: Index, values: Array) -> bool:
         raise ValueError(f"could not broadcast shape {values.shape} into shape {shape}")
     log.blocks.append((block, reshape(broadcast(values, shape), _shape_of(block))))
     log.writers[numpy_key(block)] = len(log.blocks)
-    box.__class__, box._value, box._node, box._trace = Log.draft_type, log.base, None, log
-    if frame.written is None:
-        frame.written = weakref.WeakValueDictionary()
-    frame.written[id(box)] = box
+    log.take_over(box)
     return True
 
 
 def settled(x: Any) -> Any:
     """Return ``x``, having turned it into an ordinary box if it was a draft."""
-    if isinstance(x, Box) and isinstance(x._trace, Log):
-        x._trace.rebind(x, x._trace.total())
+    if isinstance(x, Box) and isinstance(x._trace, Pending):
+        x._trace.settle(x)
     return x
 
 

@@ -13,6 +13,7 @@ from flux.ops.primitive import Box, as_array, concrete, create, is_differentiate
 from flux.ops.shapes import Index, Iota, Slice, broadcast, move_axes, reshape, whole
 from flux.ops.views import assign, carry_logits, is_scalar, refuse_swap, view_of
 from flux.tree.leaves import Array, Shape
+from flux.tree.walking import walk
 
 
 class Key(NamedTuple):
@@ -95,6 +96,8 @@ def _updated(x: Box, key: Any, values: Array) -> Array:
 
 
 def _storable(values: Any, x: Box) -> Array:
+    if isinstance(values, list | tuple) and any(isinstance(v, Box) for _, v, _ in walk(values)):
+        values = np.array(values, like=x)
     if not isinstance(values, Box):
         return np.asarray(values, x.dtype)
     if x.dtype.kind not in "fc" and is_differentiated(values):

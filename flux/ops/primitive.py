@@ -158,6 +158,9 @@ class Trace:
         else:
             box._value = new
 
+    def refuse_escape(self) -> None:
+        """Raise if this trace has ended in a way that leaves its boxes without a meaning."""
+
     def adopt(self, box: "Box") -> None:
         """Learn of a box that was made by copying another."""
 
@@ -267,6 +270,9 @@ def as_array(x: Any) -> Array:
                 f"Expected numbers but got a {type(x).__name__}. A loss for train takes the model "
                 "first: lambda model, x, y: flux.mse(model(x), y)."
             )
+        if type(x) is tuple and any(getattr(part, "ndim", 0) > 1 for part in x):
+            # Such as outputs with their state, which NumPy would stack if their shapes agreed.
+            raise TypeError("Expected one array but got a 'tuple' of them. Pick one, or np.stack.")
         x = np.asarray(x)
     dtype = x.dtype
     if dtype.kind not in "fiubc":

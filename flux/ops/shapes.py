@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -161,6 +161,13 @@ class Slice(View, Parametrised):
 
     def write_back(self, source: Array, new: Array) -> Array:
         return SetSlice(self.index)(source, new)
+
+    def then(self, second: "Slice") -> "Slice | None":
+        """Return the one slice that does this and then ``second``, unless either adds an axis."""
+        if None in self.index or None in second.index:
+            return None
+        picks: Any = iter(numpy_key(second.index))
+        return Slice(tuple(i[next(picks)] if isinstance(i, range) else i for i in self.index))
 
     def layout(self, source: Layout) -> Layout:
         shape, strides, offset = [], [], source.offset
@@ -329,8 +336,8 @@ class Arrange(Primitive):
     def decompose(self, x: Array, pattern: Array) -> Array:
         return x
 
-    def batched(self, args: Operands, mapped: Sequence[bool], size: int) -> Array:
-        return args[0] if mapped[0] else repeated(args[0], size)
+    def over_batch(self, size: int) -> Primitive:
+        return self
 
 
 _pattern, _arrange = Pattern(), Arrange()

@@ -262,6 +262,8 @@ class NumpySurface(Box):
                 "  To store into one:    start from np.zeros_like(x) or np.zeros(n, like=x)\n"
                 "  For math.f(x):        np.f(x)\n"
                 "  For A.dot(x):         A @ x\n"
+                "  For SciPy:            np.linalg, np.fft, scipy.special's ufuncs, or else\n"
+                "                        flux.custom_gradient\n"
                 "  To drop the gradient: flux.detach(x) or x.item()"
             )
         return self._concrete()

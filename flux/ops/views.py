@@ -11,8 +11,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from flux.ops.drafts import defer, settled
-from flux.ops.primitive import Box, concrete
+from flux.ops.drafts import Pending, defer, settled
+from flux.ops.primitive import Box, Operands, Primitive
 from flux.ops.shapes import Reshape, Slice, Transpose, laid_out_like
 from flux.tree.leaves import Array
 
@@ -80,6 +80,10 @@ def exposed(box: Box) -> Array:
 
 
 def view_of(x: Array, view: Lens, probe: Probe | None = None) -> Array:
+    if isinstance(x, Box) and isinstance(x._trace, _Stale):
+        if direct := _from_parent(x, view):
+            return view_of(x._links.parent, direct)
+        settled(x)
     result = view(x)
     if isinstance(x, Box) and isinstance(result, Box) and not is_scalar(x):
         result._links = Links(x, view, probe, is_array=True)
@@ -106,18 +110,64 @@ def _keeps_rows(view: Lens, source: Box, result: Box) -> bool:
 
 def assign(box: Box, new: Array, view: Lens | None = None) -> None:
     """Give ``box``, or a ``view`` of it, and all that shares that memory, the value ``new``."""
-    while (links := _shared_links(box)) is not None:
+    settled(new)  # first, as that may make it a living view of the same memory
+    while (links := _shared_links(box)) is not None and not _inherits(links):
         assert links.parent is not None
-        box, new, view = links.parent, view.write_back(box, new) if view else new, links.view
+        if direct := _from_parent(box, view):
+            box, view = links.parent, direct
+        else:
+            box, new, view = links.parent, view.write_back(box, new) if view else new, links.view
     views = living_views(box)
     is_source = box._trace.is_source(box)
     if not is_source:
         _refuse_exports(box)
-    if not (isinstance(view, Slice) and defer(box, view.index, new)):
-        new = view.write_back(box, new) if view else settled(new)
-        new = new if is_source else laid_out_like(new, box)
-        box._trace.rebind(box, new)
-    derive_again(box, views)
+    if isinstance(view, Slice) and defer(box, view.index, new):
+        return _leave_stale(box, views)
+    new = view.write_back(box, new) if view else new
+    box._trace.rebind(box, new if is_source else laid_out_like(new, box))
+    return derive_again(box, views)
+
+
+class _Stale(Pending):
+    """The trace of a draft's view, which is derived again only when it is next used."""
+
+    def apply(self, primitive: Primitive, args: Operands) -> Array:
+        if isinstance(primitive, Slice) and (direct := _from_parent(args[0], primitive)):
+            return direct(args[0]._links.parent)
+        return primitive(*map(settled, args))
+
+    def settle(self, box: Box) -> None:
+        links = box._links
+        self.rebind(box, links.view(links.parent))
+        if isinstance(links.parent._trace, _Stale):  # or later writes would not find this view
+            settled(links.parent)
+        links.parent._links.children.append(weakref.ref(box))
+
+
+def _leave_stale(draft: Box, views: list[Box]) -> None:
+    for box in draft, *views:
+        if box._links is not None:
+            box._links.children, box._links.logits = [], None
+    for view in views:
+        _Stale(view).take_over(view)
+
+
+def _from_parent(box: Box, view: Any) -> Slice | None:
+    """Return a slice of a slice as one slice of the parent of ``box``."""
+    if not (isinstance(view, Slice) and isinstance(box._links.view, Slice)):
+        return None
+    return box._links.view.then(view)
+
+
+def _inherits(links: Links) -> bool:
+    """Let a reshape or transpose own its memory, if nothing else can reach the array that did."""
+    assert links.parent is not None
+    is_whole = isinstance(links.view, Reshape | Transpose) and links.parent._links.parent is None
+    if not is_whole or links.parent._links.exports or links.parent._trace.is_source(links.parent):
+        return False
+    parent, links.parent = weakref.ref(links.parent), None
+    links.parent = parent()
+    return links.parent is None
 
 
 def refuse_swap(box: Box, target: Slice, values: Array) -> None:
@@ -191,7 +241,15 @@ def _lineage(box: Box) -> tuple[Box, list[Lens]]:
 def _as_laid_out(box: Box) -> Array:
     """Return a plain array with the strides that NumPy would have given ``box``."""
     owner, lenses = _lineage(box)
-    array = concrete(owner)
+    array = _one_example(owner)
     for lens in lenses:
         array = lens(array)
     return array
+
+
+def _one_example(x: Array) -> Array:
+    """Return the plain numbers of ``x``, or inside a ``vmap``, those of its first example."""
+    if not isinstance(x, Box):
+        return x
+    inner = np.asarray(_one_example(x._unwrapped()))
+    return inner[(0,) * (inner.ndim - x.ndim) + (...,)]

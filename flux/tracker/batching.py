@@ -23,6 +23,7 @@ from flux.ops.random import Draws, draws
 from flux.ops.shapes import Slice, along
 from flux.ops.surface import NumpySurface
 from flux.tracker.gradients import Function, call_clearly
+from flux.tracker.nans import Witness, debugging
 from flux.tracker.tape import new_level
 from flux.tree.layer import Layer
 from flux.tree.leaves import Array, Shape, Tree, is_array
@@ -62,11 +63,19 @@ class BatchedArray(NumpySurface):
 
 
 class Batch(Trace):
-    """One call of ``vmap``. It never closes, since a custom ``back`` may use its arrays later."""
+    """One call of ``vmap``. It keeps its level when it ends, as a custom ``back`` may resume it."""
 
     def __init__(self, size: int) -> None:
         super().__init__(new_level())
         self.size = size
+        self.is_running = True
+
+    def refuse_escape(self) -> None:
+        if not self.is_running:
+            raise NeedsOneValue(
+                "This array has a value for each example of a vmap that has ended: it was stored "
+                "outside the mapped function. Return it from that function instead."
+            )
 
     def box(self, stacked: Array) -> BatchedArray:
         return BatchedArray(stacked, None, self)
@@ -81,12 +90,16 @@ class Batch(Trace):
         for arg in args:
             if isinstance(arg, Box) and arg._trace.level > self.level:
                 return arg._trace.apply(primitive, args)
+        self.refuse_escape()
         mapped = list(map(self.owns, args))
         values = [arg._value if self.owns(arg) else as_operand(arg) for arg in args]
         if primitive.per_call:
             return self.box(_BatchedRule(primitive, self)(*map(self.stacked, args)))
         result = primitive.batched(values, mapped, self.size)
-        return self.box(self._looped(primitive, values, mapped) if result is None else result)
+        out = self.box(self._looped(primitive, values, mapped) if result is None else result)
+        if debugging() is not None:
+            Witness.of(primitive).check(out, args)
+        return out
 
     def create(self, like: Box, primitive: Primitive, args: Operands) -> Array:
         return self.box(repeated(create(like._value, primitive, *args), self.size))
@@ -121,11 +134,15 @@ class _BatchedRule(Primitive):
         box = self.batch.box
         if self.seed[0] is not g:
             self.seed = g, box(g)
-        share = self.rule.vjp(i, self.seed[1], box(out), list(map(box, args)))
-        if share is None:
-            return None
-        added = tuple(range(share.ndim - args[i].ndim + 1))  # these lie behind the examples' axis
-        return self.batch.stacked(np.sum(share, added) if added else share)
+        was_running, self.batch.is_running = self.batch.is_running, True
+        try:
+            share = self.rule.vjp(i, self.seed[1], box(out), list(map(box, args)))
+            if share is None:
+                return None
+            added = tuple(range(share.ndim - args[i].ndim + 1))  # behind the examples' axis
+            return self.batch.stacked(np.sum(share, added) if added else share)
+        finally:
+            self.batch.is_running = was_running
 
 
 def vmap(f: Function) -> Function:
@@ -139,23 +156,27 @@ def vmap(f: Function) -> Function:
     @functools.wraps(f, updated=())
     def mapped(*args: Tree, **kwargs: Tree) -> Tree:
         batch = Batch(_count_examples(args, kwargs))
-        boxes: dict[int, Array] = {}
+        given: dict[int, tuple[Array, Array, BatchedArray]] = {}  # each array, its value, its box
 
         def example_of(leaf: Any) -> Any:
             if isinstance(leaf, OneHotArray):
                 return leaf._map_arrays(example_of)
-            if is_array(leaf) and id(leaf) not in boxes:
-                boxes[id(leaf)] = batch.box(
-                    leaf._snapshot() if isinstance(leaf, Box) else as_array(leaf)
-                )
-            return boxes.get(id(leaf), leaf)
+            if is_array(leaf) and id(leaf) not in given:
+                value = leaf._snapshot() if isinstance(leaf, Box) else as_array(leaf)
+                given[id(leaf)] = leaf, value, batch.box(value)
+            return given[id(leaf)][2] if is_array(leaf) else leaf
 
         args, kwargs = map_leaves(example_of, (args, kwargs))
         token = draws.set((*draws.get(), Draws(batch.size, batch.box)))
         try:
-            return _stacked_tree(batch, call_clearly(functools.partial(f, **kwargs), *args))
+            result = _stacked_tree(batch, call_clearly(functools.partial(f, **kwargs), *args))
         finally:
             draws.reset(token)
+            batch.is_running = False
+        for array, value, box in given.values():
+            if box._value is not value:  # f wrote into its example, as a loop would have let it
+                array[...] = box._value
+        return result
 
     return mapped
 

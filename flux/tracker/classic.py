@@ -27,6 +27,7 @@ class _ClassicTape(Tape):
 
     def __init__(self) -> None:
         self.level, self.open, self.nodes = 0, True, deque(maxlen=0)
+        self.checkpoints = 0
 
     def is_source(self, box: Box) -> bool:
         return isinstance(box._node, _Param)

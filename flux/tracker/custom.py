@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,9 @@ from flux.tracker.gradients import Function, detach
 from flux.tree.leaves import Array, Tree
 from flux.tree.parameters import map_parameters
 from flux.tree.walking import map_leaves, walk
+
+skipped_hooks: ContextVar[list[Function] | None] = ContextVar("skipped_hooks", default=None)
+"""Set while a backward pass must stay linear, to collect the hooks that it passes over."""
 
 
 def custom_gradient(f: Function) -> Function:
@@ -47,13 +51,19 @@ def custom_gradient(f: Function) -> Function:
 
 
 def hook(f: Function, x: Tree) -> Tree:
-    """Return ``x``, such that each of its arrays' gradients passes through ``f`` on the way back.
+    """Return a copy of ``x`` whose arrays' gradients each pass through ``f`` on the way back.
 
     If ``f`` returns ``None``, as ``print`` does, the gradient goes on as it was.
     """
 
     def hooked(array: Array) -> tuple[Array, Function]:
-        return array, lambda g: (g if (new := f(g)) is None else new,)
+        return array.copy(), back
+
+    def back(g: Array) -> tuple[Array]:
+        if (skipped := skipped_hooks.get()) is not None:
+            skipped.append(f)
+            return (g,)
+        return (g if (new := f(g)) is None else new,)
 
     return map_parameters(lambda array, _: custom_gradient(hooked)(array), x)
 

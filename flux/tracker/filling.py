@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from flux.ops.drafts import Log, frame, settled
+from flux.ops.drafts import Pending, frame, settled
 from flux.ops.primitive import Box
 from flux.ops.surface import NumpySurface
 from flux.tree.leaves import Array, Scope
@@ -29,7 +29,7 @@ class Draft(NumpySurface):
         return settled(self)._snapshot()  # type: ignore[no-any-return]
 
 
-Log.draft_type = Draft
+Pending.draft_type = Draft
 
 
 def settling(f: Any, args: Any) -> Any:

@@ -7,6 +7,7 @@ import numpy as np
 
 from flux.errors import LostGradientError, ShapeError
 from flux.ops.capture import Loan, capture, is_lendable
+from flux.ops.drafts import settled
 from flux.ops.elementwise import Cast, cast
 from flux.ops.primitive import NUMBERS, Box, as_array, create
 from flux.ops.shapes import broadcast
@@ -78,6 +79,7 @@ def pullback(f: Function, *args: Tree) -> tuple[Any, Callable[[Tree], tuple[Tree
         watched = _watch_all(tape, args, loan=None)
         outlines = [argument.outline() for argument in watched]
         result = call_tracked(f, watched)
+        map_leaves(settled, result)  # a draft that another thread wrote to
     except BaseException:
         tape.release()
         raise

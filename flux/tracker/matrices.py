@@ -1,6 +1,7 @@
 """Jacobians and Hessians, whole or times a vector. All of them run a model in test mode."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,12 @@ import numpy as np
 from flux.errors import LostGradientError, NeedsOneValue
 from flux.ops.primitive import as_array
 from flux.tracker.batching import vmap
+from flux.tracker.custom import skipped_hooks
 from flux.tracker.gradients import Function, gradient, pullback
 from flux.tree.leaves import Array, Tree, is_array, is_parameter
 from flux.tree.modes import evaluating
-from flux.tree.walking import map_leaves
+from flux.tree.parameters import counterparts
+from flux.tree.walking import map_leaves, walk
 
 _AT_ONCE = 128
 """Rows of a Jacobian in one pass. Each needs the memory of a backward pass."""
@@ -26,10 +29,10 @@ def jacobian(f: Function, x: Array) -> Array:
         if 0 in shape:
             return np.zeros(shape, x.dtype)
         if 4 * x.size < y.size:  # a pass for each column is then far less work
-            try:
-                return _stacked_over_basis(_transposed(back, y), x).T.reshape(shape).astype(x.dtype)
-            except LostGradientError:
-                pass  # a custom back that is not differentiable still gives rows
+            with suppress(LostGradientError):  # a custom back may give rows and not columns
+                forward, has_hooks = _transposed(back, y)
+                if not has_hooks:
+                    return _stacked_over_basis(forward, x).T.reshape(shape).astype(x.dtype)
         return _stacked_over_basis(lambda seed: back(seed)[0], y).reshape(shape)
 
 
@@ -42,17 +45,19 @@ def jvp(f: Function, x: Tree, v: Tree) -> tuple[Any, Any]:
     """Return ``f(x)``, and its derivative in the direction ``v``, which is shaped like ``x``."""
     with evaluating():
         y, back = pullback(f, x)
-        return y, _transposed(back, y)(v)
+        counterparts(x, v)  # raises unless v has the structure and the ties of x
+        return y, _transposed(back, y)[0](v)
 
 
 def hvp(f: Function, x: Tree, v: Tree) -> Tree:
     """Return the Hessian of the number ``f(x)`` times ``v``, without forming the Hessian."""
     with evaluating():
-        return pullback(lambda x: gradient(f, x)[0], x)[1](v)[0]
+        counterparts(x, v)
+        return _pullback_of_gradient(lambda x: gradient(f, x)[0], x)(v)
 
 
-def _transposed(back: Function, y: Tree) -> Function:
-    """Return the map from a change of the argument to that of ``y``.
+def _transposed(back: Function, y: Tree) -> tuple[Function, bool]:
+    """Return the map from a change of the argument to that of ``y``, and if it skips a hook.
 
     ``back`` is linear, and is the transpose of that map, so its own pullback is the map.
     """
@@ -66,8 +71,33 @@ def _transposed(back: Function, y: Tree) -> Function:
         dtype, (real, imaginary) = np.result_type(leaf), rng.uniform(0.5, 1.5, (2, *np.shape(leaf)))
         return (real + 1j * imaginary if dtype.kind == "c" else real).astype(dtype)
 
-    forward = pullback(lambda seed: back(seed)[0], map_leaves(seed_for, y))[1]
-    return lambda v: forward(v)[0]
+    hooks: list[Function] = []
+    token = skipped_hooks.set(hooks)
+    try:
+        forward = _pullback_of_gradient(lambda seed: back(seed)[0], map_leaves(seed_for, y))
+    finally:
+        skipped_hooks.reset(token)
+    return forward, bool(hooks)
+
+
+def _pullback_of_gradient(f: Function, x: Tree) -> Function:
+    """Pull back through ``f``, which returns a gradient, with one seed for each tied array."""
+    paths: list[str] = []
+
+    def distinct_arrays(x: Tree) -> list[Array]:
+        found = {id(g): (path, g) for path, g, _ in walk(f(x), "v") if is_array(g)}
+        paths.extend(path for path, _ in found.values())
+        return [g for _, g in found.values()]
+
+    back = pullback(distinct_arrays, x)[1]
+
+    def along(v: Tree) -> Tree:
+        entries = {path: entry for path, entry, _ in walk(v, "v")}
+        if missing := [path for path in paths if path not in entries]:
+            raise ValueError(f"v must have the structure of x, but lacks {missing[0]}.")
+        return back([entries[path] for path in paths])[0]
+
+    return along
 
 
 def _stacked_over_basis(linear: Function, like: Array) -> Array:

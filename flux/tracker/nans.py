@@ -1,5 +1,6 @@
 """Finding the operation that first makes a NaN."""
 
+import functools
 import linecache
 import sys
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from flux.errors import NonFiniteError
+from flux.ops.elementwise import Pointwise
 from flux.ops.primitive import Box, Operands, Primitive
 from flux.tree.leaves import Array
 
@@ -57,9 +59,19 @@ class Witness(Primitive):
     def __call__(self, *args: Array) -> Array:
         with np.errstate(invalid="ignore"):
             out = self.primitive(*args)
-        if _holds(np.isnan, out) and not any(_holds(np.isnan, arg) for arg in args):
-            raise NonFiniteError(f"{self.name} made a NaN at {self.line}")
+        self.check(out, args)
         return out
+
+    def check(self, out: Array, args: Operands) -> None:
+        if out.dtype.kind not in "fc" or not _holds(np.isnan, out):
+            return
+        if isinstance(self.primitive, Pointwise):  # a NaN elsewhere in the data is no excuse
+            is_new = functools.reduce(np.logical_and, (a == a for a in args), np.isnan(out))
+            is_made = _holds(np.asarray, is_new)
+        else:
+            is_made = not any(_holds(np.isnan, arg) for arg in args)
+        if is_made:
+            raise NonFiniteError(f"{self.name} made a NaN at {self.line}")
 
     def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array | None:
         share: Any = self.primitive.vjp(i, g, out, args)
@@ -92,7 +104,7 @@ def _on_the_way_back(what: str) -> NonFiniteError:
     return NonFiniteError(f"On the way back, a NaN was made by {what}{''.join(causes)}")
 
 
-def _holds(test: np.ufunc, x: Array) -> bool:
+def _holds(test: Any, x: Array) -> bool:
     while isinstance(x, Box):
         x = x._unwrapped()
     return bool(test(x).any())

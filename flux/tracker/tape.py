@@ -104,12 +104,13 @@ class TrackedArray(NumpySurface):
 class Tape(Trace):
     """One call of ``gradient``. Its level is a tag that is never reused, so calls can nest."""
 
-    __slots__ = ("nodes", "segments")
+    __slots__ = ("checkpoints", "nodes", "segments")
 
     def __init__(self) -> None:
         super().__init__(new_level())
         self.nodes: Any = []
         self.segments: list[Segment] = []
+        self.checkpoints = 0  # in progress; their operations will be replayed
         _open.tapes = (*open_tapes(), self)
 
     def watch(self, value: Array) -> TrackedArray:
@@ -132,7 +133,9 @@ class Tape(Trace):
                 else:
                     arg = arg._snapshot()
             elif type(arg) not in NUMBERS:
-                is_kept = primitive.reads_operands and primitive.differentiable
+                is_kept = (
+                    primitive.reads_operands or self.checkpoints
+                ) and primitive.differentiable
                 arg = capture(arg) if is_kept else as_array(arg)
             values.append(arg)
         applied = primitive if debugging() is None else Witness.of(primitive)
@@ -159,6 +162,8 @@ class Tape(Trace):
         """Unwrap an array that has outlived an inner gradient, and may hold one of this tape's."""
         while isinstance(x, TrackedArray) and x._trace is not self and not x._trace.open:
             x = x._value
+        if isinstance(x, Box):
+            x._trace.refuse_escape()
         return x
 
     def follows(self, box: TrackedArray) -> bool:

@@ -13,6 +13,7 @@ from flux.tree.layer import Layer
 from flux.tree.leaves import Array, Tree
 from flux.tree.modes import evaluating
 from flux.tree.parameters import params, path_to
+from flux.tree.walking import walk
 
 _WITHOUT_GRADIENT = ("nelder-mead", "powell", "cobyla", "cobyqa")
 _WITH_PRODUCTS = ("newton-cg", "trust-ncg", "trust-krylov", "trust-constr")
@@ -60,8 +61,9 @@ def minimize(
 
     staged = compiling.compile if compile else lambda f: f
     name = method.lower() if isinstance(method, str) else method
-    fun = staged(value if name in _WITHOUT_GRADIENT else with_slope)
-    derivatives: dict[str, Any] = {} if name in _WITHOUT_GRADIENT else {"jac": True}
+    has_slope = name not in _WITHOUT_GRADIENT and options.get("jac", True) is True
+    fun = staged(with_slope if has_slope else value)
+    derivatives: dict[str, Any] = {"jac": True} if has_slope else {}
     if name in _WITH_PRODUCTS:
         derivatives["hessp"] = staged(times_hessian)
     if name in _WITH_HESSIAN:
@@ -86,6 +88,11 @@ def _check(model: Tree) -> None:
             "minimize found nothing to change. The parameters must be float arrays that are not "
             "frozen; for a single number, use np.array(1.0)."
         )
+    for path, leaf, owner in walk(model):
+        if owner is None and isinstance(leaf, float | np.inexact):
+            raise TypeError(
+                f"{path} is a number, which cannot be written to. Use np.array({leaf})."
+            )
     for array in params(model):
         if array.dtype.kind == "c" or not (isinstance(array, np.ndarray) and array.flags.writeable):
             raise TypeError(

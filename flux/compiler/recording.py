@@ -179,7 +179,9 @@ class Recording(Trace):
         self.nodes += nodes
         self.checks += checks
         self.numbers += numbers
-        return self.box(node)
+        box = RecordedArray(None, node, self)
+        self.boxes.append(ref(box))
+        return box
 
     def _note(self, key: tuple[Any, ...], f: Callable[..., Array], args: Operands) -> Array:
         """Call a pure function, and keep all that it adds to the recording."""
@@ -201,18 +203,18 @@ class Recording(Trace):
             box._value = None
             self.boxes.append(ref(box))
 
-    def borrow(self, array: Array, live: bool = False) -> RecordedArray:
-        """Return the recorded form of one of the call's own arrays, which is not copied.
-
-        A ``live`` one stands apart: the same array, met again in the batch, is a constant.
-        """
+    def borrow(self, array: Array) -> RecordedArray:
+        """Return the recorded form of one of the call's own arrays, which is not copied."""
         box = self.sources.get(id(array))
         if box is None:
-            self.arrays.append(array)
-            box = RecordedArray(array, self.input_node(len(self.arrays) - 1, live), self)
-            if not live:
-                self.sources[id(array)] = box
+            box = self.sources[id(array)] = RecordedArray(array, self.add_input(array), self)
         return box
+
+    def add_input(self, array: Array, live: bool = False) -> Node:
+        ordinal = len(self.arrays)
+        self.arrays.append(array)
+        key = (ordinal, array.shape, array.strides, array.dtype, live, array.flags.aligned)
+        return self.table.get(key) or self.input_node(ordinal, live)
 
     def input_node(self, ordinal: int, live: bool = False) -> Node:
         array = self.arrays[ordinal]
@@ -289,8 +291,7 @@ class Recording(Trace):
     def restart(self, resolved: list[RecordedArray]) -> None:
         """Go on after a plan has run: the arrays that it ``resolved`` become inputs."""
         for box in resolved:
-            self.arrays.append(box._value)
-            box._node = self.input_node(len(self.arrays) - 1)
+            box._node = self.add_input(box._value)
         self.nodes, self.checks, self.boxes, self.known = [], [], [], {}
 
     def salvage(self) -> list[RecordedArray]:
@@ -313,5 +314,4 @@ class Recording(Trace):
     def _captured(self, x: Any, args: Operands) -> Node:
         if type(x) in (int, complex):  # too wide to pass as a number, so give it its dtype now
             x = np.asarray(x, np.result_type(x, *(a.dtype for a in args if hasattr(a, "dtype"))))
-        self.arrays.append(capture(x))
-        return self.input_node(len(self.arrays) - 1)
+        return self.add_input(capture(x))

@@ -37,7 +37,7 @@ class Site:
         self.plans: dict[Hashable, Plan] = {}
         self.backend: Backend | None = native_backend()
         self.misses = 0
-        self.disjoint: dict[int, Array] = {}  # by id, the parameters last found not to overlap
+        self.disjoint: list[Array] = []  # the parameters last found not to overlap
         self._last_miss: Recording | None = None
 
     @property

@@ -1,7 +1,6 @@
 """Replacing a file so that, whatever happens, either the old one or the new one is there whole."""
 
 import os
-import secrets
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 def replace_file(path: Path, content: bytes | memoryview) -> None:
     target = path.resolve()  # through a symbolic link, not over it
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
+    draft = target.with_name(f".{target.name[:100]}.{os.urandom(4).hex()}.tmp")
     try:
         with draft.open("xb") as file:
             with suppress(OSError):

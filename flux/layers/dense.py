@@ -45,10 +45,11 @@ class Dense(Layer):
         self.act = act
 
     def __call__(self, x: Array) -> Array:
-        x, weight = as_array(x), self.weight
-        if x.shape[-1:] != weight.shape[:1]:
-            raise LayerShapeError(_complaint(weight.shape[0], x.shape), self)
-        return self.act(_affine(weight, x, self.bias))
+        try:
+            y = _affine(self.weight, x, self.bias)
+        except ShapeError as error:
+            raise LayerShapeError(str(error), self) from None
+        return self.act(y)
 
     def __repr__(self) -> str:
         if self.weight is None:  # in the gradient of a frozen layer
@@ -60,19 +61,15 @@ class Dense(Layer):
 
 @pure
 def _affine(weight: Array, x: Array, bias: Array | None) -> Array:
-    dtype, is_dense = weight.dtype, not isinstance(x, OneHotArray)
-    if is_dense and x.dtype != dtype and x.dtype.kind != "c":
+    x, dtype = as_array(x), weight.dtype
+    if x.shape[-1:] != weight.shape[:1]:
+        raise ShapeError(_complaint(weight.shape[0], x.shape))
+    if x.dtype != dtype and x.dtype.kind != "c" and not isinstance(x, OneHotArray):
         x = cast(x, dtype)
     if bias is None:
         return x @ weight
-    if (
-        is_dense
-        and x.ndim == 2
-        and x.dtype == dtype == bias.dtype
-        and bias.shape == weight.shape[1:]
-    ):
-        return affine(x, weight, bias)
-    return x @ weight + bias
+    is_uniform = x.dtype == dtype == bias.dtype and bias.shape == weight.shape[1:]
+    return affine(x, weight, bias) if is_uniform and x.ndim == 2 else x @ weight + bias
 
 
 def _drawn(init: Initialiser, *shape: Any) -> Array:

@@ -8,7 +8,8 @@ from flux.errors import ShapeError
 from flux.functional.arguments import number
 from flux.functional.nonlinear import as_floats
 from flux.ops.elementwise import cast, chain
-from flux.ops.primitive import as_array
+from flux.ops.numpy_math import mean
+from flux.ops.primitive import Box, as_array
 from flux.tree.leaves import Array
 
 Aggregate = Callable[[Array], Array]
@@ -31,6 +32,8 @@ def like(prediction: Array, target: Array) -> Array:
 
 
 def folded(loss: str, agg: Aggregate, losses: Array) -> Array:
+    if agg is np.mean and isinstance(losses, Box):
+        return mean(losses)  # NumPy's dispatch would be a fiftieth of a small model's step
     if not callable(agg):
         raise TypeError(
             f"{loss} needs a function for agg, such as np.sum or flux.identity, but got {agg!r}."

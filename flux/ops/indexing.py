@@ -97,7 +97,7 @@ def _updated(x: Box, key: Any, values: Array) -> Array:
 
 def _storable(values: Any, x: Box) -> Array:
     if isinstance(values, list | tuple) and any(isinstance(v, Box) for _, v, _ in walk(values)):
-        values = np.array(values, like=x)
+        values = np.array(values, like=x)  # type: ignore[call-overload]
     if not isinstance(values, Box):
         return np.asarray(values, x.dtype)
     if x.dtype.kind not in "fc" and is_differentiated(values):

@@ -66,12 +66,15 @@ class OptimiserState:
         self._rules = rules
         self._settings: list[Any] = []
         self._form = repr(map_numbers(self._settings.append, rules))  # without their numbers
+        self._settings = [s if callable(s) else float(s) for s in self._settings]
         is_scheduled = any(map(callable, self._settings))
         self._fixed: Rules | None = None if is_scheduled else map_numbers(float, rules)
 
     def _numbers(self) -> list[float]:
         """Return the rules' numbers for the coming step."""
-        return [self._scheduled(s) if callable(s) else float(s) for s in self._settings]
+        if self._fixed is not None:
+            return self._settings
+        return [self._scheduled(s) if callable(s) else s for s in self._settings]
 
     def _rules_with(self, numbers: Iterator[Any]) -> Rules:
         return map_numbers(lambda _: next(numbers), self._rules)  # type: ignore[no-any-return]

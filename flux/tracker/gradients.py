@@ -241,6 +241,8 @@ def call_clearly(f: Function, *args: Any) -> Any:
 def loss_in(result: Any) -> Array:
     """Return the number to differentiate in what a function returned."""
     loss = result[0] if isinstance(result, tuple) and result else result
+    if isinstance(loss, Box) and not loss.shape and loss.dtype.kind == "f":
+        return loss
     if not (is_array(loss) or isinstance(loss, (*NUMBERS, np.number))):
         raise TypeError(
             f"The function must return a number, or a tuple that starts with one, "

@@ -44,11 +44,9 @@ class CompiledStep:
         with self.recording as recording:
             copy = map_parameters(self._borrow, model, recording)
             self.trained = self.opt._trained_in(model, self.parameters)
-            if (
-                arrays := {id(x): x for x, _ in self.parameters}
-            ).keys() != self.site.disjoint.keys():
-                refuse_overlaps(model, list(arrays.values()))
-                self.site.disjoint = arrays
+            if list(map(id, recording.arrays)) != list(map(id, self.site.disjoint)):
+                refuse_overlaps(model, [array for array, _ in self.parameters])
+                self.site.disjoint = list(recording.arrays)
             result = call_clearly(loss, copy, *[recorded(recording, x) for x in batch])
             value = self.loss = loss_in(result)
             if not (isinstance(value, RecordedArray) and value._trace is recording):
@@ -69,10 +67,12 @@ class CompiledStep:
                 "arrays. Pass flux.detach(model)."
             )
         self.parameters.append((array, frozen))
-        box = self.recording.borrow(array, live=not frozen)
-        if not frozen:
-            self.sources.append(box._node)
-        return box
+        if frozen:
+            return self.recording.borrow(array)
+        # It stands apart: the same array, met again in the batch, is a constant.
+        node = self.recording.add_input(array, True)
+        self.sources.append(node)
+        return RecordedArray(array, node, self.recording)
 
     def _run(self) -> None:
         recording = self.recording

@@ -26,7 +26,9 @@ def map_parameters(
             return leaf if others is None else others(leaf, owner)
         frozen, key = getattr(owner, "_frozen", False), id(leaf)
         if key not in seen:
-            seen[key] = f(leaf, frozen), frozen
+            new = f(leaf, frozen)
+            seen[key] = new, frozen
+            return new
         new, frozen_elsewhere = seen[key]
         if frozen != frozen_elsewhere:
             places = " and ".join(path for path, node, _ in walk(tree) if node is leaf)

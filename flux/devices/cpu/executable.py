@@ -96,10 +96,10 @@ class Executable:
     def run(self, arrays: Sequence[Array], numbers: Sequence[float]) -> list[Array] | None:
         """Return the outputs, or ``None`` if a check failed, in which case nothing was written."""
         fresh = [np.empty(shape, dtype) for shape, dtype in self._fresh]
-        operands = [*map(arrays.__getitem__, self._arrays), *fresh]
+        operands = [arrays[i] for i in self._arrays] + fresh
         scratch = self._arena.reserve(self._arena_size)
         head = self._threads, SCRATCH_BYTES, _DATA_OFFSET, scratch, scratch + SCRATCH_BYTES
-        frame = self._pack(*head, *map(id, operands), *map(numbers.__getitem__, self._numbers))
+        frame = self._pack(*head, *map(id, operands), *[numbers[i] for i in self._numbers])
         for segment in self._segments:
             if isinstance(segment, LibraryCall):
                 if not self._call_library(segment, operands, numbers, scratch + SCRATCH_BYTES):

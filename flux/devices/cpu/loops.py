@@ -47,7 +47,7 @@ class _Nest:
         self.folded = [axis for axis, step in enumerate(strides) if step == 0]
         costly = sum(len(_COSTLY.findall(line)) for line in kernel.body)
         work = math.prod(shape) * (len(kernel.body) + 8 * costly + 2)
-        tasks = max(1, min(MOST_TASKS, work // _TASK_WORK))
+        tasks = min(MOST_TASKS, 2 ** int(math.log2(max(work / _TASK_WORK, 1))))  # to share evenly
 
         self.lane = self._lane_axis(bool(costly))
         self.width = self._lane_width(tasks)

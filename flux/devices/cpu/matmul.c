@@ -10,12 +10,14 @@ typedef real vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(rea
 #define LANES ((i64)(VECTOR_BYTES / sizeof(real)))
 #define WIDTH (VECTORS * LANES)
 #define UNROLLED _Pragma("GCC unroll 16")
+/* Hides where a value came from, or GCC rewrites the addresses and runs out of registers. */
+#define OPAQUE(x) __asm__("" : "+r"(x))
 #define SEPARATE static __attribute__((noinline))
 
 /* The fields of `Geometry` in products.py, then each matrix's offset in a and in b. */
 struct geometry {
     i64 m, n, k, a_row, a_column, b_row, b_column, stacks;
-    i64 block_m, block_n, block_k, part_k, packs_a, packs_b, ahead;
+    i64 block_m, block_n, block_k, part_k, packs_a, packs_b, ahead, ahead_row, ahead_step;
     struct { i64 a, b; } offsets[];
 };
 
@@ -32,15 +34,17 @@ static inline i64 blocks(i64 length, i64 block) { return (length + block - 1) / 
 
 /* c = a b, or c += a b. Rows of a past `rows` repeat its last, so edges need no other code. */
 SEPARATE void tile(i64 depth, i64 rows, const real *a, i64 a_row, i64 a_column, const real *b,
-                   i64 b_row, real *c, i64 c_row, int adds, const real *ahead) {
+                   i64 b_row, real *c, i64 c_row, int adds, const real *ahead, i64 ahead_step) {
     const real *row[ROWS];
     vector sum[ROWS][VECTORS];
     UNROLLED for (int r = 0; r < ROWS; r++) {
         row[r] = a + least(r, rows - 1) * a_row;
+        OPAQUE(row[r]);
         UNROLLED for (int v = 0; v < VECTORS; v++) sum[r][v] = (vector){0};
     }
-    const real *const end = ahead + depth * ROWS; /* a counter of its own would not get a register */
-    for (i64 at = 0; ahead != end; at += a_column, b += b_row, ahead += ROWS) {
+    const real *const end = ahead + depth * ahead_step; /* a counter of its own would not get a register */
+    for (i64 at = 0; ahead != end; at += a_column, b += b_row, ahead += ahead_step) {
+        OPAQUE(at);
         __builtin_prefetch(ahead, 0, 2);
         vector right[VECTORS];
         UNROLLED for (int v = 0; v < VECTORS; v++) right[v] = ((const vector *)b)[v];
@@ -95,7 +99,7 @@ SEPARATE void multiply(const struct geometry *g, const real *a, const real *b, r
                 const real *from = g->packs_a ? packed_a + i * depth : left + i * g->a_row;
                 tile(depth, rows - i, from, g->packs_a ? 1 : g->a_row,
                      g->packs_a ? ROWS : g->a_column, right, b_row, c + i * g->block_n + j,
-                     g->block_n, k0 > 0, g->ahead ? left + g->ahead + i * depth : right);
+                     g->block_n, k0 > 0, left + g->ahead + i * g->ahead_row, g->ahead_step);
             }
         }
     }

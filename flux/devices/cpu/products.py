@@ -48,7 +48,10 @@ class Geometry(NamedTuple):
     packs_a: int
     packs_b: int
     ahead: int
-    """How far beyond the present block of the left operand to prefetch, or 0."""
+    ahead_row: int
+    ahead_step: int
+    """A tile prefetches from ``ahead + first row * ahead_row`` past the left operand's block, and
+    moves on by ``ahead_step`` for each step of the inner axis."""
 
 
 class Tile(NamedTuple):
@@ -101,13 +104,15 @@ def _geometry(kernel: Kernel, tile: Tile, itemsize: int) -> Geometry:
     streams = is_narrow and m * k * itemsize > _STREAM_BYTES
 
     block_k = _STRIP_BYTES // (tile.width * itemsize)
-    block_m, block_n, ahead = 264, 256, 0
+    block_m, block_n, ahead = 264, 256, (0, 0, 1)
     if streams and is_transposed and a_column == m:  # whole rows of memory, a few at a time
         block_m, block_k = min(m, 1024), 32
-        ahead = block_k * a_column if block_m == m else 0
+        ahead = (block_k * a_column, block_k, tile.rows) if block_m == m else ahead
+    elif is_narrow and is_transposed:  # a later tile's cache lines, which lie far apart
+        ahead = 2 * tile.rows, 1, a_column
     elif is_narrow and not is_transposed and k <= 8 * block_k:  # nothing to reuse: one pass
         block_k = k
-        ahead = 2 * tile.rows * k if streams and (a_row, a_column) == (k, 1) else 0
+        ahead = (2 * tile.rows * k, k, tile.rows) if (a_row, a_column) == (k, 1) else ahead
     block_m, block_n = _even(m, block_m, tile.rows), _even(n, block_n, tile.width)
     block_k = _even(k, block_k, 1)
 
@@ -127,7 +132,7 @@ def _geometry(kernel: Kernel, tile: Tile, itemsize: int) -> Geometry:
     scratch = block_m * block_n + block_k * (tile.width + packs_a * block_m)
     assert scratch * itemsize <= SCRATCH_BYTES
     strides = a_row, a_column, b_row, b_column
-    blocking = block_m, block_n, block_k, part_k, packs_a, packs_b, ahead
+    blocking = block_m, block_n, block_k, part_k, packs_a, packs_b, *ahead
     return Geometry(m, n, k, *strides, stacks, *blocking)
 
 

@@ -121,7 +121,7 @@ def sanitised():
 
 def test_kernels_pass_under_address_sanitizer(sanitised):
     done = sanitised("""
-from random_programs import UFUNCS, *
+from random_programs import *
 import test_kernels
 
 check_values([random_program(seed) for seed in range(len(OPERATIONS))])

@@ -50,28 +50,34 @@ class CheckIndex(Pointwise, Parametrised):
         return f"index {culprit} is out of bounds for an axis of size {self.size}"
 
 
-class CheckComparable(Pointwise):
-    """Refuses NaN among scores of which the greatest is wanted."""
+class Require(Pointwise, Parametrised):
+    """Raises ``error`` unless all its booleans are true. Unlike ``if``, it asks for no value."""
 
+    error: type[Exception]
+    message: str
     differentiable = False
     is_check = True
 
-    def value(self, x: Array) -> Array:
-        if np.isnan(x).any():
-            raise ValueError("onecold got NaN, which has no maximum. Check the model's inputs.")
-        return np.ones(x.shape, bool)
+    def value(self, holds: Array) -> Array:
+        if not np.all(holds):
+            raise self.error(self.message)
+        return holds
 
     def signature(self, *args: Typed) -> tuple[DType, ...]:
-        return args[0].dtype, np.dtype(bool)
+        return np.dtype(bool), np.dtype(bool)
 
-    def expression(self, dtypes: tuple[DType, ...]) -> str | None:
-        return "1" if dtypes[0].kind == "f" else None
+    def expression(self, dtypes: tuple[DType, ...]) -> str:
+        return "1"
 
     def failure(self) -> str:
-        return "({0} != {0})"
+        return "!{0}"
 
 
-check_comparable = CheckComparable()
+_not_nan = Require(ValueError, "onecold got NaN, which has no maximum. Check the model's inputs.")
+
+
+def check_comparable(scores: Array) -> None:
+    _not_nan(scores == scores)
 
 
 class NonFinite(NonFiniteError):

@@ -8,44 +8,22 @@ import numpy as np
 
 from flux.data.encoding import onecold
 from flux.errors import ShapeError
-from flux.ops.checks import CheckIndex
-from flux.ops.elementwise import Pointwise
+from flux.ops.checks import CheckIndex, Require
 from flux.ops.one_hot import OneHotArray
-from flux.ops.primitive import DType, Parametrised, Typed
 from flux.tree.leaves import Array, is_array
 
 Metric = Callable[[Any, Any], Any]
 
 
-class Refuse(Pointwise, Parametrised):
-    """Raises where its operand is true. Unlike an ``if``, it leaves a compiled step whole."""
-
-    complaint: str
-    differentiable = False
-    is_check = True
-
-    def value(self, is_wrong: Array) -> Array:
-        if np.any(is_wrong):
-            raise ValueError(self.complaint)
-        return np.ones(np.shape(is_wrong), bool)
-
-    def signature(self, *args: Typed) -> tuple[DType, ...]:
-        return np.dtype(bool), np.dtype(bool)
-
-    def expression(self, dtypes: tuple[DType, ...]) -> str | None:
-        return "1"
-
-    def failure(self) -> str:
-        return "({0} != 0)"
-
-
-_refuse_multilabel = Refuse(
+_require_one_class = Require(
+    ValueError,
     "accuracy needs one class for each example, but a row of the target has several or none. "
-    "If each output is a choice of its own, pass threshold=0.5, or threshold=0 for logits."
+    "If each output is a choice of its own, pass threshold=0.5, or threshold=0 for logits.",
 )
-_refuse_one_hot_labels = Refuse(
+_require_labels = Require(
+    ValueError,
     "accuracy reads integer predictions as labels, but the target looks one-hot. Pass "
-    "flux.onecold of both to compare classes, or np.ravel of both if they are labels."
+    "flux.onecold of both to compare classes, or np.ravel of both if they are labels.",
 )
 
 
@@ -83,11 +61,11 @@ def accuracy(prediction: Array, target: Array, threshold: float | None = None) -
             )
         if has_classes and target.dtype.kind in "biuf":
             is_binary = np.all((target == 0) | (target == 1))
-            _refuse_one_hot_labels(is_binary & np.all(np.sum(target, axis=-1) == 1))
+            _require_labels(~(is_binary & np.all(np.sum(target, axis=-1) == 1)))
         return np.mean(prediction == target)
     if has_classes:
         if not is_one_hot:
-            _refuse_multilabel((np.sum(target > 0.5, axis=-1) > 1) | np.all(target <= 0, axis=-1))
+            _require_one_class((np.sum(target > 0.5, axis=-1) <= 1) & ~np.all(target <= 0, axis=-1))
         return np.mean(onecold(prediction) == onecold(target))
     if not np.all((prediction >= 0) & (prediction <= 1)):
         raise ValueError(

@@ -5,11 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from flux.ops.checks import INDEX
+from flux.ops.checks import INDEX, Require
 from flux.ops.elementwise import cast
 from flux.ops.functions import Unsupported, implements, only_defaults
 from flux.ops.gathering import ScatterAdd
-from flux.ops.library.conditions import Require
 from flux.ops.numpy_math import Axis
 from flux.ops.primitive import as_array, concrete
 from flux.ops.shapes import broadcast, reshape

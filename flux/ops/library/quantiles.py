@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from flux.ops.checks import INDEX
+from flux.ops.checks import INDEX, Require
 from flux.ops.elementwise import cast, copy
 from flux.ops.functions import Unsupported, implements, only_defaults
-from flux.ops.library.conditions import Require
 from flux.ops.library.ordering import ArgSort, as_lanes
 from flux.ops.numpy_math import Axis, axes_of, inexact
 from flux.ops.primitive import Box, as_array

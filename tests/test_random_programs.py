@@ -99,7 +99,9 @@ def test_a_slightly_wrong_kernel_is_caught(native, monkeypatch, ufunc, code):
 def test_a_slightly_wrong_derivative_is_caught(monkeypatch):
     monkeypatch.setattr(UFUNCS[np.cos], "rules", [lambda g, out, x: g * np.sin(x) * -1.001])
     with pytest.raises(AssertionError, match="Not equal"):
-        check_against_differences(random_program(0, smooth=True))
+        for seed in range(200 * ROUND):
+            if "np.cos(" in str(program := random_program(seed, smooth=True)):
+                check_against_differences(program)
 
 
 @pytest.fixture

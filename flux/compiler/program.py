@@ -108,7 +108,7 @@ def _padded(storage: Storage) -> int:
 
 
 def _first_gap(taken: list[tuple[int, int]], nbytes: int) -> int:
-    if len(taken) > 256:  # a long loop keeps thousands alive; searching would be quadratic
+    if len(taken) > 64:  # a long loop keeps thousands alive; searching would be quadratic
         return taken[-1][1]
     start = 0
     for begins, ends in taken:

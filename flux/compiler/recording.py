@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from contextvars import ContextVar
+from operator import attrgetter
 from typing import Any
 from weakref import ref
 
@@ -19,12 +20,12 @@ from flux.compiler.graph import (
     evaluate,
 )
 from flux.ops.capture import capture
-from flux.ops.primitive import Box, DType, Operands, Primitive, Trace, as_array
+from flux.ops.primitive import Box, Operands, Primitive, Trace, as_array
 from flux.ops.surface import NumpySurface
 from flux.ops.views import derive_again, living_views
 from flux.tracker.gradients import lost_write
 from flux.tracker.segments import Segment
-from flux.tree.leaves import Array, Scope, Shape
+from flux.tree.leaves import Array, Scope
 
 _current: ContextVar["Recording | None"] = ContextVar("recording", default=None)
 current_recording = _current.get
@@ -40,13 +41,8 @@ class RecordedArray(NumpySurface):
     _node: Node
     _trace: "Recording"
 
-    @property
-    def shape(self) -> Shape:
-        return self._node.shape
-
-    @property
-    def dtype(self) -> DType:
-        return self._node.dtype
+    shape = property(attrgetter("_node.shape"))
+    dtype = property(attrgetter("_node.dtype"))
 
     def _unwrapped(self) -> Array:
         if self._trace.open:

@@ -1,8 +1,9 @@
 """The plans of one compiled function: made on first sight of a graph, then looked up by it."""
 
+import gc
 import weakref
-from collections.abc import Callable, Hashable
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from flux.compiler.graph import Graph, Node, Table, Writes, interpret
@@ -101,10 +102,23 @@ class Site:
         self.misses += recording is not self._last_miss
         self._last_miss = recording
         arrays, numbers = len(recording.arrays), len(recording.numbers)
-        graph = simplify(recording, outputs, finish())
-        constants = recording.arrays[arrays:], recording.numbers[numbers:]
-        del recording.arrays[arrays:], recording.numbers[numbers:]
-        return Plan(graph, self.build(graph), *constants)
+        with _without_collections():
+            graph = simplify(recording, outputs, finish())
+            constants = recording.arrays[arrays:], recording.numbers[numbers:]
+            del recording.arrays[arrays:], recording.numbers[numbers:]
+            return Plan(graph, self.build(graph), *constants)
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Planning makes many objects that last, and scanning them would take a fifth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 _sites: dict[tuple[int, str], Site] = {}

@@ -20,6 +20,8 @@ class CheckIndex(Pointwise, Parametrised):
 
     def value(self, index: Array) -> Array:
         index = np.asarray(index)
+        if index.dtype == INDEX and index.size and index.view(np.uint64).max() < self.size:
+            return index.copy()  # unsigned, one pass rules out both ends
         lowest, highest = (index.min(), index.max()) if index.size else (0, -1)
         if lowest < self._start or highest >= self.size:
             raise IndexError(self._complaint(lowest if lowest < self._start else highest))

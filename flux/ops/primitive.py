@@ -5,6 +5,7 @@ import inspect
 import math
 import weakref
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, ClassVar, Protocol, dataclass_transform
 
 import numpy as np
@@ -176,13 +177,9 @@ class Box(StandIn):
         self._trace = trace
         self._links: Any = None
 
-    @property
-    def shape(self) -> Shape:
-        return self._value.shape  # type: ignore[no-any-return]
-
-    @property
-    def dtype(self) -> DType:
-        return self._value.dtype  # type: ignore[no-any-return]
+    # Every operation reads these, and a getter in C is twice as quick.
+    shape: Any = property(attrgetter("_value.shape"))
+    dtype: Any = property(attrgetter("_value.dtype"))
 
     @property
     def ndim(self) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from flux.ops.elementwise import add, aligned, cast
-from flux.ops.primitive import DType, Operands, Primitive, Typed, as_array
+from flux.ops.primitive import DType, Operands, Primitive, Typed, as_array, broadcast_shapes
 from flux.ops.reductions import Sum
 from flux.ops.shapes import Transpose, reshape
 from flux.tree.leaves import Array, Shape
@@ -19,7 +19,7 @@ class MatMul(Primitive):
 
     def infer(self, *args: Typed) -> tuple[Shape, DType]:
         a, b = args
-        stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        stack = broadcast_shapes(a.shape[:-2], b.shape[:-2])
         return (*stack, a.shape[-2], b.shape[-1]), a.dtype
 
     def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:

@@ -93,7 +93,7 @@ class NumpySurface(Box):
 
     @property
     def itemsize(self) -> int:
-        return self.dtype.itemsize
+        return int(self.dtype.itemsize)
 
     @property
     def nbytes(self) -> int:
@@ -189,7 +189,7 @@ class NumpySurface(Box):
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("len() of unsized object")
-        return self.shape[0]
+        return int(self.shape[0])
 
     def __iter__(self) -> Iterator[Array]:
         return map(self.__getitem__, range(len(self)))

@@ -141,7 +141,8 @@ class Watched:
                 return loan.lend(array) if loan and is_lendable(array) else array
             if isinstance(array, Box):
                 return track(array._snapshot())
-            return writable(track(as_array(array) if loan else as_array(array).copy(order="K")))
+            box = track(as_array(array) if loan else as_array(array).copy(order="K"))
+            return box if array.ndim else writable(box)
 
         def on_other(leaf: Any, owner: Owner) -> Any:
             return track(np.asarray(leaf + 0.0)[()]) if _is_variable(leaf, owner) else leaf

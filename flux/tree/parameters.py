@@ -116,7 +116,7 @@ def refuse_overlaps(model: Tree, arrays: list[Array] | None = None) -> None:
     if arrays is None:
         arrays = list(_float_arrays(model).values())
     plain = [array for array in arrays if isinstance(array, np.ndarray)]
-    if all(array.base is None for array in plain):
+    if not [array for array in plain if array.base is not None]:
         return
     reaching: list[Array] = []
     for array in sorted(plain, key=byte_bounds):

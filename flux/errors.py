@@ -13,5 +13,9 @@ class NonFiniteError(FloatingPointError):
     """A loss or gradient holds NaN or infinity. The step that met it changed nothing."""
 
 
+class DeviceError(RuntimeError):
+    """A device is missing, is out of memory, or lacks a dtype or a function."""
+
+
 class NeedsOneValue(TypeError):
     """Python asked for a value that differs between the examples of a ``vmap``."""

@@ -82,16 +82,17 @@ def _has_kernel(primitive: Primitive, *types: tuple[Shape, DType, bool]) -> bool
     return isinstance(primitive, Reduce | Gather | ScatterAdd | Assembly | Iota)
 
 
-def fuse(graph: Graph) -> Fusion:
-    return _Fuser(graph).run()
+def fuse(graph: Graph, fuses_products: bool) -> Fusion:
+    return _Fuser(graph, fuses_products).run()
 
 
 class _Fuser:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, fuses_products: bool) -> None:
         self.graph = graph
+        self.fuses_products = fuses_products
         self.nodes = _with_checks_early(graph.nodes)
         self.inline = _inline_nodes(self.nodes)
-        self.epilogues = _epilogue_nodes(self.nodes)
+        self.epilogues = _epilogue_nodes(self.nodes) if fuses_products else set()
         self.ranks: dict[Group, int] = {}  # a higher rank runs earlier
         self.readers: defaultdict[Node, dict[Group, bool]] = defaultdict(dict)
         """The groups that read each node, and whether they do so only element for element."""
@@ -118,7 +119,7 @@ class _Fuser:
         if isinstance(primitive, View):
             for group in self.readers[node]:
                 self.read(node.args[0], group, direct=False)
-        elif not has_kernel(node):
+        elif not has_kernel(node) or (isinstance(primitive, MatMul) and not self.fuses_products):
             group = self.start(Group(node.shape, anchor=node, is_library_call=True))
             self.read_operands(node, group, direct=False)
         elif isinstance(primitive, Assembly):

@@ -2,24 +2,26 @@
 
 import numpy as np
 
-from flux.compiler.fusion import Group, fuse
+from flux.compiler.fusion import Group, fuse, has_kernel
 from flux.compiler.graph import Graph, Input, Node, Number
 from flux.compiler.kernels import C_TYPES
-from flux.compiler.program import Home, LibraryCall, Program, Ref, Step, Storage
+from flux.compiler.program import Home, LibraryCall, MatrixProduct, Program, Ref, Step, Storage
 from flux.compiler.writer import KernelWriter, name_of
 from flux.ops.gathering import Gather
+from flux.ops.products import MatMul
 from flux.ops.reductions import Reduce
 from flux.ops.shapes import Layout, Slice, View
 
 
-def lower(graph: Graph) -> Program:
-    return _Lowering(graph).run()
+def lower(graph: Graph, fuses_products: bool = True) -> Program:
+    """Without ``fuses_products``, each matrix product is a step of its own, for a library."""
+    return _Lowering(graph, fuses_products).run()
 
 
 class _Lowering:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, fuses_products: bool) -> None:
         self.graph = graph
-        self.groups, self.stored, self.inline = fuse(graph)
+        self.groups, self.stored, self.inline = fuse(graph, fuses_products)
         self.steps: list[Step] = []
         self.places: dict[Node, Ref] = {}
         self.outputs = [
@@ -101,7 +103,11 @@ class _Lowering:
         refs = (*map(self.locate, node.args), self.allocate(node))
         weak = tuple(arg.weak for arg in node.args)
         name = f"{name_of(node)} over {node.shape}"
-        self.steps.append(LibraryCall(name, node.primitive.value, weak, refs))
+        if isinstance(node.primitive, MatMul) and has_kernel(node):
+            a, b, out = (ref.spread(node.shape[:-2] + ref.layout.shape[-2:]) for ref in refs)
+            self.steps.append(MatrixProduct(name, (a, b, out)))
+        else:
+            self.steps.append(LibraryCall(name, node.primitive.value, weak, refs, node.primitive))
 
     def kernel(self, group: Group, writer: KernelWriter) -> Step:
         if group.product is not None:

@@ -9,7 +9,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from flux.compiler.kernels import Kernel
-from flux.ops.primitive import DType
+from flux.ops.primitive import DType, Primitive
 from flux.ops.shapes import Broadcast, Layout
 from flux.tree.leaves import Array, Shape
 
@@ -62,6 +62,13 @@ class Launch(NamedTuple):
     refs: tuple[Ref, ...]
 
 
+class MatrixProduct(NamedTuple):
+    """Multiplies two stacks of matrices, with any strides, into a third. All have one stack."""
+
+    name: str
+    refs: tuple[Ref, Ref, Ref]
+
+
 class LibraryCall(NamedTuple):
     """Calls NumPy on all but the last ref, and stores the result in the last."""
 
@@ -69,9 +76,11 @@ class LibraryCall(NamedTuple):
     function: Callable[..., Array]
     weak: tuple[bool, ...]
     refs: tuple[Ref, ...]
+    primitive: Primitive | None = None
+    """``None`` for a copy."""
 
 
-Step = Launch | LibraryCall
+Step = Launch | MatrixProduct | LibraryCall
 
 
 class Program(NamedTuple):

@@ -1,0 +1,55 @@
+"""What every device other than the CPU provides, and the arrays that it holds."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from flux.compiler.graph import Graph
+from flux.devices.backend import Backend
+from flux.ops.primitive import DType
+from flux.ops.shapes import Layout
+from flux.tree.leaves import Array, Shape
+
+
+@dataclass(eq=False, slots=True)
+class Resident:
+    """Numbers in a device's memory. Views share ``memory``, whose type is the device's own."""
+
+    device: "Device"
+    memory: Any
+    dtype: DType
+    layout: Layout
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+
+class Device:
+    """One GPU. Making one raises ``DeviceError``, with the fix, if it is not there."""
+
+    name: str
+    """As ``device_of`` gives it: ``"cuda"``, ``"cuda:1"``, ``"opencl"`` or ``"mlx"``."""
+    description: str
+    """The hardware and its driver, for ``python -m flux``."""
+    is_gpu: bool
+    """False if it only imitates one on the CPU, so that it is used only when named."""
+
+    def upload(self, array: Array) -> Resident:
+        """Return a dense copy of a NumPy array, or raise if the device lacks its dtype."""
+        raise NotImplementedError
+
+    def download(self, resident: Resident) -> Array:
+        """Return a NumPy copy, once all work on it is done."""
+        raise NotImplementedError
+
+    def backend(self) -> Backend:
+        """Return a builder of plans.
+
+        A plan takes residents with the strides of its inputs, and host arrays, which it uploads.
+        It returns new, dense residents, and its writes go into the memory of its inputs.
+        """
+        raise NotImplementedError
+
+    def describe(self, graph: Graph) -> list[tuple[str, str | None]]:
+        """Return the name and source of each step for ``graph``. A library call has no source."""
+        raise NotImplementedError

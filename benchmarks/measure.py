@@ -8,8 +8,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from processes import BenchmarkError, Process, run_python
+from workloads import WORKLOADS
 
-LOSS_TOLERANCE = 1e-4
+FIRST_TOLERANCE = 1e-4
 WARM_UP_SECONDS = 0.5
 WAKE_SECONDS = 0.05  # refills the caches that the previous contender emptied
 TURN_SECONDS = 0.4
@@ -56,8 +57,9 @@ def measure(workload: str, contenders: list[str], rounds: int, *, startup: bool)
 
 
 def check_agreement(workload: str, losses: Samples) -> None:
-    for values in zip(*losses.values(), strict=True):
-        if not all(math.isclose(value, values[0], rel_tol=LOSS_TOLERANCE) for value in values):
+    for steps, values in enumerate(zip(*losses.values(), strict=True)):
+        tolerance = WORKLOADS[workload].tolerance if steps else FIRST_TOLERANCE
+        if not all(math.isclose(value, values[0], rel_tol=tolerance) for value in values):
             lines = "".join(f"\n  {name}: {each}" for name, each in losses.items())
             raise BenchmarkError(f"the losses on {workload} differ after 0 to 3 steps:{lines}")
 

@@ -39,7 +39,20 @@ def product_rate() -> tuple[float, str]:
     return max(rates)
 
 
-def hardware() -> str:
+def hardware(device: str = "cpu") -> str:
+    return processor() if device == "cpu" else f"{graphics_card()}, beside {processor()}"
+
+
+def graphics_card() -> str:
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    try:
+        name, driver = subprocess.check_output(query, text=True).splitlines()[0].split(", ")
+    except (OSError, subprocess.CalledProcessError, IndexError, ValueError):
+        return "A GPU that nvidia-smi could not name"
+    return f"{name} (driver {driver}, TF32 off)"
+
+
+def processor() -> str:
     if sys.platform == "darwin":
         name = subprocess.check_output(["sysctl", "-n", "machdep.cpu.brand_string"], text=True)
         return f"{os.cpu_count()} cores of {name.strip()}, macOS {platform.machine()}"

@@ -2,22 +2,22 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from processes import BenchmarkError, Process, run_python
-from workloads import WORKLOADS
+from suites import WORKLOADS, larger
+from workloads import TOLERANCE
 
-FIRST_TOLERANCE = 1e-4
-WARM_UP_SECONDS = 0.5
-WAKE_SECONDS = 0.05  # refills the caches that the previous contender emptied
-TURN_SECONDS = 0.4
+WAKE_SHARE = 1 / 8  # of a turn: it refills the caches that the previous contender emptied
 FIRST_STEP_REPEATS = 3
 IMPORT_REPEATS = 11
 
 Samples = dict[str, list[float]]
+Entrants = dict[str, list[str]]  # the contenders on each workload
 
 
 def samples() -> Samples:
@@ -32,64 +32,140 @@ class Result:
     cold: Samples = field(default_factory=samples)
     warm: Samples = field(default_factory=samples)
     memory: Samples = field(default_factory=samples)
+    failures: list[str] = field(default_factory=list)
 
 
-def measure(workload: str, contenders: list[str], rounds: int, *, startup: bool) -> Result:
-    result = Result()
-    with TemporaryDirectory() as folder, ExitStack() as stack:
-        # When first steps are not wanted, the usual caches save time.
-        caches = {name: Path(folder, name) for name in contenders if startup}
-        processes, opening, losses = {}, {}, {}
-        for name in contenders:
-            processes[name] = stack.enter_context(Process(name, workload, caches.get(name)))
-            opening[name], losses[name] = processes[name].ask("opening")
-        check_agreement(workload, losses)
+Measured = Iterator[tuple[str, Result]]
 
-        result.step = take_turns(processes, rounds)
-        result.memory = {name: [process.ask("peak_bytes")] for name, process in processes.items()}
 
-        for name, cache in caches.items():
-            if name in ("flux", "jax"):
-                result.cold[name], result.warm[name] = first_steps(name, workload, cache)
-            else:  # no target rests on the others, and torch.compile is too slow to repeat
-                result.cold[name] = [opening[name]]
-    return result
+@dataclass(frozen=True)
+class Method:
+    device: str
+    rounds: int
+    turn_seconds: float
+
+    def steps(self, entrants: Entrants) -> Measured:
+        """With the usual caches. All start at once, and are frozen while any workload is timed."""
+        with ExitStack() as stack:
+            started = {
+                workload: {
+                    name: stack.enter_context(Process(name, workload, self.device))
+                    for name in names
+                }
+                for workload, names in entrants.items()
+            }
+            everyone = [process for each in started.values() for process in each.values()]
+            for process in everyone:
+                process.send("opening")
+            for workload, processes in started.items():
+                result = Result()
+                losses = {name: self.opening(each, result)[1] for name, each in processes.items()}
+                for process in everyone:
+                    process.freeze()
+                self.compare(workload, processes, losses, result)
+                for process in processes.values():
+                    process.close()
+                for process in everyone:
+                    process.resume()
+                yield workload, result
+
+    def steps_and_starts(self, workload: str, contenders: list[str], warm: list[str]) -> Result:
+        """One at a time, each from an empty cache. Those in ``warm`` keep their usual one."""
+        result = Result()
+        with TemporaryDirectory() as folder, ExitStack() as stack:
+            processes, first, losses = {}, {}, {}
+            for name in contenders:
+                cache = None if name in warm else Path(folder, name)
+                processes[name] = stack.enter_context(Process(name, workload, self.device, cache))
+                processes[name].send("opening")
+                first[name], losses[name] = self.opening(processes[name], result)
+            self.compare(workload, processes, losses, result)
+            for name in result.step:
+                if name in warm:
+                    result.warm[name] = [first[name]]
+                elif name not in ("flux", "jax"):  # no target rests on these
+                    result.cold[name] = [first[name]]
+                else:
+                    starts = self.first_steps(name, workload, Path(folder, name))
+                    result.cold[name], result.warm[name] = starts
+        return result
+
+    def growth(self, workload: str) -> Result:
+        """flux at two sizes, as two contenders. Memory is what the model and its steps add."""
+        result = Result()
+        with ExitStack() as stack:
+            processes = {
+                size: stack.enter_context(Process("flux", name, self.device))
+                for size, name in (("small", workload), ("large", larger(workload)))
+            }
+            try:
+                baselines = {size: each.ask("baseline_bytes") for size, each in processes.items()}
+                for process in processes.values():
+                    process.send("opening")
+                for process in processes.values():
+                    process.receive()
+                result.step = self.take_turns(processes)
+                for size, process in processes.items():
+                    result.memory[size] = [process.ask("peak_bytes") - baselines[size]]
+            except BenchmarkError as error:
+                return Result(failures=[str(error)])
+        return result
+
+    def opening(self, process: Process, result: Result) -> tuple[float, list[float]]:
+        try:
+            return process.receive()
+        except BenchmarkError as error:
+            result.failures.append(str(error))
+            return math.nan, []
+
+    def compare(
+        self, workload: str, processes: dict[str, Process], losses: Samples, result: Result
+    ) -> None:
+        """Times those that opened, provided that they agree."""
+        opened = {name: process for name, process in processes.items() if losses[name]}
+        try:
+            check_agreement(workload, {name: losses[name] for name in opened})
+            result.step = self.take_turns(opened)
+            result.memory = {name: [each.ask("peak_bytes")] for name, each in opened.items()}
+        except BenchmarkError as error:
+            result.failures.append(str(error))
+
+    def take_turns(self, processes: dict[str, Process]) -> Samples:
+        for process in processes.values():
+            process.ask("median_step", self.turn_seconds)
+        medians = samples()
+        order = list(processes)
+        for _ in range(self.rounds):
+            for name in order:
+                processes[name].ask("run_for", WAKE_SHARE * self.turn_seconds)
+                medians[name].append(processes[name].ask("median_step", self.turn_seconds))
+            order = order[1:] + order[:1]
+        return medians
+
+    def first_steps(self, contender: str, workload: str, filled: Path) -> list[list[float]]:
+        """First steps of new processes: with an empty cache, and with one that another filled."""
+        seconds, losses = samples(), {}
+        for repeat in range(FIRST_STEP_REPEATS):
+            with TemporaryDirectory() as folder:
+                # JAX has no disk cache unless asked, and writing one would slow its cold start.
+                caches = {"cold": None if contender == "jax" else Path(folder)}
+                if contender == "flux" or repeat == 0:  # no target rests on JAX's warm start
+                    caches["warm"] = filled
+                for state, cache in caches.items():
+                    with Process(contender, workload, self.device, cache) as process:
+                        first, losses[f"{contender}, {state}"] = process.ask("opening")
+                    seconds[state].append(first)
+            check_agreement(workload, losses)
+        return [seconds["cold"], seconds["warm"]]
 
 
 def check_agreement(workload: str, losses: Samples) -> None:
     for steps, values in enumerate(zip(*losses.values(), strict=True)):
-        tolerance = WORKLOADS[workload].tolerance if steps else FIRST_TOLERANCE
+        tolerance = WORKLOADS[workload].tolerance
+        tolerance = tolerance if steps else min(tolerance, TOLERANCE)
         if not all(math.isclose(value, values[0], rel_tol=tolerance) for value in values):
             lines = "".join(f"\n  {name}: {each}" for name, each in losses.items())
-            raise BenchmarkError(f"the losses on {workload} differ after 0 to 3 steps:{lines}")
-
-
-def take_turns(processes: dict[str, Process], rounds: int) -> Samples:
-    for process in processes.values():
-        process.ask("median_step", WARM_UP_SECONDS)
-    medians = samples()
-    order = list(processes)
-    for _ in range(rounds):
-        for name in order:
-            processes[name].ask("median_step", WAKE_SECONDS)
-            medians[name].append(processes[name].ask("median_step", TURN_SECONDS))
-        order.append(order.pop(0))
-    return medians
-
-
-def first_steps(contender: str, workload: str, filled: Path) -> tuple[list[float], list[float]]:
-    """First steps of new processes: with an empty cache, and with one an earlier process filled."""
-    seconds, losses = samples(), {}
-    for _ in range(FIRST_STEP_REPEATS):
-        with TemporaryDirectory() as folder:
-            # JAX has no disk cache unless asked, and writing one would slow its cold start.
-            empty = None if contender == "jax" else Path(folder)
-            for state, cache in ("cold", empty), ("warm", filled):
-                with Process(contender, workload, cache) as process:
-                    first, losses[f"{contender}, {state}"] = process.ask("opening")
-                seconds[state].append(first)
-        check_agreement(workload, losses)
-    return seconds["cold"], seconds["warm"]
+            raise BenchmarkError(f"the results on {workload} differ after 0 to 3 steps:{lines}")
 
 
 def measure_imports(*modules: str) -> Samples:

@@ -236,3 +236,10 @@ def runge_kutta(field: Callable[[Any], Any], x: Any, dt: float) -> Any:
     k3 = field(x + dt / 2 * k2)
     k4 = field(x + dt * k3)
     return x + dt / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
+
+
+def dihedral(xp: Any, p: Any) -> Any:
+    """The angle between the planes of four points, in the NumPy-like namespace ``xp``."""
+    a, b, c = p[1] - p[0], p[2] - p[1], p[3] - p[2]
+    u, v = xp.cross(a, b), xp.cross(b, c)
+    return xp.arctan2(xp.cross(u, v) @ b, (u @ v) * xp.linalg.norm(b))

@@ -4,6 +4,7 @@ import itertools
 
 from models import (
     LSTM,
+    Activation,
     BatchNorm,
     CausalAttention,
     Conv,
@@ -58,6 +59,12 @@ def vgg(batch: int = 32, widths: Shape = (64, 128), depth: int = 2, stride: int 
     return chain(*body.layers, Dense(body.output(shape)[-1], CLASSES)), shape
 
 
+def conv_stack(depth: int) -> Network:
+    """Equal layers, so that the work is in proportion to the depth."""
+    body = normed_conv(3, 32, 32, act="relu") * depth
+    return chain(*body, GlobalMeanPool(), Dense(32, CLASSES)), (32, 32, 32, 32)
+
+
 def lstm(batch: int = 50, width: int = 128, steps: int = 50, depth: int = 2) -> Network:
     return chain(Embedding(TOKENS, width), LSTM(width, depth), Dense(width, TOKENS)), (batch, steps)
 
@@ -96,7 +103,7 @@ def resnet18(batch: int) -> Network:
 
 
 def normed_conv(
-    size: int, inputs: int, outputs: int, stride: int = 1, act: str = "identity"
+    size: int, inputs: int, outputs: int, stride: int = 1, act: Activation = "identity"
 ) -> tuple[Conv, BatchNorm]:
     """The convolution has no bias, since the norm would subtract it again."""
     conv = Conv(size, inputs, outputs, stride=stride, padding=size // 2, bias=False)

@@ -5,32 +5,51 @@ from statistics import median
 
 from contenders import CONTENDERS
 from measure import Result, Samples
-from targets import Comparison, comparisons, import_comparison
-from workloads import WORKLOADS
+from suites import MAIN, SCALING, Suite
+from targets import Comparison, comparisons, import_comparison, mean_comparison
 
 Results = dict[str, Result]
 Cells = dict[str, str]
 
+STEPS = "Milliseconds a step: median (fastest to slowest round)"
 
-def sections(results: Results, imports: Samples, rate: float | None) -> list[str]:
+
+def sections(suite: Suite, results: Results, device: str, rate: float | None) -> list[str]:
     """Every section that has something to show."""
 
     def table_of(row: Callable[[str, Result], Cells]) -> str:
         return table({name: row(name, result) for name, result in results.items()})
 
+    def target_row(name: str, result: Result) -> Cells:
+        return verdicts(suite, name, result, device)
+
     def share_row(name: str, result: Result) -> Cells:
-        floor = WORKLOADS[name].flops / rate
+        floor = suite.workloads[name].flops / rate
         return by_contender(result.step, lambda times: f"{floor / median(times):.1%}")
 
-    bodies = {
-        "Milliseconds a step: median (fastest to slowest round)": table_of(step_row),
-        "Share of the matrix-product rate": table_of(share_row) if rate else "",
-        "First step in seconds, with a cold and a warm cache": table_of(first_step_row),
-        "Peak memory of the process in MiB": table_of(memory_row),
-        "Targets": table_of(target_row),
-        "Import": import_line(imports) if imports else "",
-    }
-    return [f"### {title}\n\n{body}" for title, body in bodies.items() if body]
+    if suite is SCALING:
+        body = table_of(lambda *each: growth_row(*each) | target_row(*each))
+        return [f"## {suite.title}\n\n{body}"] if body else []
+
+    ratios = table_of(target_row)
+    if (mean := mean_comparison(suite, results, device)).ratio is not None:
+        ratios += f"\n\nThe geometric mean of the first column is {verdict(mean)}."
+    bodies = {"Ratios": ratios, STEPS: table_of(step_row)}
+    if suite is MAIN:
+        bodies |= {
+            "Share of the matrix-product rate": table_of(share_row) if rate else "",
+            "First step in seconds, with a cold and a warm cache": table_of(first_step_row),
+            "Peak memory of the process in MiB": table_of(memory_row) if device == "cpu" else "",
+        }
+    found = [f"### {title}\n\n{body}" for title, body in bodies.items() if body]
+    return [f"## {suite.title}", *found] if found else []
+
+
+def progress(suite: Suite, name: str, result: Result, device: str) -> str:
+    """One workload in a line, for whoever is waiting."""
+    times = [f"{who} {number(1e3 * median(each))} ms" for who, each in result.step.items()]
+    ratios = [f"{title} {cell}" for title, cell in verdicts(suite, name, result, device).items()]
+    return f"{name}: {'; '.join([*times, *ratios, *result.failures])}"
 
 
 def step_row(_: str, result: Result) -> Cells:
@@ -46,20 +65,28 @@ def step_row(_: str, result: Result) -> Cells:
 
 def first_step_row(_: str, result: Result) -> Cells:
     cells = {}
-    for name, cold in result.cold.items():
+    for name in result.step:
         contender = CONTENDERS[name]
-        cells[contender.title + (" cold" if contender.compiled else "")] = number(median(cold))
-        if warm := result.warm.get(name):
-            cells[f"{contender.title} warm"] = number(median(warm))
+        for state, seconds in (" cold", result.cold), (" warm", result.warm):
+            if name in seconds:
+                title = contender.title + (state if contender.compiled else "")
+                cells[title] = number(median(seconds[name]))
     return cells
+
+
+def growth_row(_: str, result: Result) -> Cells:
+    def span(samples: Samples, unit: float) -> str:
+        return " → ".join(number(median(each) / unit) for each in samples.values())
+
+    return {"Milliseconds": span(result.step, 1e-3), "MiB": span(result.memory, 2**20)}
 
 
 def memory_row(_: str, result: Result) -> Cells:
     return by_contender(result.memory, lambda peaks: f"{max(peaks) / 2**20:.0f}")
 
 
-def target_row(name: str, result: Result) -> Cells:
-    found = comparisons(name, result).items()
+def verdicts(suite: Suite, name: str, result: Result, device: str) -> Cells:
+    found = comparisons(suite, name, result, device).items()
     return {title: verdict(each) for title, each in found if each.ratio is not None}
 
 
@@ -70,6 +97,8 @@ def import_line(seconds: Samples) -> str:
 
 
 def verdict(comparison: Comparison) -> str:
+    if comparison.target is None:
+        return f"{comparison.ratio:.2f}"
     outcome = "met" if comparison.met else "**missed**"
     return f"{comparison.ratio:.2f} (≤ {comparison.target:g}, {outcome})"
 

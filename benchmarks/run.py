@@ -1,67 +1,121 @@
-"""Times flux's training step beside PyTorch's and JAX's, and prints the results as Markdown."""
+"""Times flux beside PyTorch and JAX, and prints the results as Markdown."""
 
 import argparse
+import signal
 import sys
+from pathlib import Path
 
 import machine
 import report
+from chart import chart
 from contenders import CONTENDERS
-from measure import measure, measure_imports
+from measure import Measured, Method, measure_imports
 from processes import BenchmarkError
-from workloads import WORKLOADS
+from suites import MAIN, SCALING, SUITES, Suite
+from targets import headlines
+
+MAIN_TURN_SECONDS, OTHER_TURN_SECONDS, GPU_TURN_SECONDS = 0.4, 0.2, 0.1
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    for kind, table in ("workloads", WORKLOADS), ("contenders", CONTENDERS):
+    workloads = [name for suite in SUITES.values() for name in suite.workloads]
+    for kind, names, default in (
+        ("suites", [*SUITES, "all"], "main"),
+        ("workloads", workloads, "those of the suites"),
+        ("contenders", list(CONTENDERS), "all"),
+    ):
+        words = f"any of {', '.join(names)} (default: {default})"
         parser.add_argument(
-            f"-{kind[0]}",
-            f"--{kind}",
-            nargs="+",
-            choices=table,
-            default=list(table),
-            metavar="NAME",
-            help=f"any of {', '.join(table)} (default: all)",
+            f"-{kind[0]}", f"--{kind}", nargs="+", choices=names, metavar="NAME", help=words
         )
+    parser.add_argument("-d", "--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("-r", "--rounds", type=int, default=7, help="turns each (default: 7)")
     parser.add_argument(
         "-q", "--quick", action="store_true", help="skip first steps, imports and the product rate"
     )
+    parser.add_argument(
+        "--warm-torch-compile", action="store_true", help="skip torch.compile's slow cold start"
+    )
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the main ratios as SVG")
     args = parser.parse_args()
+
+    suites = args.suites or ([] if args.workloads else ["main"])
+    chosen = SUITES.values() if "all" in suites else [SUITES[name] for name in suites]
+    args.workloads = {*(args.workloads or ()), *(name for s in chosen for name in s.workloads)}
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
+    if args.chart and not (args.chart.parent.is_dir() and args.workloads & set(MAIN.workloads)):
+        parser.error("--chart needs a folder that exists, and workloads of the main suite")
     return args
+
+
+def entrants(suite: Suite, workload: str, contenders: list[str], device: str) -> list[str]:
+    details = suite.workloads[workload]
+    names = [name for name in suite.contenders if name in contenders]
+    if device == "cpu" or len(details.input_shape) != 4:
+        names = [name for name in names if CONTENDERS[name].channels_last]
+    return [name for name in names if name not in details.without]
+
+
+def measure(suite: Suite, contenders: list[str], args: argparse.Namespace) -> Measured:
+    names = [name for name in suite.workloads if name in args.workloads]
+    field = {
+        name: each for name in names if (each := entrants(suite, name, contenders, args.device))
+    }
+    turn = MAIN_TURN_SECONDS if suite is MAIN else OTHER_TURN_SECONDS
+    method = Method(args.device, args.rounds, turn if args.device == "cpu" else GPU_TURN_SECONDS)
+    if suite is SCALING:
+        yield from ((name, method.growth(name)) for name in field)
+    elif suite is MAIN and not args.quick:
+        warm = ["torch-compile"] if args.warm_torch_compile else []
+        yield from ((name, method.steps_and_starts(name, field[name], warm)) for name in field)
+    elif args.device == "cpu":
+        for name in field:
+            yield from method.steps({name: field[name]})
+    else:  # a GPU's machine has the cores to compile everything at once
+        yield from method.steps(field)
 
 
 def main() -> None:
     args = parse_arguments()
     contenders, notes = [], []
-    for name in dict.fromkeys(args.contenders):
+    for name in dict.fromkeys(args.contenders or CONTENDERS):
         if missing := CONTENDERS[name].missing_packages():
             notes.append(f"{CONTENDERS[name].title} is left out: it needs {' and '.join(missing)}.")
         else:
             contenders.append(name)
-    packages = [package for name in contenders for package in CONTENDERS[name].packages]
-    print(f"{machine.hardware()}. {machine.versions(['numpy', *packages])}.", *notes, sep="\n")
+    packages = ["numpy", *(package for name in contenders for package in CONTENDERS[name].packages)]
+    print(f"{machine.hardware(args.device)}. {machine.versions(packages)}.", *notes, sep="\n")
 
+    thorough = args.device == "cpu" and not args.quick and args.workloads & set(MAIN.workloads)
     rate = None
-    if not args.quick:
+    if thorough:
         rate, library = machine.product_rate()
         print(f"The best float32 matrix product ran at {rate / 1e9:.0f} GFLOP/s ({library}).")
     print(f"Rounds: {args.rounds}.", flush=True)
 
-    results = {}
-    for workload in args.workloads:
-        entrants = [name for name in contenders if name not in WORKLOADS[workload].without]
-        print(f"measuring {workload}: {', '.join(entrants)}", file=sys.stderr)
-        results[workload] = measure(workload, entrants, args.rounds, startup=not args.quick)
-    imports = measure_imports("flux", "numpy") if "flux" in packages and not args.quick else {}
-
-    for section in report.sections(results, imports, rate):
-        print(f"\n{section}")
+    failures = []
+    for suite in SUITES.values():
+        results = {}
+        for name, result in measure(suite, contenders, args):
+            results[name] = result
+            failures += result.failures
+            print(report.progress(suite, name, result, args.device), file=sys.stderr, flush=True)
+        for section in report.sections(suite, results, args.device, rate):
+            print(f"\n{section}", flush=True)
+        if args.chart and suite is MAIN and (ratios := headlines(suite, results, args.device)):
+            rival = "the fastest peer" if args.device == "cpu" else "PyTorch"
+            title = f"A training step: flux's time ÷ {rival}'s"
+            args.chart.write_text(chart(title, ratios), encoding="utf-8")
+    if thorough and "flux" in packages:
+        print(f"\n## Import\n\n{report.import_line(measure_imports('flux', 'numpy'))}")
+    if failures:
+        raise BenchmarkError("\nerror: ".join(failures))
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # so that workers end too
     try:
         main()
     except BenchmarkError as error:

@@ -1,35 +1,55 @@
 """The ratios that flux is judged by. A ratio is None when either side was not measured."""
 
-from statistics import median
+from statistics import geometric_mean, median
 from typing import NamedTuple
 
-from contenders import CONTENDERS
 from measure import Result, Samples
-from workloads import WORKLOADS
+from suites import GROWTH_TARGET, MAIN, PEERS, SCALING, Suite
 
 IMPORT_TARGET = 2.0
+RIVAL_TITLES = {PEERS: "fastest peer", ("torch",): "PyTorch", ("jax",): "JAX"}
 
 
 class Comparison(NamedTuple):
     ratio: float | None
-    target: float
+    target: float | None = None
 
     @property
     def met(self) -> bool:
-        return self.ratio is not None and self.ratio <= self.target
+        return self.ratio is not None and (self.target is None or self.ratio <= self.target)
 
 
-def compare(ours: list[float] | None, theirs: list[float] | None, target: float) -> Comparison:
+def compare(
+    ours: list[float] | None, theirs: list[float] | None, target: float | None = None
+) -> Comparison:
     return Comparison(median(ours) / median(theirs) if ours and theirs else None, target)
 
 
-def comparisons(name: str, result: Result) -> dict[str, Comparison]:
-    workload = WORKLOADS[name]
+def comparisons(suite: Suite, name: str, result: Result, device: str) -> dict[str, Comparison]:
+    """The first is the suite's headline."""
+    workload = suite.workloads[name]
     step, cold, warm, memory = result.step, result.cold, result.warm, result.memory
-    peers = [times for contender, times in step.items() if CONTENDERS[contender].peer]
-    fastest = min(peers, key=median, default=None)
-    return {
-        "flux ÷ fastest peer": compare(step.get("flux"), fastest, workload.step_target),
+
+    def against(rivals: tuple[str, ...], target: float | None = None) -> Comparison:
+        times = (step[rival] for rival in rivals if rival in step)
+        return compare(step.get("flux"), min(times, key=median, default=None), target)
+
+    if suite is SCALING:
+        return {
+            title: compare(each.get("large"), each.get("small"), GROWTH_TARGET)
+            for title, each in (("Time", step), ("Memory", memory))
+        }
+    if suite is MAIN and device != "cpu":
+        return {
+            "flux ÷ PyTorch": against(("torch", "torch-nchw"), workload.gpu_target),
+            "flux ÷ fastest peer": against((*PEERS, "torch-nchw")),
+        }
+    target = workload.step_target if device == "cpu" else None
+    found = {f"flux ÷ {RIVAL_TITLES[suite.rivals]}": against(suite.rivals, target)}
+    if suite is not MAIN:
+        others = set(PEERS).intersection(step).difference(suite.rivals)
+        return found | ({"flux ÷ fastest peer": against(PEERS)} if others else {})
+    return found | {
         "Eager ÷ PyTorch": compare(
             step.get("flux-eager"), step.get("torch"), workload.eager_target
         ),
@@ -39,6 +59,20 @@ def comparisons(name: str, result: Result) -> dict[str, Comparison]:
             memory.get("flux"), memory.get("torch"), workload.memory_target
         ),
     }
+
+
+def headlines(suite: Suite, results: dict[str, Result], device: str) -> dict[str, Comparison]:
+    found = {name: comparisons(suite, name, result, device) for name, result in results.items()}
+    first = {name: next(iter(each.values())) for name, each in found.items()}
+    return {name: each for name, each in first.items() if each.ratio is not None}
+
+
+def mean_comparison(suite: Suite, results: dict[str, Result], device: str) -> Comparison:
+    """Only a whole suite has one."""
+    ratios = [each.ratio for each in headlines(suite, results, device).values()]
+    if suite.mean_target is None or len(ratios) < len(suite.workloads):
+        return Comparison(None)
+    return Comparison(geometric_mean(ratios), suite.mean_target if device == "cpu" else None)
 
 
 def import_comparison(seconds: Samples) -> Comparison:

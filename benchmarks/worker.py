@@ -10,19 +10,43 @@ import time
 from importlib import import_module
 from pathlib import Path
 
-from contenders import CONTENDERS, Trainer
-from workloads import WORKLOADS
+import numpy as np
+from contenders import CONTENDERS, Entry, Job
+from networks import mlp
+from suites import WORKLOADS
+from workloads import Workload
 
 FEWEST_STEPS = 3
 
 
 class Worker:
-    def __init__(self, contender: str, workload: str) -> None:
-        self.contender = CONTENDERS[contender]
-        module = import_module(f"contenders.{self.contender.module}")
-        trainer: Trainer = module.prepare(WORKLOADS[workload], compiled=self.contender.compiled)
-        self.step, self.batches = trainer
-        self.stream = itertools.cycle(self.batches)
+    def __init__(self, contender: str, workload: str, device: str) -> None:
+        details = CONTENDERS[contender]
+        self.module = import_module(f"contenders.{details.module}")
+        self.entry = Entry(device, details.compiled, details.channels_last)
+        self.workload = WORKLOADS[workload]
+        self.data = self.workload.batches()
+
+    def baseline_bytes(self) -> int:
+        """The peak with the data in place, once a tiny model has loaded all that a step needs."""
+        tiny = Workload(*mlp(batch=2, widths=(2,)))
+        job = self.module.train(tiny.model, tiny.batches(), self.entry)
+        job.step(*job.batches[0])
+        return self.peak_bytes()
+
+    def opening(self) -> tuple[float, list[float]]:
+        """The seconds that the first step takes, and the size of each result of the first four."""
+        task = getattr(self.module, self.workload.task)
+        job: Job = task(self.workload.model, self.data, self.entry)
+        self.step, self.stream = job.step, itertools.cycle(job.batches)
+        del self.data
+        seconds, sizes = [], []
+        for i in 0, 1, 2, 0:  # ending on the first batch again shows what was learnt from it
+            start = time.perf_counter()
+            result = job.step(*job.batches[i % len(job.batches)])
+            seconds.append(time.perf_counter() - start)
+            sizes += [norm(np.asarray(array)) for array in job.arrays(result)]
+        return seconds[0], sizes
 
     def time_step(self) -> float:
         batch = next(self.stream)
@@ -30,13 +54,9 @@ class Worker:
         self.step(*batch)
         return time.perf_counter() - start
 
-    def opening(self) -> tuple[float, list[float]]:
-        """The seconds that the first step takes, and the losses before and after three steps."""
-        start = time.perf_counter()
-        first = float(self.step(*self.batches[0]))
-        seconds = time.perf_counter() - start
-        # Ending on the first batch again shows what was learnt from it.
-        return seconds, [first, *(float(self.step(*self.batches[i])) for i in (1, 2, 0))]
+    def run_for(self, seconds: float) -> None:
+        while seconds > 0:
+            seconds -= self.time_step()
 
     def median_step(self, seconds: float) -> float:
         deadline = time.perf_counter() + seconds
@@ -53,11 +73,16 @@ class Worker:
         return 1024 * int(status.partition("VmHWM:")[2].split()[0])
 
 
-def serve(contender: str, workload: str) -> None:
+def norm(array: np.ndarray) -> float:
+    """The same for any order of the axes. It avoids BLAS, whose threads would then spin."""
+    return float(np.sqrt(np.sum(np.square(array, dtype=np.float64))))
+
+
+def serve(contender: str, workload: str, device: str) -> None:
     # Keep the pipe for replies: whatever a framework prints goes to stderr.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    worker = Worker(contender, workload)
+    worker = Worker(contender, workload, device)
     for line in sys.stdin:
         method, *args = json.loads(line)
         print(json.dumps(getattr(worker, method)(*args)), file=replies, flush=True)

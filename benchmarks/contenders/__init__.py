@@ -1,16 +1,26 @@
-"""Who competes. Only a contender's own process imports its framework."""
+"""Who competes. Only a contender's own process imports its framework.
+
+Each module has a function for each task that it enters: ``task(model, batches, entry)``.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Any, NamedTuple, SupportsFloat
+from typing import Any, NamedTuple
 
 
-class Trainer(NamedTuple):
-    """What each module's ``prepare(workload, compiled=...)`` returns."""
+class Entry(NamedTuple):
+    """How a contender is to run."""
 
-    step: Callable[[Any, Any], SupportsFloat]  # gives the loss once the update has finished
-    batches: list[tuple[Any, Any]]  # in the framework's own arrays
+    device: str
+    compiled: bool
+    channels_last: bool = True
+
+
+class Job(NamedTuple):
+    step: Callable[..., Any]  # takes a batch, and returns once all its work has finished
+    batches: list[tuple[Any, ...]]  # in the framework's own arrays, on the device
+    arrays: Callable[[Any], list[Any]] = lambda result: [result]  # of a result, for NumPy to read
 
 
 @dataclass(frozen=True)
@@ -19,7 +29,7 @@ class Contender:
     module: str
     packages: tuple[str, ...]
     cache_variable: str | None = None  # names the folder for compiled code
-    peer: bool = True
+    channels_last: bool = True
 
     @property
     def compiled(self) -> bool:
@@ -31,9 +41,11 @@ class Contender:
 
 
 CONTENDERS = {
-    "flux": Contender("flux", "with_flux", ("flux",), "FLUX_CACHE", peer=False),
-    "flux-eager": Contender("flux eager", "with_flux", ("flux",), peer=False),
+    "flux": Contender("flux", "with_flux", ("flux",), "FLUX_CACHE"),
+    "flux-eager": Contender("flux eager", "with_flux", ("flux",)),
     "torch": Contender("PyTorch", "with_torch", ("torch",)),
+    # Without TF32, cuDNN may be faster with channels first. It enters only for images on a GPU.
+    "torch-nchw": Contender("PyTorch, NCHW", "with_torch", ("torch",), channels_last=False),
     "torch-compile": Contender(
         "`torch.compile`", "with_torch", ("torch",), "TORCHINDUCTOR_CACHE_DIR"
     ),

@@ -1,14 +1,15 @@
 """flux, through its public API, as a user would write it."""
 
 from collections.abc import Callable
-from typing import Any, SupportsFloat, assert_never
+from functools import partial
+from typing import Any, assert_never
 
 import models
 import numpy as np
-from workloads import LEARNING_RATE, WEIGHT_SEED, Workload
+from workloads import LEARNING_RATE, WEIGHT_SEED, Batch
 
 import flux
-from contenders import Trainer
+from contenders import Entry, Job
 
 Module = Callable[[Any], Any]
 
@@ -90,11 +91,60 @@ def loss(model: Module, x: np.ndarray, labels: np.ndarray) -> Any:
     return flux.logitcrossentropy(model(x), labels)
 
 
-def prepare(workload: Workload, *, compiled: bool) -> Trainer:
-    model = build(workload.model, np.random.default_rng(WEIGHT_SEED))
+def placed(tree: Any, entry: Entry) -> Any:
+    return tree if entry.device == "cpu" else flux.gpu(tree, entry.device)
+
+
+def built(spec: models.Model, entry: Entry) -> Module:
+    return placed(build(spec, np.random.default_rng(WEIGHT_SEED)), entry)
+
+
+def job(step: Callable[..., Any], batches: list[Batch], entry: Entry) -> Job:
+    def arrays(result: Any) -> list[Any]:
+        return [flux.cpu(part) for part in (result if isinstance(result, list) else [result])]
+
+    if entry.device == "cpu":
+        return Job(step, batches, arrays)
+    from cupy.cuda.runtime import deviceSynchronize
+
+    def finished_step(*batch: Any) -> Any:
+        result = step(*batch)
+        deviceSynchronize()
+        return result
+
+    return Job(finished_step, placed(batches, entry), arrays)
+
+
+def train(spec: models.Model, batches: list[Batch], entry: Entry) -> Job:
+    model = built(spec, entry)
     opt = flux.setup(flux.Adam(LEARNING_RATE), model)
 
-    def step(x: np.ndarray, labels: np.ndarray) -> SupportsFloat:
-        return flux.train_step(loss, model, (x, labels), opt, compile=compiled)
+    def step(x: np.ndarray, labels: np.ndarray) -> Any:
+        return flux.train_step(loss, model, (x, labels), opt, compile=entry.compiled)
 
-    return Trainer(step, workload.batches())
+    return job(step, batches, entry)
+
+
+def predict(spec: models.Model, batches: list[Batch], entry: Entry) -> Job:
+    return job(partial(flux.predict, built(spec, entry)), batches, entry)
+
+
+def pull_back(spec: models.Model, batches: list[Batch], entry: Entry) -> Job:
+    @flux.compile
+    def step(layer: Module, x: np.ndarray, seed: np.ndarray) -> list[np.ndarray]:
+        y, back = flux.pullback(lambda layer, x: layer(x), layer, x)
+        grads, dx = back(seed)
+        return [y, dx, grads.weight, grads.bias]
+
+    return job(partial(step, built(spec, entry)), batches, entry)
+
+
+def dihedral(_: None, batches: list[Batch], entry: Entry) -> Job:
+    angle = partial(models.dihedral, np)
+    each = flux.compile(flux.vmap(lambda p: flux.withgradient(angle, p)))
+
+    def step(points: np.ndarray) -> list[np.ndarray]:
+        values, (grads,) = each(points)
+        return [values, grads]
+
+    return job(step, batches, entry)

@@ -9,9 +9,9 @@ import models
 import numpy as np
 import optax
 from jax import Array
-from workloads import LEARNING_RATE, WEIGHT_SEED, Workload
+from workloads import LEARNING_RATE, WEIGHT_SEED, Batch, time_first
 
-from contenders import Trainer
+from contenders import Entry, Job
 
 ACTIVATIONS = {
     "identity": lambda x: x,
@@ -25,6 +25,11 @@ EPS = 1e-5
 def transposed(spec: models.Dense) -> bool:
     """XLA was measured to be faster when a weight's longer side is the contiguous one."""
     return spec.inputs > spec.outputs
+
+
+def unroll() -> int:
+    """On a GPU each lap of a loop costs launches. On the CPU, unrolling gained nothing."""
+    return 1 if jax.default_backend() == "cpu" else 5
 
 
 def draw(spec: models.Model, rng: np.random.Generator) -> Any:
@@ -85,7 +90,7 @@ def lstm(input_weight: Array, recurrent_weight: Array, bias: Array, x: Array) ->
         return (h, c), h
 
     zeros = jnp.zeros_like(x[0])
-    return jax.lax.scan(step, (zeros, zeros), x @ input_weight + bias)[1]
+    return jax.lax.scan(step, (zeros, zeros), x @ input_weight + bias, unroll=unroll())[1]
 
 
 def attend(heads: int, inward: Array, outward: Array, x: Array) -> Array:
@@ -138,22 +143,37 @@ def apply(spec: models.Model, params: Any, x: Array) -> Array:
             return x
         case models.Ode(field, steps):
             advance = partial(models.runge_kutta, partial(apply, field, params), dt=1 / steps)
-            return jax.lax.scan(lambda x, _: (advance(x), None), x, length=steps)[0]
+            return jax.lax.scan(lambda x, _: (advance(x), None), x, length=steps, unroll=unroll())[
+                0
+            ]
     assert_never(spec)
 
 
-def prepare(workload: Workload, *, compiled: bool) -> Trainer:
-    assert compiled, "JAX competes only under jit"
+def configure(entry: Entry) -> None:
+    assert entry.compiled, "JAX competes only under jit"
+    if entry.device == "cuda":
+        jax.config.update("jax_default_matmul_precision", "highest")  # not TF32
     # Each step is waited for, so handing it to another thread only adds delay.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     # By default the disk cache, where there is one, skips whatever compiles within a second.
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def placed(batches: list[Batch]) -> list[tuple[Array, ...]]:
+    """An array that recurs is moved once."""
+    distinct = {id(array): array for batch in batches for array in batch}
+    moved = jax.block_until_ready(jax.device_put(distinct, may_alias=True))
+    return [tuple(moved[id(array)] for array in batch) for batch in batches]
+
+
+def train(spec: models.Model, batches: list[Batch], entry: Entry) -> Job:
+    configure(entry)
     adam = optax.adam(LEARNING_RATE)
-    params = jax.device_put(draw(workload.model, np.random.default_rng(WEIGHT_SEED)))
+    params = jax.device_put(draw(spec, np.random.default_rng(WEIGHT_SEED)))
     state = adam.init(params)
 
     def loss(params: Any, x: Array, labels: Array) -> Array:
-        logits = apply(workload.model, params, x)
+        logits = apply(spec, params, x)
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
     @partial(jax.jit, donate_argnums=(0, 1))
@@ -167,6 +187,12 @@ def prepare(workload: Workload, *, compiled: bool) -> Trainer:
         params, state, value = update(params, state, x, labels)
         return value.block_until_ready()  # the outputs of one call become ready together
 
-    batches = workload.batches(time_major=models.is_recurrent(workload.model))
-    batches = jax.device_put(batches, may_alias=True)
-    return Trainer(step, jax.block_until_ready((batches, state))[0])
+    jax.block_until_ready(state)
+    return Job(step, placed(time_first(batches) if models.is_recurrent(spec) else batches))
+
+
+def dihedral(_: None, batches: list[Batch], entry: Entry) -> Job:
+    configure(entry)
+    jax.config.update("jax_enable_x64", True)
+    each = jax.jit(jax.vmap(jax.value_and_grad(partial(models.dihedral, jnp))))
+    return Job(lambda points: jax.block_until_ready(each(points)), placed(batches), list)

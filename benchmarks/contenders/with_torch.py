@@ -1,16 +1,18 @@
 """PyTorch with fused Adam, eagerly or under ``torch.compile``."""
 
+import itertools
 from collections.abc import Callable
 from functools import partial
-from typing import assert_never
+from importlib import import_module
+from typing import Any, assert_never
 
 import models
 import numpy as np
 import torch
 from torch import Tensor, nn
-from workloads import LEARNING_RATE, WEIGHT_SEED, Workload
+from workloads import LEARNING_RATE, WEIGHT_SEED, Batch, time_first
 
-from contenders import Trainer
+from contenders import Entry, Job
 
 ACTIVATIONS = {
     "identity": lambda x: x,
@@ -115,7 +117,7 @@ def convolution(spec: models.Conv, rng: np.random.Generator) -> nn.Module:
     fill(layer.weight, weight.transpose(3, 2, 0, 1))
     if bias is not None:
         fill(layer.bias, bias)
-    return layer.to(memory_format=torch.channels_last)
+    return layer
 
 
 def activated(layer: nn.Module, act: models.Activation) -> nn.Module:
@@ -153,33 +155,102 @@ def build(spec: models.Model, rng: np.random.Generator) -> nn.Module:
     assert_never(spec)
 
 
-def tensor(array: np.ndarray) -> Tensor:
-    """Images get PyTorch's order of axes, and stay channels last in memory."""
-    shared = torch.from_numpy(array)
-    return shared.permute(0, 3, 1, 2) if array.ndim == 4 else shared
+def fold_norms(module: nn.Module) -> None:
+    """Merges each BatchNorm, in test mode, into the convolution before it."""
+    for chain in [each for each in module.modules() if isinstance(each, nn.Sequential)]:
+        for i, (conv, after) in enumerate(itertools.pairwise(list(chain))):
+            norm, *rest = after if isinstance(after, nn.Sequential) and after else [after]
+            if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
+                chain[i], chain[i + 1] = (
+                    nn.utils.fuse_conv_bn_eval(conv, norm),
+                    nn.Sequential(*rest),
+                )
 
 
-def prepare(workload: Workload, *, compiled: bool) -> Trainer:
+def layout(entry: Entry) -> torch.memory_format:
+    return torch.channels_last if entry.channels_last else torch.contiguous_format
+
+
+def built(spec: models.Model, entry: Entry) -> nn.Module:
     torch.set_flush_denormal(True)  # as XLA does by default
-    model = build(workload.model, np.random.default_rng(WEIGHT_SEED))
+    if entry.device == "cuda":
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+        torch.backends.cudnn.benchmark = True
+    model = build(spec, np.random.default_rng(WEIGHT_SEED))
+    return model.to(entry.device, memory_format=layout(entry))
+
+
+def placed(batches: list[Batch], entry: Entry) -> list[tuple[Tensor, ...]]:
+    """Images get PyTorch's order of axes. An array that recurs is moved once."""
+
+    def tensor(array: np.ndarray) -> Tensor:
+        moved = torch.from_numpy(array).to(entry.device)
+        if array.ndim < 4:
+            return moved
+        return moved.permute(0, 3, 1, 2).contiguous(memory_format=layout(entry))
+
+    distinct = {id(array): array for batch in batches for array in batch}
+    tensors = {key: tensor(array) for key, array in distinct.items()}
+    return [tuple(tensors[id(array)] for array in batch) for batch in batches]
+
+
+def compiled(f: Callable[..., Tensor], entry: Entry, *, whole: bool = True) -> Callable[..., Any]:
+    mode = "reduce-overhead" if entry.device == "cuda" else None  # CUDA graphs
+    return torch.compile(f, fullgraph=whole, dynamic=False, mode=mode) if entry.compiled else f
+
+
+def finished(tensors: list[Tensor]) -> list[Tensor]:
+    if tensors[0].is_cuda:
+        torch.cuda.synchronize()
+    return tensors
+
+
+def on_host(tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor.detach().cpu() for tensor in tensors]
+
+
+def train(spec: models.Model, batches: list[Batch], entry: Entry) -> Job:
+    model = built(spec, entry)
     opt = torch.optim.Adam(model.parameters(), LEARNING_RATE, fused=True)
-    recurrent = models.is_recurrent(workload.model)
+    recurrent = models.is_recurrent(spec)
 
     def loss(x: Tensor, labels: Tensor) -> Tensor:
         logits = model(x)
-        return nn.functional.cross_entropy(
-            logits.flatten(0, 1) if x.ndim < logits.ndim else logits, labels
-        )
+        rows = logits if logits.ndim == 2 else logits.flatten(0, 1)
+        return nn.functional.cross_entropy(rows, labels)
 
     # torch.compile leaves nn.LSTM to its own fused kernel, which breaks the graph.
-    forward = torch.compile(loss, fullgraph=not recurrent, dynamic=False) if compiled else loss
+    forward = compiled(loss, entry, whole=not recurrent)
+    replays_graphs = entry.compiled and entry.device == "cuda"
 
     def step(x: Tensor, labels: Tensor) -> float:
+        if replays_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
         opt.zero_grad()
         value = forward(x, labels)
         value.backward()
         opt.step()
-        return value.item()
+        return value.item()  # on a GPU, this waits for all that came before it
 
-    batches = workload.batches(time_major=recurrent)
-    return Trainer(step, [(tensor(x), tensor(labels.ravel())) for x, labels in batches])
+    batches = time_first(batches) if recurrent else batches
+    return Job(step, placed([(x, labels.ravel()) for x, labels in batches], entry))
+
+
+def predict(spec: models.Model, batches: list[Batch], entry: Entry) -> Job:
+    model = built(spec, entry).eval()
+    fold_norms(model)
+    if entry.compiled:
+        import_module("torch._inductor.config").freezing = True  # packs the weights once
+    forward = compiled(model.to(memory_format=layout(entry)), entry)
+    step = torch.inference_mode()(lambda x: finished([forward(x)]))
+    return Job(step, placed(batches, entry), on_host)
+
+
+def pull_back(spec: models.Model, batches: list[Batch], entry: Entry) -> Job:
+    layer = built(spec, entry)
+
+    def step(x: Tensor, seed: Tensor) -> list[Tensor]:
+        y = layer(x.requires_grad_())
+        return finished([y, *torch.autograd.grad(y, (x, layer.weight, layer.bias), seed)])
+
+    return Job(step, placed(batches, entry), on_host)

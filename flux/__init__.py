@@ -13,7 +13,7 @@ from flux.data.views import mapobs
 from flux.devices.compiling import compile
 from flux.devices.explaining import explain
 from flux.devices.placement import cpu, device_of, gpu
-from flux.errors import LostGradientError, NonFiniteError, ShapeError
+from flux.errors import DeviceError, LostGradientError, NonFiniteError, ShapeError
 from flux.functional.attention import dot_product_attention
 from flux.functional.convolution import conv
 from flux.functional.curves import (
@@ -176,6 +176,7 @@ __all__ = [
     "Dense",
     "DepthwiseConv",
     "Descent",
+    "DeviceError",
     "Dropout",
     "EarlyStopping",
     "Embedding",

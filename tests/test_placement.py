@@ -1,4 +1,6 @@
-"""``gpu``, ``cpu`` and ``device_of``, with the CPU as the only device."""
+"""``gpu``, ``cpu`` and ``device_of``, with no GPU. The conformance suite has the rest."""
+
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,9 +8,10 @@ from numpy.testing import assert_array_equal
 from support import run_python
 
 import flux
+from flux.devices import choosing
 
 
-@pytest.fixture(params=[flux.gpu, flux.cpu])
+@pytest.fixture(params=[lambda tree: flux.gpu(tree, "cpu"), flux.cpu], ids=["gpu", "cpu"])
 def move(request):
     return request.param
 
@@ -53,17 +56,50 @@ def test_a_buffer_in_two_places_stays_one(move):
     assert first is second and first is not buffer
 
 
-@pytest.mark.parametrize("name", ["cuda", "cuda:1", "opencl", "mlx", "abacus"])
-def test_a_device_that_is_named_and_missing_raises(name, monkeypatch):
-    with pytest.raises(ValueError, match=f"'{name}' is not available"):
+@pytest.fixture
+def no_back_ends(monkeypatch):
+    monkeypatch.setattr(choosing, "is_installed", lambda family: False)
+    monkeypatch.setattr(choosing, "opened", {})
+
+
+@pytest.mark.parametrize("name", ["cuda", "cuda:1", "opencl", "mlx"])
+def test_a_device_that_is_named_and_missing_raises(name, no_back_ends, monkeypatch):
+    with pytest.raises(flux.DeviceError, match=rf"pip install 'flux-nn\[{name[:4]}"):
         flux.gpu(np.ones(1), name)
     monkeypatch.setenv("FLUX_DEVICE", name)
-    with pytest.raises(ValueError, match="from FLUX_DEVICE"):
+    with pytest.raises(flux.DeviceError, match="from FLUX_DEVICE"):
         flux.gpu(np.ones(1))
     assert flux.device_of(flux.gpu(np.ones(1), "cpu")) == "cpu"
 
 
+@pytest.mark.parametrize("name", ["abacus", "", "cuda:", "cuda:-1", "mlx:0", "CUDA"])
+def test_a_name_that_is_no_device_raises(name):
+    with pytest.raises(ValueError, match="Name 'cuda', 'cuda:1', 'opencl', 'mlx' or 'cpu'"):
+        flux.gpu(np.ones(1), name)
+
+
+def test_a_second_array_is_not_taken_for_a_device():
+    with pytest.raises(TypeError, match="as a tuple"):
+        flux.gpu(np.ones(1), np.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("gpus", "best"),
+    [({"cuda", "mlx", "opencl"}, "cuda"), ({"mlx", "opencl"}, "mlx"), ({"opencl"}, "opencl")],
+)
+def test_the_best_real_gpu_is_chosen(gpus, best, monkeypatch):
+    monkeypatch.setattr(choosing, "opened", {})
+    monkeypatch.setattr(choosing, "is_installed", lambda family: True)
+    monkeypatch.setattr(
+        choosing, "make_device", lambda name: SimpleNamespace(name=name, is_gpu=name in gpus)
+    )
+    assert choosing.best_device.__wrapped__() == best
+
+
 def test_falling_back_to_the_cpu_is_said_once_and_only_if_no_device_was_named():
-    script = "import flux; flux.gpu(flux.gpu(flux.Dense(1, 1)))"
-    assert run_python("-c", script).stderr.count("using the CPU") == 1
+    script = (
+        "import sys; sys.modules.update(cupy=None, mlx=None, pyopencl=None); "
+        "import flux; flux.gpu(flux.gpu(flux.Dense(1, 1)))"
+    )
+    assert run_python("-c", script).stderr.count("using the CPU (no GPU back end") == 1
     assert run_python("-c", script, FLUX_DEVICE="cpu").stderr == ""

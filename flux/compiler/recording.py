@@ -19,16 +19,21 @@ from flux.compiler.graph import (
     ancestors,
     evaluate,
 )
+from flux.errors import DeviceError
 from flux.ops.capture import capture
-from flux.ops.primitive import Box, Operands, Primitive, Trace, as_array
+from flux.ops.primitive import Box, Operands, Primitive, Trace, as_array, fetched
 from flux.ops.surface import NumpySurface
 from flux.ops.views import derive_again, living_views
 from flux.tracker.gradients import lost_write
 from flux.tracker.segments import Segment
-from flux.tree.leaves import Array, Scope
+from flux.tree.leaves import Array, OnDevice, Scope, device_name
 
 _current: ContextVar["Recording | None"] = ContextVar("recording", default=None)
 current_recording = _current.get
+
+
+class DeviceInput(Input):
+    """An input that is in a device's memory already."""
 
 
 class RecordedArray(NumpySurface):
@@ -44,9 +49,18 @@ class RecordedArray(NumpySurface):
     shape = property(attrgetter("_node.shape"))
     dtype = property(attrgetter("_node.dtype"))
 
+    @property
+    def device(self) -> str:
+        if self._value is None and self._trace.device is not None:
+            return self._trace.device.name  # type: ignore[no-any-return]
+        return device_name(self._value)
+
     def _unwrapped(self) -> Array:
         if self._trace.open:
-            view = np.asarray(self._trace.value_of(self._node)).view()
+            value = self._trace.value_of(self._node)
+            if isinstance(value, OnDevice):
+                return value._read_only()
+            view = np.asarray(value).view()
             view.flags.writeable = False  # a write to it would not reach the graph
             return view
         if self._value is None:
@@ -55,7 +69,7 @@ class RecordedArray(NumpySurface):
 
     def __hash__(self) -> int:  # type: ignore[override]
         """Hash as NumPy would: a scalar by its value, and an array not at all."""
-        return hash(self._released("a key")[()])
+        return hash(fetched(self._released("a key"))[()])
 
     def _differentiated(self) -> bool:
         return self._node.live and self._trace.differentiating
@@ -78,6 +92,7 @@ class Recording(Trace):
         "arrays",
         "boxes",
         "checks",
+        "device",
         "differentiating",
         "flush",
         "is_rehearsal",
@@ -97,6 +112,7 @@ class Recording(Trace):
         self.flush = flush
         self.differentiating = flush is None
         self.is_rehearsal = False  # if so, nothing of the user's is written
+        self.device: Any = None  # the trace of the device arrays among its inputs, if any
         self.arrays: list[Array] = []
         self.numbers: list[float] = []
         self.nodes: list[Node] = []  # in the order of the program, with repeats
@@ -138,7 +154,7 @@ class Recording(Trace):
                 parts.append(arg._node)
             elif arg._trace.level > self.level:
                 return arg._trace.apply(primitive, args)
-            else:  # another thread's
+            else:  # a device array, or another thread's
                 parts.append(self._captured(arg._concrete(), args))
         if primitive.per_call:
             if not (self.differentiating and any(node.live for node in parts[1:])):
@@ -209,11 +225,15 @@ class Recording(Trace):
     def add_input(self, array: Array, live: bool = False) -> Node:
         ordinal = len(self.arrays)
         self.arrays.append(array)
+        if isinstance(array, OnDevice):
+            return self._device_input(ordinal, live)
         key = (ordinal, array.shape, array.strides, array.dtype, live, array.flags.aligned)
         return self.table.get(key) or self.input_node(ordinal, live)
 
     def input_node(self, ordinal: int, live: bool = False) -> Node:
         array = self.arrays[ordinal]
+        if isinstance(array, OnDevice):
+            return self._device_input(ordinal, live)
         key = (ordinal, array.shape, array.strides, array.dtype, live, array.flags.aligned)
         node: Node | None = self.table.get(key)
         if node is None:
@@ -227,6 +247,21 @@ class Recording(Trace):
             )
         return node
 
+    def _device_input(self, ordinal: int, live: bool) -> Node:
+        array = self.arrays[ordinal]
+        if array._trace is not self.device:
+            if self.device is not None:
+                raise DeviceError(
+                    f"Arrays on {self.device.name} and on {array.device} cannot meet. Move one "
+                    f"with flux.gpu(x, {self.device.name!r}), or both with flux.cpu."
+                )
+            self.device = array._trace
+        (shape, strides, _), dtype = array._value.layout, array._value.dtype
+        key = (ordinal, shape, strides, dtype, live, self.device)
+        return self.table.get(key) or self.table.setdefault(  # type: ignore[no-any-return]
+            key, Node(DeviceInput(ordinal, strides), (), shape, dtype, False, live)
+        )
+
     def number_node(self, ordinal: int) -> Node:
         kind = type(self.numbers[ordinal])
         node: Node | None = self.table.get((ordinal, kind))
@@ -236,9 +271,17 @@ class Recording(Trace):
         return node
 
     def value_of(self, node: Node) -> Any:
-        """Compute a value that Python has asked for, on NumPy, and leave the graph whole."""
-        evaluate(ancestors([node], self.known), self.known, self.arrays, self.numbers)
-        return self.known[node]
+        """Compute a value that Python has asked for, eagerly, and leave the graph whole."""
+        known = self.known
+        for step in ancestors([node], known):
+            args = [known[arg] for arg in step.args]
+            if isinstance(step.primitive, RuleSlot):
+                known[step] = args[0]
+            elif any(isinstance(arg, OnDevice) for arg in args):
+                known[step] = step.primitive(*args)
+            else:
+                evaluate([step], known, self.arrays, self.numbers)
+        return known[node]
 
     def in_order(self, roots: Iterable[Node]) -> list[Node]:
         """List what ``roots`` depend on, in the order in which the program made it."""
@@ -266,7 +309,8 @@ class Recording(Trace):
             raise ValueError("assignment destination is read-only: write into a .copy() of it")
         families = self._families()
         self.flush(self, ())  # all that was recorded so far must see the old values
-        value = np.asarray(new)  # raises if a gradient would be lost
+        value = new._released("a plain array") if isinstance(new, Box) else new  # type: ignore[attr-defined]
+        value = value if isinstance(box._value, OnDevice) else np.asarray(fetched(value))
         ordinal = box._node.primitive.ordinal
         if self.is_rehearsal:
             self.arrays[ordinal] = value.copy()
@@ -295,7 +339,8 @@ class Recording(Trace):
         saved = []
         for box in self.unresolved():
             with suppress(Exception):  # this one is at or after the failure
-                box._value = np.array(self.value_of(box._node))
+                value = self.value_of(box._node)
+                box._value = np.copy(value) if isinstance(value, OnDevice) else np.array(value)  # type: ignore[call-overload]
                 saved.append(box)
         return saved
 

@@ -5,6 +5,7 @@ import functools
 import operator
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
 from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
@@ -22,9 +23,10 @@ from flux.data.observations import (
 )
 from flux.data.prefetching import prefetched
 from flux.data.stacking import refuse_unequal_shapes
+from flux.devices.placement import delivered, device_of
 from flux.ops.one_hot import OneHotArray
 from flux.ops.random import generator
-from flux.tree.leaves import Array, Tree, is_array
+from flux.tree.leaves import Array, OnDevice, Tree, is_array
 
 Guard = Callable[[Array], Array]
 
@@ -56,6 +58,9 @@ class DataLoader:
     ``flux.seed`` decides. ``collate`` makes a batch from a list of observations, in place of
     ``flux.batch``. ``num_workers`` threads prepare batches ahead of their use, in the same order.
     """
+
+    _device: str | None = None
+    """Where ``gpu`` or ``cpu`` has sent its batches."""
 
     def __init__(
         self,
@@ -137,8 +142,10 @@ class DataLoader:
             order = generator(cursor.seed).permutation(self._count)
             keys = (order[rows] for rows in keys)
         if self.num_workers:
-            return prefetched(read, keys, self.num_workers)
-        return (read(rows) for rows in keys)
+            batches = prefetched(read, keys, self.num_workers)
+        else:
+            batches = (read(rows) for rows in keys)
+        return batches if self._device is None else _delivered(batches, self._device)
 
     def _read(self, guard: Guard | None, rows: Rows) -> Tree:
         if self.collate is not None:
@@ -148,9 +155,14 @@ class DataLoader:
             return batch
         return map_sources(functools.partial(_guarded, guard), batch)
 
-    def _map_arrays(self, f: Callable[[Array], Array]) -> "DataLoader":
-        """A loader moves batch by batch, never as a whole, and batches are on the CPU already."""
-        return copy.copy(self)
+    def _bound_for(self, device: str) -> "DataLoader":
+        """A loader moves batch by batch, never as a whole."""
+        twin = copy.copy(self)
+        twin._device = device
+        return twin
+
+    def _devices(self) -> list[str]:
+        return [self._device or device_of([x for _, x in sources(self.data) if is_array(x)])]
 
 
 def is_plain_loader(data: Any) -> TypeGuard[DataLoader]:
@@ -163,7 +175,15 @@ def borrowed_batches(data: Iterable[Any]) -> Iterable[Any]:
     return data._batches(data._start(), _read_only) if is_plain_loader(data) else data
 
 
+def _delivered(batches: Generator[Tree, None, None], device: str) -> Generator[Tree, None, None]:
+    with closing(batches):
+        for batch in batches:
+            yield delivered(batch, device)
+
+
 def _read_only(array: Array) -> Array:
+    if isinstance(array, OnDevice):
+        return array._read_only()
     view = array.view()
     view.setflags(write=False)
     return view
@@ -172,6 +192,8 @@ def _read_only(array: Array) -> Array:
 def _guarded(guard: Guard, x: Any) -> Any:
     if isinstance(x, np.ndarray):
         return x if x.base is None else guard(x)
+    if isinstance(x, OnDevice):
+        return guard(x)
     return x._map_arrays(functools.partial(_guarded, guard)) if isinstance(x, OneHotArray) else x
 
 

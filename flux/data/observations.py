@@ -4,6 +4,7 @@ A data set is a source, or a tuple or dict of data sets of one length. A source 
 frame, or any object with ``__len__`` and ``__getitem__``.
 """
 
+import copy
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,7 +16,8 @@ import numpy as np
 from flux.data.stacking import stack_observations
 from flux.errors import ShapeError
 from flux.ops.one_hot import OneHotArray
-from flux.tree.leaves import Array, Tree, is_array
+from flux.ops.primitive import as_array, is_cuda_array
+from flux.tree.leaves import Array, OnDevice, Tree, is_array
 
 Rows = slice | Array
 """Positions along the first axis. None is negative."""
@@ -104,6 +106,8 @@ def owned(x: Any) -> Any:
     """Copy the arrays and lists in ``x``: their source may reuse them, and the user alter them."""
     if isinstance(x, np.ndarray):
         return np.array(x, subok=not isinstance(x, np.memmap))
+    if isinstance(x, OnDevice):
+        return copy.copy(x)
     if isinstance(x, OneHotArray):
         return x._map_arrays(owned)
     if isinstance(x, tuple | dict):
@@ -127,6 +131,8 @@ def _is_array_like(source: Any) -> bool:
 
 
 def _as_source(source: Any) -> Any:
+    if is_cuda_array(source):
+        return as_array(source)
     first = source
     while isinstance(first, list) and first:
         first = first[0]

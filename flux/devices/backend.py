@@ -1,7 +1,7 @@
 """What a site asks of a device. The device itself is imported on first use, not with flux."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from flux.compiler.graph import Graph
 from flux.tree.leaves import Array
@@ -19,6 +19,10 @@ class Backend(Protocol):
 
     def build(self, graph: Graph) -> Runnable | None:
         """Return the graph as native code, or say why not and return ``None``."""
+
+
+opened: dict[str, Any] = {}
+"""The trace of each GPU that this process has used, by name."""
 
 
 def native_backend() -> Backend | None:

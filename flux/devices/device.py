@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from flux.compiler.graph import Graph
+from flux.compiler.fusion import has_kernel
+from flux.compiler.graph import Graph, Node
 from flux.devices.backend import Backend
 from flux.ops.primitive import DType
-from flux.ops.shapes import Layout
+from flux.ops.scattering import ScatterExtreme, ScatterProd
+from flux.ops.shapes import Layout, View
 from flux.tree.leaves import Array, Shape
 
 
@@ -33,6 +35,19 @@ class Device:
     """The hardware and its driver, for ``python -m flux``."""
     is_gpu: bool
     """False if it only imitates one on the CPU, so that it is used only when named."""
+    has_library = False
+    """Whether it has sorts, scans and the like of its own, and so needs no substitutes for them."""
+
+    def lacks(self, dtype: DType) -> bool:
+        """Tell whether arrays of this dtype cannot live on it."""
+        return False
+
+    def runs(self, node: Node) -> bool:
+        """Tell whether a plan may hold this node. If not, it gets a substitute where one exists."""
+        has_own_kernel = isinstance(node.primitive, ScatterExtreme | ScatterProd)
+        if self.has_library or isinstance(node.primitive, View):
+            return True
+        return 0 not in node.shape + node.args[0].shape if has_own_kernel else has_kernel(node)
 
     def upload(self, array: Array) -> Resident:
         """Return a dense copy of a NumPy array, or raise if the device lacks its dtype."""
@@ -53,3 +68,19 @@ class Device:
     def describe(self, graph: Graph) -> list[tuple[str, str | None]]:
         """Return the name and source of each step for ``graph``. A library call has no source."""
         raise NotImplementedError
+
+    def cuda_array_interface(self, resident: Resident) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def adopt(self, foreign: Any) -> Resident:
+        """Return the memory of another library's array, uncopied."""
+        raise NotImplementedError
+
+    def dlpack(self, resident: Resident, **options: Any) -> Any:
+        raise self._no_dlpack()
+
+    def dlpack_device(self) -> tuple[int, int]:
+        raise self._no_dlpack()
+
+    def _no_dlpack(self) -> BufferError:
+        return BufferError(f"{self.name} cannot share its memory. Copy it with flux.cpu(x).")

@@ -7,7 +7,7 @@ import numpy as np
 
 from flux.compiler.graph import Graph, Writes, interpret
 from flux.compiler.recording import Recording
-from flux.devices.backend import describe
+from flux.devices.backend import Runnable, describe
 from flux.devices.compiling import record_and_run
 from flux.devices.plans import Plan, Site
 from flux.ops.primitive import is_differentiated
@@ -31,7 +31,7 @@ class Explanation:
 
     kernels: tuple[ExplainedKernel, ...]
     library_calls: tuple[str, ...]
-    """Operations with no kernel, which NumPy computes between kernels."""
+    """Operations with no kernel, which NumPy or the device's library computes between kernels."""
     _listing: tuple[str, ...]
 
     def __repr__(self) -> str:
@@ -67,23 +67,25 @@ def explain(f: Function, *args: Any, **kwargs: Any) -> Explanation:
     finally:
         for rng, state in random_states:
             rng.bit_generator.state = state
-    steps = [step for graph in site.graphs for step in describe(graph)]
+    steps, library = site.steps, "NumPy" if recording.device is None else recording.device.name
     return Explanation(
         tuple(ExplainedKernel(name, source) for name, source in steps if source),
         tuple(name for name, source in steps if not source),
-        tuple(name if source else f"NumPy: {name}" for name, source in steps),
+        tuple(name if source else f"{library}: {name}" for name, source in steps),
     )
 
 
 class _Rehearsal(Site):
-    """Notes each graph, and computes it on NumPy, with its writes going to copies."""
+    """Notes the steps of each graph, and computes it with its writes going to copies."""
 
     def __init__(self, function: Function) -> None:
         super().__init__(function)
-        self.graphs: list[Graph] = []
+        self.steps: list[tuple[str, str | None]] = []
+        self._described: dict[int, list[tuple[str, str | None]]] = {}
 
-    def build(self, graph: Graph) -> None:
-        return None
+    def build(self, graph: Graph, device: Any) -> Runnable | None:
+        self._described[id(graph)] = (describe if device is None else device.describe)(graph)
+        return None if device is None else super().build(graph, device)
 
     def flush(self, recording: Recording, writes: Writes) -> None:
         targets: list[Any] = [write.target.primitive for bundle in writes for write in bundle]
@@ -92,5 +94,7 @@ class _Rehearsal(Site):
         super().flush(recording, writes)
 
     def execute(self, plan: Plan, arrays: list[Array], numbers: list[float]) -> list[Array]:
-        self.graphs.append(plan.graph)
-        return interpret(plan.graph, arrays, numbers)
+        self.steps += self._described[id(plan.graph)]
+        if plan.executable is None:
+            return interpret(plan.graph, arrays, numbers)
+        return super().execute(plan, arrays, numbers)

@@ -6,7 +6,7 @@ from typing import Any
 from flux.compiler.recording import RecordedArray, Recording
 from flux.ops.capture import is_lendable
 from flux.ops.one_hot import OneHotArray
-from flux.ops.primitive import is_differentiated
+from flux.ops.primitive import as_array, is_cuda_array, is_differentiated
 from flux.ops.views import is_scalar
 from flux.tree.containers import CONTAINERS, LAYER, RECORD, Children, Container
 from flux.tree.leaves import Tree
@@ -20,7 +20,7 @@ def recorded(recording: Recording, argument: Tree) -> Tree:
     if isinstance(argument, OneHotArray) and is_lendable(argument.indices):
         return argument._map_arrays(recording.borrow)
     if CONTAINERS[type(argument)] is None:
-        return argument
+        return recording.borrow(as_array(argument)) if is_cuda_array(argument) else argument
     return map_leaves(functools.partial(recorded, recording), argument)
 
 

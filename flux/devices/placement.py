@@ -1,60 +1,147 @@
-"""``gpu`` and ``cpu``: copies of arrays and models on a device. The CPU is the only one so far."""
+"""``gpu`` and ``cpu``: copies of arrays and models on a device."""
 
 import copy
-import functools
 import os
 from typing import Any
 
 import numpy as np
 
-from flux.notices import notify
+from flux.devices.backend import opened
+from flux.errors import DeviceError
+from flux.ops import primitive
+from flux.ops.one_hot import OneHotArray
+from flux.ops.primitive import Box, as_array, concrete, is_cuda_array, is_differentiated
+from flux.ops.views import is_scalar, writable
+from flux.tracker.classic import is_param, param
+from flux.tracker.custom import custom_gradient
+from flux.tree.buffer import Buffer
 from flux.tree.hidden import refuse_hidden_layers
-from flux.tree.leaves import StandIn, Tree
+from flux.tree.leaves import Array, OnDevice, Tree, device_name, is_array
 from flux.tree.parameters import refuse_overlaps
-from flux.tree.walking import map_leaves
+from flux.tree.walking import map_leaves, walk
 
 
 def gpu(tree: Tree, device: str | None = None) -> Tree:
     """Return a copy of ``tree`` on ``device``, with dtypes and ties kept.
 
-    It takes arrays, one-hot arrays, models, optimiser state and loaders. With no ``device`` it
-    uses ``$FLUX_DEVICE``, else the best GPU present, else the CPU, with one line that says why.
+    It takes arrays, one-hot arrays, models, optimiser state and loaders. A device is ``"cuda"``,
+    ``"cuda:1"``, ``"opencl"``, ``"mlx"`` or ``"cpu"``. With none it uses ``$FLUX_DEVICE``, else
+    the best GPU present, else the CPU, with one line that says why.
     """
-    name = device or os.environ.get("FLUX_DEVICE") or _best_device()
-    if name != "cpu":
-        source = "" if device else " (from FLUX_DEVICE)"
-        raise ValueError(
-            f"The device {name!r}{source} is not available: this version of flux runs on the "
-            "CPU only. Use 'cpu', or name no device."
-        )
-    return cpu(tree)
+    return _moved_tree(tree, _chosen(device))
 
 
 def cpu(tree: Tree) -> Tree:
     """Return a copy of ``tree`` in the host's memory, with dtypes and ties kept."""
+    return _moved_tree(tree, "cpu")
+
+
+def device_of(tree: Tree) -> str:
+    """Return the name of the device that holds an array, a model, a loader or an optimiser."""
+    paths: dict[str, str] = {}
+    for path, leaf, _ in walk(tree):
+        for name in _devices_of(leaf):
+            paths.setdefault(name, path)
+    if len(paths) > 1:
+        found = " and ".join(f"{path} is on {name}" for name, path in paths.items())
+        raise DeviceError(
+            f"There is no one device: {found}. Move it all with flux.gpu or flux.cpu."
+        )
+    return next(iter(paths), "cpu")
+
+
+def _devices_of(leaf: Any) -> list[str]:
+    if isinstance(leaf, Buffer):
+        return _devices_of(leaf._value)
+    if isinstance(leaf, np.ndarray | Box) or is_cuda_array(leaf):
+        return [device_name(as_array(leaf) if is_cuda_array(leaf) else leaf)]
+    return leaf._devices() if hasattr(leaf, "_devices") else []
+
+
+def _chosen(device: str | None) -> str:
+    name = os.environ.get("FLUX_DEVICE") or None if device is None else device
+    if not isinstance(name, str | None):
+        raise TypeError(
+            f"gpu takes one tree and then a device's name, but got a {type(name).__name__}. "
+            "Move several things as a tuple: flux.gpu((x, y))."
+        )
+    if name == "cpu":
+        return name
+    from flux.devices.choosing import best_device, trace_of
+
+    try:
+        return best_device() if name is None else trace_of(name).name
+    except (DeviceError, ValueError) as error:
+        if device is None:
+            error.args = (f"{error} (The name is from FLUX_DEVICE.)",)
+        raise
+
+
+def _moved_tree(tree: Tree, name: str) -> Tree:
     refuse_overlaps(tree)
     refuse_hidden_layers(tree)
-    moved: dict[int, tuple[Any, Any]] = {}  # each original stays alive, so that its id is its own
+    copies: dict[int, tuple[Any, Any]] = {}  # each original stays alive, so that its id is its own
 
     def move(leaf: Any) -> Any:
-        if id(leaf) not in moved:
-            if hasattr(leaf, "_map_arrays"):
-                moved[id(leaf)] = leaf, leaf._map_arrays(move)
-            elif isinstance(leaf, np.ndarray | StandIn):
-                moved[id(leaf)] = leaf, copy.deepcopy(leaf)
+        if id(leaf) not in copies:
+            if hasattr(leaf, "_bound_for"):
+                copies[id(leaf)] = leaf, leaf._bound_for(name)
+            elif hasattr(leaf, "_map_arrays"):
+                copies[id(leaf)] = leaf, leaf._map_arrays(move)
+            elif isinstance(leaf, np.ndarray | Box) or is_cuda_array(leaf):
+                copies[id(leaf)] = leaf, moved(leaf, name)
             else:
                 return leaf
-        return moved[id(leaf)][1]
+        return copies[id(leaf)][1]
 
     return map_leaves(move, tree)
 
 
-def device_of(tree: Tree) -> str:
-    """Return the name of the device that holds an array or a model."""
-    return "cpu"
+def moved(x: Array, name: str) -> Array:
+    """Return a copy of one array on the device of this name."""
+    x = as_array(x) if is_cuda_array(x) else x
+    if device_name(x) == name or x.dtype.kind not in "fiubc":  # text stays on the host
+        return copy.deepcopy(x)
+    if is_param(x):
+        twin = param(moved(x._value, name))
+        twin.grad = None if x.grad is None else moved(x.grad, name)
+        return twin
+    if is_differentiated(x):
+        return _transferred(x, name, device_name(x))
+    plain = concrete(x)
+    host = plain._fetched() if isinstance(plain, OnDevice) else as_array(plain)
+    if name == "cpu":
+        return host[()] if isinstance(x, Box) and is_scalar(x) else host
+    from flux.devices.choosing import trace_of
+
+    return trace_of(name).upload(host)
 
 
-@functools.cache
-def _best_device() -> str:
-    notify("using the CPU, as this version has no GPU back end.")
-    return "cpu"
+@custom_gradient
+def _transferred(x: Array, name: str, home: str) -> tuple[Array, Any]:
+    return moved(x, name), lambda g: (moved(g, home), None, None)
+
+
+def delivered(tree: Tree, name: str) -> Tree:
+    """Return a batch or a result on the device of this name, copying only what is elsewhere."""
+
+    def deliver(leaf: Any) -> Any:
+        if isinstance(leaf, OneHotArray) and leaf.device != name:
+            return leaf._map_arrays(deliver)
+        return moved(leaf, name) if is_array(leaf) and leaf.device != name else leaf
+
+    return map_leaves(deliver, tree) if opened else tree
+
+
+def _adopt(foreign: Any) -> Array:
+    """Return a CuPy array, or another library's on CUDA, as a view of ours."""
+    from flux.devices.choosing import trace_of
+
+    place = getattr(foreign, "device", None)
+    trace = trace_of(f"cuda:{getattr(place, 'id', None) or getattr(place, 'index', None) or 0}")
+    array = trace.array(trace.device.adopt(foreign))
+    array._node.is_exported = True
+    return writable(array)
+
+
+primitive.adopt_cuda_array = _adopt

@@ -1,5 +1,6 @@
 """The plans of one compiled function: made on first sight of a graph, then looked up by it."""
 
+import functools
 import gc
 import weakref
 from collections.abc import Callable, Hashable, Iterator
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 from flux.compiler.graph import Graph, Node, Table, Writes, interpret
 from flux.compiler.recording import RecordedArray, Recording
 from flux.compiler.rewriting import simplify
-from flux.devices.backend import Backend, Runnable, native_backend
+from flux.devices.backend import Backend, Runnable, native_backend, opened
 from flux.notices import notify
 from flux.tracker.nans import debugging
 from flux.tree.leaves import Array
@@ -36,22 +37,31 @@ class Site:
         self.name = getattr(function, "__qualname__", type(function).__name__)
         self.table: Table = {}
         self.plans: dict[Hashable, Plan] = {}
-        self.backend: Backend | None = native_backend()
+        self.has_given_up = False
+        self._device_backends: dict[Any, Backend] = {}
         self.misses = 0
         self.disjoint: list[Array] = []  # the parameters last found not to overlap
         self._last_miss: Recording | None = None
 
+    @functools.cached_property
+    def backend(self) -> Backend | None:
+        """The CPU's. A function that runs on a GPU needs no C compiler, and looks for none."""
+        return native_backend()
+
     @property
     def compiles(self) -> bool:
-        """Whether the next call should be recorded, and not just run on NumPy."""
-        if self.misses >= MOST_MISSES and self.backend is not None:
+        """Whether the next call should be recorded, and not just run eagerly."""
+        if self.misses >= MOST_MISSES and not self.has_given_up:
             notify(
                 f"{self.name} has needed {self.misses} different plans, so it now runs eagerly. "
                 "For compiled speed, keep its shapes and control flow steady, by padding for one, "
                 "and pass an index that changes as np.array(i)."
             )
-            self.backend, self.table, self.plans = None, {}, {}
-        return self.backend is not None and self.backend.works and debugging() is None
+            self.has_given_up, self.table, self.plans = True, {}, {}
+            self.backend, self._device_backends = None, {}
+        if self.has_given_up or debugging() is not None:
+            return False
+        return bool(opened) or (self.backend is not None and self.backend.works)
 
     def run(
         self, recording: Recording, label: Hashable, finish: Callable[[], Writes]
@@ -64,7 +74,7 @@ class Site:
         boxes = recording.unresolved()
         outputs = tuple(dict.fromkeys([box._node for box in boxes]))
         arrays, numbers = recording.arrays, recording.numbers
-        key = label, outputs, tuple(recording.checks), len(arrays), len(numbers)
+        key = label, outputs, tuple(recording.checks), len(arrays), len(numbers), recording.device
         plan = self.plans.get(key)
         if plan is None:
             plan = self._plan(recording, outputs, finish)
@@ -93,8 +103,13 @@ class Site:
         # A kernel knows only that some check failed. NumPy will say which, and on what value.
         return interpret(plan.graph, arrays, numbers) if outputs is None else outputs
 
-    def build(self, graph: Graph) -> Runnable | None:
-        return self.backend.build(graph) if self.backend else None
+    def build(self, graph: Graph, device: Any) -> Runnable | None:
+        """``device`` is the trace of a GPU's arrays, or ``None`` for the CPU."""
+        if device is None:
+            return self.backend.build(graph) if self.backend else None
+        if device not in self._device_backends:
+            self._device_backends[device] = device.backend()
+        return self._device_backends[device].build(graph)
 
     def _plan(
         self, recording: Recording, outputs: tuple[Node, ...], finish: Callable[[], Writes]
@@ -104,9 +119,11 @@ class Site:
         arrays, numbers = len(recording.arrays), len(recording.numbers)
         with _without_collections():
             graph = simplify(recording, outputs, finish())
+            if recording.device is not None:
+                graph = recording.device.adapted(recording, graph)
             constants = recording.arrays[arrays:], recording.numbers[numbers:]
             del recording.arrays[arrays:], recording.numbers[numbers:]
-            return Plan(graph, self.build(graph), *constants)
+            return Plan(graph, self.build(graph, recording.device), *constants)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from flux.errors import ShapeError
-from flux.ops.primitive import concrete, is_differentiated
+from flux.ops.primitive import fetched, is_differentiated
 from flux.tree.leaves import Array, Shape
 
 
@@ -15,7 +15,7 @@ def number(
 ) -> float:
     """Return a setting as a Python float, which unlike NumPy's does not widen an array."""
     if getattr(value, "shape", None) == () and not is_differentiated(value):
-        value = concrete(value).item()
+        value = fetched(value).item()
     if not isinstance(value, int | float):
         raise TypeError(f"{caller} needs a constant number for {name} but got {value!r}.")
     if not least <= value <= most:

@@ -9,7 +9,7 @@ import numpy as np
 from flux.errors import ShapeError
 from flux.functional.nonlinear import as_floats, identity, softmax
 from flux.ops.elementwise import cast
-from flux.ops.primitive import as_array, concrete
+from flux.ops.primitive import as_array, fetched
 from flux.tree.leaves import Array, Shape
 
 _NEEDS = "dot_product_attention needs"
@@ -167,7 +167,7 @@ def _real_keys(lengths: Array, weights: Shape) -> Array:
             f"{_NEEDS} integer lengths of shape {batch} but got {lengths.dtype} of shape "
             f"{lengths.shape}."
         )
-    counts = np.asarray(concrete(lengths))
+    counts = np.asarray(fetched(lengths))
     if (wrong := counts[(counts < 0) | (counts > keys)]).size:
         raise ShapeError(f"{_NEEDS} lengths from 0 to its {keys} keys but got {wrong[0]}.")
     return np.arange(keys) < lengths[..., None, None, None]

@@ -11,7 +11,7 @@ from flux.functional.arguments import check_axes
 from flux.ops import elementwise
 from flux.ops.elementwise import cast, shift, stop_gradient
 from flux.ops.numpy_math import Axis, max_, sum_
-from flux.ops.primitive import Box, as_array, pure
+from flux.ops.primitive import as_array, is_traced, pure
 from flux.ops.shapes import reshape
 from flux.ops.views import links_of
 from flux.tree.leaves import Array
@@ -44,7 +44,7 @@ def softmax(x: Array, axis: int = -1) -> Array:
     """``exp(x) / sum(exp(x))`` along ``axis``. Entries of ``+inf`` share all of the mass."""
     x = as_floats(x)
     probabilities = _softmax(x, axis)
-    if isinstance(probabilities, Box):  # so that crossentropy can work from the logits
+    if is_traced(probabilities):  # so that crossentropy can work from the logits
         links_of(probabilities).logits = x._snapshot(), axis
     return probabilities
 

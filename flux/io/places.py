@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flux.devices.placement import moved
 from flux.ops.one_hot import OneHotArray
-from flux.ops.primitive import concrete
+from flux.ops.primitive import fetched
 from flux.tree.buffer import Buffer
 from flux.tree.containers import CONTAINERS
-from flux.tree.leaves import Array, Tree, is_array
+from flux.tree.leaves import Array, Tree, device_name, is_array
 
 Key = tuple[str, ...]
 """Attribute names, positions and dict keys, from the root. A chain's ``layers`` is left out."""
@@ -64,14 +65,16 @@ def is_absent_bias(place: Place) -> bool:
 
 
 def array_in(content: Any) -> Array | None:
-    """Return the plain array that a place holds, or a one-hot array's indices, without a copy."""
+    """Return what a place holds, or a one-hot array's indices. Only a device's is copied."""
     content = content.value if isinstance(content, Buffer) else content
     content = content.indices if isinstance(content, OneHotArray) else content
-    return None if content is None else np.asarray(concrete(content))
+    return None if content is None else np.asarray(fetched(content))
 
 
 def store_in(content: Any, value: Array) -> None:
     held = content.value if isinstance(content, Buffer) else content
+    if isinstance(held, OneHotArray) or isinstance(content, Buffer):
+        value = value if device_name(held) == "cpu" else moved(value, held.device)
     if isinstance(held, OneHotArray):
         held._value = value  # its indices are checked wherever they are used
     elif isinstance(content, Buffer):

@@ -15,7 +15,7 @@ from flux.layers.common import drawn, require_sizes, spell
 from flux.ops.checks import CheckIndex
 from flux.ops.gathering import gather
 from flux.ops.one_hot import OneHotArray
-from flux.ops.primitive import as_array, concrete
+from flux.ops.primitive import as_array, fetched
 from flux.tree.layer import Layer
 from flux.tree.leaves import Array
 from flux.tree.parameters import LayerShapeError
@@ -179,7 +179,7 @@ class EmbeddingBag(_Table):
         return np.where(lengths[:, None] > 0, scatter(op, vectors, owners, len(lengths)), 0)
 
     def _lengths(self, tokens: Array, offsets: Array) -> Array:
-        starts = np.asarray(concrete(as_array(offsets)))
+        starts = np.asarray(fetched(as_array(offsets)))
         if tokens.ndim != 1 or starts.ndim != 1 or starts.dtype.kind not in "iu":
             raise LayerShapeError(
                 f"needs a vector of tokens and a vector of integer offsets but got shape "

@@ -21,7 +21,7 @@ from flux.layers.cells import (
 from flux.layers.common import spell
 from flux.ops.elementwise import cast
 from flux.ops.one_hot import OneHotArray
-from flux.ops.primitive import as_array, concrete, pure
+from flux.ops.primitive import as_array, fetched, pure
 from flux.tree.containers import CONTAINERS
 from flux.tree.layer import Layer, describe
 from flux.tree.leaves import Array, Shape, Tree, is_array
@@ -303,7 +303,7 @@ def _checked(layer: Layer, lengths: Any, x: Array) -> Array:
             layer,
         )
     # Reading these few numbers now lets the error name the layer. They stay data all the same.
-    counts, steps = np.asarray(concrete(lengths)), x.shape[len(batch)]
+    counts, steps = np.asarray(fetched(lengths)), x.shape[len(batch)]
     if (wrong := counts[(counts < 0) | (counts > steps)]).size:
         raise LayerShapeError(
             f"needs lengths from 0 to {steps} for inputs of shape {x.shape} but got {wrong[0]}.",

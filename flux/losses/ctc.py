@@ -10,7 +10,7 @@ from flux.functional.norms import widened
 from flux.losses.common import Aggregate, folded
 from flux.ops.elementwise import cast
 from flux.ops.one_hot import OneHotArray
-from flux.ops.primitive import as_array, concrete
+from flux.ops.primitive import as_array, fetched
 from flux.tree.leaves import Array, Shape
 
 
@@ -109,7 +109,7 @@ def _lengths(name: str, given: Array, batch: Shape, most: int) -> Array:
 
 def _read(x: Any) -> Array:
     """Reading these few integers lets an error name them. To a plan they stay data all the same."""
-    return np.asarray(concrete(as_array(x)))
+    return np.asarray(fetched(as_array(x)))
 
 
 def _is_whole(x: Array) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from flux.ops.primitive import as_array
-from flux.tree.leaves import Array
+from flux.tree.leaves import Array, OnDevice
 
 _lenders: ContextVar[tuple[dict[int, Any], ...]] = ContextVar("lenders", default=())
 
@@ -25,6 +25,8 @@ class Loan:
         _lenders.reset(self._token)
 
     def lend(self, array: Array) -> Array:
+        if isinstance(array, OnDevice):
+            return array._read_only()
         view = as_array(array).view()
         view.flags.writeable = False
         self._owners[id(view.base)] = view.base
@@ -33,12 +35,16 @@ class Loan:
 
 def is_lendable(leaf: Any) -> bool:
     """Tell whether ``leaf`` is an array of numbers with no behaviour of its own to lose."""
-    return type(leaf) in (np.ndarray, np.memmap) and leaf.dtype.kind in "fiubc"
+    if type(leaf) in (np.ndarray, np.memmap):
+        return leaf.dtype.kind in "fiubc"
+    return isinstance(leaf, OnDevice)
 
 
 def capture(x: Any) -> Array:
     """Return ``x`` as an array that will not change: a copy, unless it is on loan."""
     array = as_array(x)
+    if isinstance(array, OnDevice):
+        return array._snapshot()
     if array is not x and isinstance(x, np.matrix):
         raise TypeError(
             "An np.matrix gives * another meaning. Use np.asarray(A), and @ for products."

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from flux.errors import LostGradientError
+from flux.errors import DeviceError, LostGradientError
 from flux.ops import library, numpy_math, numpy_shapes
 from flux.ops.elementwise import UFUNCS, cast, where
 from flux.ops.functions import FUNCTIONS, UFUNC_CALLS, UFUNC_METHODS, Unsupported
@@ -14,8 +14,8 @@ from flux.ops.indexing import setitem
 from flux.ops.primitive import NUMBERS, Box, as_array, as_operand, concrete, is_differentiated
 from flux.ops.products import matmul
 from flux.ops.views import exposed
-from flux.tree.leaves import Array
-from flux.tree.walking import map_leaves
+from flux.tree.leaves import Array, OnDevice
+from flux.tree.walking import map_leaves, walk
 
 UFUNC_CALLS.update({np.matmul: matmul, np.power: numpy_math.power})
 _KEYWORDS = frozenset({"out", "dtype", "where"})
@@ -142,7 +142,22 @@ def call_numpy(function: Any, args: Any, kwargs: dict[str, Any], name: str | Non
         return exposed(leaf) if isinstance(leaf, Box) else leaf
 
     args, kwargs = map_leaves(unbox, (args, kwargs))
+    for _, leaf, _ in walk((args, kwargs)):
+        if isinstance(leaf, OnDevice):
+            return _call_on_device(leaf, function, args, kwargs, name)
     return function(*args, **kwargs)
+
+
+def _call_on_device(like: Array, function: Any, args: Any, kwargs: Any, name: str | None) -> Any:
+    from flux.ops.device_versions import DEVICE_VERSIONS
+
+    version = DEVICE_VERSIONS.get(function)
+    if version is not None and version.accepts((like, *args), kwargs):
+        return version.call(like, *args, **kwargs)
+    raise DeviceError(
+        f"{like.device} lacks {name or f'np.{function.__name__} with these arguments'}. "
+        "To call it on the host, pass flux.cpu(x)."
+    )
 
 
 def store(result: Array, target: Array) -> Array:
@@ -161,6 +176,11 @@ def store(result: Array, target: Array) -> Array:
             "Write a = a + x, not a += x, or start from np.zeros_like(x). For a Buffer, "
             "assign: b.value = b.value + x."
         )
+    elif isinstance(plain := concrete(result), OnDevice):
+        raise TypeError(
+            f"A result on {result.device} cannot be stored in place in a NumPy array. Write "
+            "a = a + x, not a += x, or move one of the two with flux.gpu or flux.cpu."
+        )
     else:
-        target[...] = concrete(result)
+        target[...] = plain
     return target

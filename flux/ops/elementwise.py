@@ -17,7 +17,7 @@ from flux.ops.primitive import (
     broadcast_shapes,
 )
 from flux.ops.shapes import reshape
-from flux.tree.leaves import Array, Shape
+from flux.tree.leaves import Array, OnDevice, Shape
 
 Rule = Callable[..., Array | None]
 """Takes the gradient, the result and the operands; returns one operand's gradient."""
@@ -168,6 +168,8 @@ def cast(x: Array, dtype: Any) -> Array:
 
 
 def all_finite(x: Array) -> bool:
+    if isinstance(x, OnDevice):
+        return bool(np.all(np.isfinite(x)))  # type: ignore[call-overload]
     # One pass that makes no array settles it, unless the squares overflow.
     return math.isfinite(abs(np.vdot(x, x))) or bool(np.isfinite(x).all())
 

@@ -9,10 +9,10 @@ from flux.errors import LostGradientError
 from flux.ops.checks import CheckIndex
 from flux.ops.elementwise import cast, where
 from flux.ops.gathering import gather, put
-from flux.ops.primitive import Box, as_array, concrete, create, is_differentiated
+from flux.ops.primitive import Box, as_array, create, fetched, is_cuda_array, is_differentiated
 from flux.ops.shapes import Index, Iota, Slice, broadcast, move_axes, reshape, whole
 from flux.ops.views import assign, carry_logits, is_scalar, refuse_swap, view_of
-from flux.tree.leaves import Array, Shape
+from flux.tree.leaves import Array, OnDevice, Shape
 from flux.tree.walking import walk
 
 
@@ -32,7 +32,7 @@ class _Deferred(NamedTuple):
 
     def __call__(self, x: Array) -> Array:
         if not isinstance(x, Box):
-            return x[tuple(int(concrete(i)) if isinstance(i, Box) else i for i in self.entries)]
+            return x[tuple(int(fetched(i)) if isinstance(i, Box) else i for i in self.entries)]
         return select(x, self.entries)
 
     def write_back(self, source: Array, new: Array) -> Array:
@@ -49,7 +49,8 @@ def getitem(x: Array, key: Any) -> Array:
             carry_logits(x, rows, lambda logits: _gathered(logits, parsed))
         return rows
     if sum(type(entry) is not int for entry in basic) == len(arrays) and not _has_ellipsis(key):
-        return _gathered(x, parsed) if arrays else Slice(basic)(x)  # one element: not a view
+        element = _gathered(x, parsed) if arrays else Slice(basic)(x)  # one element: not a view
+        return element._snapshot() if isinstance(element, OnDevice) else element
     return view_of(x, _Deferred(_entries(key)) if arrays else Slice(basic))
 
 
@@ -98,6 +99,7 @@ def _updated(x: Box, key: Any, values: Array) -> Array:
 def _storable(values: Any, x: Box) -> Array:
     if isinstance(values, list | tuple) and any(isinstance(v, Box) for _, v, _ in walk(values)):
         values = np.array(values, like=x)  # type: ignore[call-overload]
+    values = as_array(values) if is_cuda_array(values) else values
     if not isinstance(values, Box):
         return np.asarray(values, x.dtype)
     if x.dtype.kind not in "fc" and is_differentiated(values):
@@ -167,7 +169,7 @@ def _entry(entry: Any) -> Any:
         return operator.index(entry)
     if isinstance(entry, list | tuple | range) and np.size(entry) == 0:
         return np.asarray(entry, np.int64)
-    array = entry if isinstance(entry, Box) else np.asarray(entry)
+    array = entry if isinstance(entry, Box) or is_cuda_array(entry) else np.asarray(entry)
     if array.dtype.kind not in "iub":
         raise IndexError(
             f"arrays used as indices must hold integers or booleans, not {array.dtype}"
@@ -180,7 +182,7 @@ def _positions(index: Array, sizes: Shape) -> tuple[Array, ...]:
         return (index,)
     if index.shape != sizes:
         raise IndexError(f"a boolean index of shape {index.shape} does not match axes of {sizes}")
-    return np.nonzero(np.atleast_1d(concrete(index)))
+    return np.nonzero(np.atleast_1d(fetched(index)))  # their number decides the shape
 
 
 def _axes_used(entry: Any) -> int:

@@ -10,7 +10,7 @@ from flux.ops.checks import CheckIndex
 from flux.ops.elementwise import cast
 from flux.ops.gathering import ScatterAdd, gather
 from flux.ops.numpy_shapes import take
-from flux.ops.primitive import Box, DType, Trace, as_array, concrete, create
+from flux.ops.primitive import Box, DType, Trace, as_array, concrete, create, fetched
 from flux.ops.shapes import Iota, reshape
 from flux.ops.surface import NumpySurface
 from flux.tree.leaves import Array, Shape
@@ -103,11 +103,11 @@ class OneHotArray(NumpySurface):
         return np.array(self._concrete(), dtype)
 
     def __repr__(self) -> str:
-        indices = np.array2string(np.asarray(concrete(self._value)), separator=", ")
+        indices = np.array2string(np.asarray(fetched(self._value)), separator=", ")
         return f"OneHotArray({indices}, {self._node})"
 
     def __reduce__(self) -> Any:
-        return OneHotArray, (np.asarray(self._value), self._node)
+        return OneHotArray, (concrete(self._value), self._node)
 
     def _map_arrays(self, f: Callable[[Array], Array]) -> "OneHotArray":
         result = object.__new__(OneHotArray)

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Protocol, dataclass_transform
 import numpy as np
 
 from flux.tree.layer import Layer
-from flux.tree.leaves import Array, Scope, Shape, StandIn
+from flux.tree.leaves import Array, OnDevice, Scope, Shape, StandIn, device_name
 
 DType = np.dtype[Any]
 Operands = Sequence[Array]
@@ -152,7 +152,7 @@ class Trace:
 
     def rebind(self, box: "Box", new: Array) -> None:
         """Give ``box`` a new value, which may belong to a newer trace."""
-        if isinstance(new, Box):
+        if is_traced(new):
             box.__class__ = type(new)  # boxes share their slots, so one can become another
             box._value, box._node, box._trace = new._value, new._node, new._trace
             new._trace.adopt(box)
@@ -189,12 +189,16 @@ class Box(StandIn):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def device(self) -> str:
+        return device_name(self._value)
+
     def _unwrapped(self) -> Array:
         """Return what this box stands for, one level down."""
         return self._value
 
     def _concrete(self) -> Array:
-        """Return the numbers as NumPy holds them, whatever that does to a gradient."""
+        """Return the NumPy or device array of its numbers, whatever that does to a gradient."""
         return concrete(self._unwrapped())
 
     def _differentiated(self) -> bool:
@@ -239,6 +243,17 @@ def concrete(x: Array) -> Array:
     return x._concrete() if isinstance(x, Box) else x
 
 
+def fetched(x: Array) -> Array:
+    """Return the numbers on the host, for when Python itself needs them. A device is waited for."""
+    x = concrete(x)
+    return x._fetched() if isinstance(x, OnDevice) else x
+
+
+def is_traced(x: Any) -> bool:
+    """Tell a box that stands for a value from an array, on any device, that has memory."""
+    return isinstance(x, Box) and not isinstance(x, OnDevice)
+
+
 def is_differentiated(x: Any) -> bool:
     """Tell whether turning ``x`` into a plain array would lose a gradient."""
     return isinstance(x, Box) and x._differentiated()
@@ -248,6 +263,15 @@ def create(like: Array, primitive: Primitive, *args: Array) -> Array:
     if isinstance(like, Box):
         return like._trace.create(like, primitive, args)
     return primitive(*args)
+
+
+adopt_cuda_array: Callable[[Any], Array]
+"""Set by ``flux.devices``."""
+
+
+def is_cuda_array(x: Any) -> bool:
+    """Tell whether ``x`` is a CuPy array, or any other library's on CUDA."""
+    return not isinstance(x, Box | type) and hasattr(x, "__cuda_array_interface__")
 
 
 def as_operand(x: Any) -> Array:
@@ -270,6 +294,8 @@ def as_array(x: Any) -> Array:
         if type(x) is tuple and any(getattr(part, "ndim", 0) > 1 for part in x):
             # Such as outputs with their state, which NumPy would stack if their shapes agreed.
             raise TypeError("Expected one array but got a 'tuple' of them. Pick one, or np.stack.")
+        if is_cuda_array(x):
+            return adopt_cuda_array(x)  # noqa: F821
         x = np.asarray(x)
     dtype = x.dtype
     if dtype.kind not in "fiubc":

@@ -11,7 +11,7 @@ from flux.ops import elementwise, numpy_math, numpy_shapes
 from flux.ops.dispatch import call_function, call_numpy, call_ufunc, store
 from flux.ops.elementwise import UFUNCS
 from flux.ops.indexing import getitem, setitem
-from flux.ops.primitive import Box
+from flux.ops.primitive import Box, fetched
 from flux.ops.products import matmul
 from flux.ops.views import assign, exposed, is_scalar, writable
 from flux.tree.leaves import Array
@@ -134,7 +134,7 @@ class NumpySurface(Box):
     cumsum, cumprod, repeat = map(_through, (np.cumsum, np.cumprod, np.repeat))
     trace, diagonal, searchsorted = map(_through, (np.trace, np.diagonal, np.searchsorted))
     put = _through(np.put)
-    tolist, tobytes, view = map(_plain, ("tolist", "tobytes", "view"))
+    tobytes, view = map(_plain, ("tobytes", "view"))
     conj = conjugate = _unary(np.conjugate)
 
     def reshape(self, *shape: Any, order: str = "C") -> Array:
@@ -175,7 +175,10 @@ class NumpySurface(Box):
 
     def item(self, *index: Any) -> Any:
         """Return an element as a Python number, through which no gradient flows."""
-        return self._concrete().item(*index)
+        return fetched(self).item(*index)
+
+    def tolist(self) -> Any:
+        return _plain("tolist")(self) if self._differentiated() else fetched(self).tolist()
 
     def __rmatmul__(self, other: Array) -> Array:
         return matmul(other, self)
@@ -210,13 +213,13 @@ class NumpySurface(Box):
         return np.array(exposed(self), dtype, copy=copy)
 
     def __float__(self) -> float:
-        return float(self._released("a Python float"))
+        return float(fetched(self._released("a Python float")))
 
     def __complex__(self) -> complex:
-        return complex(self._released("a Python complex"))
+        return complex(fetched(self._released("a Python complex")))
 
     def __int__(self) -> int:
-        return int(self._released("a Python int"))
+        return int(fetched(self._released("a Python int")))
 
     def __index__(self) -> int:
         if self.dtype.kind not in "iu" and self._differentiated():
@@ -224,19 +227,19 @@ class NumpySurface(Box):
                 "A tracked value cannot be a count or an index. Every number that is passed to "
                 "gradient is tracked as a float: close over this one instead of passing it."
             )
-        return operator.index(self._concrete())
+        return operator.index(numpy_shapes.hollow(self) if self.shape else fetched(self))
 
     def __bool__(self) -> bool:
-        return bool(self._concrete())
+        return bool(fetched(self))
 
     def __round__(self, digits: int | None = None) -> Any:
-        return round(self._concrete()[()], digits)
+        return round(fetched(self)[()], digits)
 
     def __format__(self, spec: str) -> str:
-        return format(self._concrete()[()], spec) if spec else str(self)
+        return format(fetched(self)[()], spec) if spec else str(self)
 
     def __str__(self) -> str:
-        return str(self._concrete()) + (" (tracked)" if self._differentiated() else "")
+        return str(fetched(self)) + (" (tracked)" if self._differentiated() else "")
 
     def __repr__(self) -> str:
         return str(self) if self._differentiated() else repr(self._concrete())
@@ -248,7 +251,8 @@ class NumpySurface(Box):
         return self.copy()
 
     def __reduce__(self) -> Any:
-        return np.array, (self._released("a pickle"),)
+        plain = self._released("a pickle")
+        return plain.__reduce__() if isinstance(plain, Box) else (np.array, (plain,))
 
     def _detached(self) -> Array:
         return elementwise.stop_gradient(self)

@@ -14,7 +14,7 @@ import numpy as np
 from flux.ops.drafts import Pending, defer, settled
 from flux.ops.primitive import Box, Operands, Primitive
 from flux.ops.shapes import Reshape, Slice, Transpose, laid_out_like
-from flux.tree.leaves import Array
+from flux.tree.leaves import Array, OnDevice
 
 Probe = Callable[[Array], Array]
 
@@ -80,6 +80,8 @@ def exposed(box: Box) -> Array:
 
 
 def view_of(x: Array, view: Lens, probe: Probe | None = None) -> Array:
+    if isinstance(x, OnDevice):
+        return x._view(view, probe)
     if isinstance(x, Box) and isinstance(x._trace, _Stale):
         if direct := _from_parent(x, view):
             return view_of(x._links.parent, direct)
@@ -111,6 +113,8 @@ def _keeps_rows(view: Lens, source: Box, result: Box) -> bool:
 def assign(box: Box, new: Array, view: Lens | None = None) -> None:
     """Give ``box``, or a ``view`` of it, and all that shares that memory, the value ``new``."""
     settled(new)  # first, as that may make it a living view of the same memory
+    if isinstance(box, OnDevice):
+        return box._assign(new, view)
     while (links := _shared_links(box)) is not None and not _inherits(links):
         assert links.parent is not None
         if direct := _from_parent(box, view):
@@ -179,11 +183,15 @@ def refuse_swap(box: Box, target: Slice, values: Array) -> None:
         links = values._links if isinstance(values, Box) else None
         source = links.view if links and links.parent is box else None
         if source is not target and box._links.last_move == (target, source):
-            raise ValueError(
-                "Swapping rows through views would lose one of them. To shuffle, use "
-                "x[rng.permutation(len(x))], and to swap, x[[i, j]] = x[[j, i]]."
-            )
+            raise swap_error()
         box._links.last_move = source, target
+
+
+def swap_error() -> ValueError:
+    return ValueError(
+        "Swapping rows through views would lose one of them. To shuffle, use "
+        "x[rng.permutation(len(x))], and to swap, x[[i, j]] = x[[j, i]]."
+    )
 
 
 def _refuse_exports(box: Box) -> None:
@@ -248,7 +256,9 @@ def _as_laid_out(box: Box) -> Array:
 
 
 def _one_example(x: Array) -> Array:
-    """Return the plain numbers of ``x``, or inside a ``vmap``, those of its first example."""
+    """Return a NumPy array laid out as ``x``, or inside a ``vmap``, as its first example."""
+    if isinstance(x, OnDevice):
+        return x._blank()
     if not isinstance(x, Box):
         return x
     inner = np.asarray(_one_example(x._unwrapped()))

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from flux.devices.backend import opened
+from flux.devices.placement import moved
 from flux.ops.primitive import Box
 from flux.optim.rules import (
     Entry,
@@ -20,7 +22,7 @@ from flux.optim.rules import (
     rules_in,
 )
 from flux.tree.hidden import refuse_hidden_layers
-from flux.tree.leaves import Array, Tree
+from flux.tree.leaves import Array, Tree, device_name
 from flux.tree.parameters import all_parameters, path_to, refuse_overlaps
 from flux.tree.walking import walk
 
@@ -52,6 +54,7 @@ class OptimiserState:
             for x, r in zip(arrays, rule_of, strict=True)
         ]
         self._set_rules(rules)
+        self._follow(arrays)
 
     @property
     def rules(self) -> Rules:
@@ -106,12 +109,23 @@ class OptimiserState:
                 f"This optimiser was set up for another model: {self._mismatch(model, parameters)}"
                 ". Call flux.setup again after changing a model's structure or dtype."
             )
+        if opened:
+            self._follow([x for x, _ in parameters])
         for x, frozen in parameters:
             if not (frozen or isinstance(x, Box) or x.flags.behaved):
                 raise ValueError(
                     f"{path_to(x, model)} is read-only or unaligned, so it cannot be trained. "
                     "Replace it with a .copy(), or freeze its layer."
                 )
+
+    def _follow(self, arrays: Sequence[Array]) -> None:
+        """Keep each parameter's slots on its device."""
+        for i, (x, slots) in enumerate(zip(arrays, self._slots, strict=True)):
+            if slots and slots[0].device != (name := device_name(x)):
+                self._slots[i] = tuple(moved(slot, name) for slot in slots)
+
+    def _devices(self) -> list[str]:
+        return [slots[0].device for slots in self._slots if slots]
 
     def _trained_in(self, model: Tree, parameters: Parameters) -> list[int]:
         """Return the positions of the parameters that a step will update."""

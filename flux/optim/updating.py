@@ -1,19 +1,20 @@
 """Applying gradients: at once on NumPy, or as the last part of a compiled plan."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from flux.compiler.graph import Node, Write, Writes
 from flux.compiler.recording import RecordedArray, Recording, current_recording
-from flux.errors import LostGradientError, NonFiniteError, ShapeError
+from flux.devices.plans import site_of
+from flux.errors import DeviceError, LostGradientError, NonFiniteError, ShapeError
 from flux.interrupts import uninterrupted
 from flux.ops.checks import CheckFinite, NonFinite
 from flux.ops.elementwise import all_finite, cast, copy
-from flux.ops.primitive import Box, as_array, concrete, is_differentiated
+from flux.ops.primitive import Box, as_array, concrete, is_differentiated, is_traced
 from flux.optim.rules import Entry
 from flux.optim.states import OptimiserState, Parameters, require_state, working_dtype
 from flux.tracker.classic import is_param
-from flux.tree.leaves import Array, Tree
+from flux.tree.leaves import Array, OnDevice, Tree, device_name
 from flux.tree.parameters import all_parameters, counterparts, path_to, refuse_overlaps
 
 Gradients = dict[int, Array]
@@ -70,6 +71,11 @@ def apply_gradients(
     if any(is_differentiated(box) and not is_param(box) for box in boxes):
         raise not_differentiable()
     recording = current_recording()
+    for place in {box.device for box in boxes} - {"cpu"}:
+        require_device(place, model, parameters, grads)
+    if recording is None and boxes and all(isinstance(x, OnDevice) for x in arrays.values()):
+        site = site_of(opt, "update", update)  # one plan, where each operation would be a launch
+        recording = Recording(site.table, site.flush)
     try:
         if recording is None or recording.flush is None or any(map(is_param, boxes)):
             if recording is None or not recording.is_rehearsal:
@@ -82,6 +88,15 @@ def apply_gradients(
         raise not_finite(failure, opt, model, parameters) from None
     if recording is None or not recording.is_rehearsal:
         opt._advance(list(grads))
+
+
+def require_device(name: str, model: Tree, parameters: Parameters, updated: Iterable[int]) -> None:
+    for i in updated:
+        if (home := device_name(x := parameters[i][0])) != name:
+            raise DeviceError(
+                f"{path_to(x, model)} is on {home}, but its step was computed on {name}. Move the "
+                f"whole model with flux.gpu(model, {name!r}), or all the rest with flux.cpu."
+            )
 
 
 def not_differentiable() -> LostGradientError:
@@ -175,7 +190,7 @@ def record_update(
 
 
 def _borrowed(recording: Recording, x: Array, model: Tree) -> Node:
-    box = x if isinstance(x, Box) else recording.borrow(x)
+    box = x if is_traced(x) else recording.borrow(x)
     if not (
         isinstance(box, RecordedArray) and recording.is_source(box) and box._value.flags.behaved
     ):

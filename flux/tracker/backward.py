@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flux.ops.elementwise import cast, real
+from flux.ops.elementwise import cast, copy, real
 from flux.ops.gathering import Rows, ScatterAdd
 from flux.ops.primitive import Box
 from flux.ops.reductions import unbroadcast
 from flux.ops.shapes import Patch, Reshape, Slice, Transpose, Unslice, broadcast, reshape
+from flux.ops.views import writable
 from flux.tracker.nans import check_sources
 from flux.tracker.tape import Node
-from flux.tree.leaves import Array
+from flux.tree.leaves import Array, OnDevice
 
 _DEEPEST = 4
 """Sparse gradients pass through at most this many views in a row, since merging them recurses."""
@@ -74,6 +75,8 @@ def backpropagate(
 
 def owned(g: Array, handed_out: set[int]) -> Array:
     """Return a gradient as an array that its receiver may write to without changing another."""
+    if isinstance(g, OnDevice):
+        return writable(copy(g))
     if isinstance(g, Box):
         return g._snapshot()
     if type(g) is not np.ndarray or g.base is not None or id(g) in handed_out:

@@ -7,7 +7,7 @@ import numpy as np
 
 from flux.errors import LostGradientError
 from flux.ops.drafts import settled
-from flux.ops.primitive import Box, as_array, is_differentiated
+from flux.ops.primitive import Box, as_array, concrete, is_cuda_array, is_differentiated
 from flux.tracker.backward import backpropagate, owned
 from flux.tracker.gradients import as_seed, loss_in
 from flux.tracker.tape import Node, Tape, TrackedArray
@@ -64,7 +64,7 @@ def param(x: Array) -> TrackedArray:
             "This value is tracked already. For a new, separate parameter, "
             "use flux.param(flux.detach(x))."
         )
-    array = as_array(np.asarray(x))
+    array = as_array(concrete(x) if isinstance(x, Box) or is_cuda_array(x) else np.asarray(x))
     value = array.astype(array.dtype if array.dtype.kind in "fc" else np.float64)
     return TrackedArray(value, _Param(value), _TAPE)
 

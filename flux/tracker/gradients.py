@@ -8,8 +8,8 @@ import numpy as np
 from flux.errors import LostGradientError, ShapeError
 from flux.ops.capture import Loan, capture, is_lendable
 from flux.ops.drafts import settled
-from flux.ops.elementwise import Cast, cast
-from flux.ops.primitive import NUMBERS, Box, as_array, create
+from flux.ops.elementwise import Cast, cast, copy
+from flux.ops.primitive import NUMBERS, Box, as_array, create, is_traced
 from flux.ops.shapes import broadcast
 from flux.ops.views import writable
 from flux.tracker.backward import backpropagate, owned
@@ -19,7 +19,7 @@ from flux.tracker.tape import Node, Tape
 from flux.tree.buffer import Buffer, Transaction
 from flux.tree.hidden import hidden_layer, refuse_hidden_layers
 from flux.tree.layer import Layer
-from flux.tree.leaves import Array, Tree, is_array
+from flux.tree.leaves import Array, OnDevice, Tree, is_array
 from flux.tree.parameters import LayerShapeError, map_parameters
 from flux.tree.walking import Owner, layers_of, map_leaves, walk
 
@@ -111,7 +111,7 @@ def detach(x: Tree) -> Tree:
 
     def cut(leaf: Any) -> Any:
         if is_array(leaf) and id(leaf) not in copies:
-            copies[id(leaf)] = leaf._detached() if isinstance(leaf, Box) else leaf.copy()
+            copies[id(leaf)] = leaf._detached() if is_traced(leaf) else leaf.copy()
         return copies.get(id(leaf), leaf)
 
     return map_leaves(cut, x)
@@ -139,7 +139,7 @@ class Watched:
             self.parameters.append((array, frozen))
             if frozen:
                 return loan.lend(array) if loan and is_lendable(array) else array
-            if isinstance(array, Box):
+            if is_traced(array):
                 return track(array._snapshot())
             box = track(as_array(array) if loan else as_array(array).copy(order="K"))
             return box if array.ndim else writable(box)
@@ -284,6 +284,8 @@ def unwrap(tape: Tape, result: Any) -> Any:
         if not tape.owns(tape.settled(leaf)):
             return leaf
         value = tape.settled(leaf)._value
+        if isinstance(value, OnDevice):
+            return copy(value)
         return value._snapshot() if isinstance(value, Box) else np.array(value)[()]
 
     return untracked(result) if tape.owns(result) else map_leaves(untracked, result)

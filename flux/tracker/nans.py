@@ -13,7 +13,7 @@ import numpy as np
 
 from flux.errors import NonFiniteError
 from flux.ops.elementwise import Pointwise
-from flux.ops.primitive import Box, Operands, Primitive
+from flux.ops.primitive import Operands, Primitive, is_traced
 from flux.tree.leaves import Array
 
 _infinities: ContextVar[list[str] | None] = ContextVar("infinities", default=None)
@@ -67,7 +67,7 @@ class Witness(Primitive):
             return
         if isinstance(self.primitive, Pointwise):  # a NaN elsewhere in the data is no excuse
             is_new = functools.reduce(np.logical_and, (a == a for a in args), np.isnan(out))
-            is_made = _holds(np.asarray, is_new)
+            is_made = _holds(np.any, is_new)
         else:
             is_made = not any(_holds(np.isnan, arg) for arg in args)
         if is_made:
@@ -105,7 +105,7 @@ def _on_the_way_back(what: str) -> NonFiniteError:
 
 
 def _holds(test: Any, x: Array) -> bool:
-    while isinstance(x, Box):
+    while is_traced(x):
         x = x._unwrapped()
     return bool(test(x).any())
 

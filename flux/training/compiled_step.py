@@ -17,6 +17,7 @@ from flux.optim.updating import (
     not_differentiable,
     not_finite,
     record_update,
+    require_device,
 )
 from flux.tracker.gradients import (
     Function,
@@ -24,7 +25,7 @@ from flux.tracker.gradients import (
     loss_in,
     unreached,
 )
-from flux.tree.leaves import Array, Tree
+from flux.tree.leaves import Array, OnDevice, Tree
 from flux.tree.parameters import map_parameters, refuse_overlaps
 from flux.tree.walking import map_leaves
 
@@ -53,6 +54,8 @@ class CompiledStep:
                 raise not_differentiable() if is_differentiated(value) else unreached()
             if result is not value or value._value is not None:
                 result = map_leaves(_as_output, result)
+            if recording.device is not None:
+                require_device(recording.device.name, model, self.parameters, self.trained)
             try:
                 self._run()
             except NonFinite as failure:
@@ -61,7 +64,7 @@ class CompiledStep:
         return _plain(result) if result is value else map_leaves(_plain, result)
 
     def _borrow(self, array: Array, frozen: bool) -> Array:
-        if not isinstance(array, np.ndarray):
+        if not isinstance(array, (np.ndarray, OnDevice)):
             raise TypeError(
                 f"The model holds a {type(array).__name__}, but a compiled step trains plain "
                 "arrays. Pass flux.detach(model)."

@@ -7,6 +7,7 @@ from typing import Any
 from flux.data.loader import DataLoader
 from flux.data.observations import as_dataset, count_observations, sources
 from flux.data.splits import splitobs
+from flux.devices.placement import delivered
 from flux.ops.capture import Loan
 from flux.optim.adams import Adam
 from flux.optim.rules import Rule
@@ -89,8 +90,9 @@ def _objective(loss: Function, metrics: Any) -> Function:
     named = named_metrics(metrics)
 
     def score(prediction: Tree, batch: Any) -> dict[str, Any]:
+        prediction, target = delivered((prediction, batch[1]), "cpu")
         with Loan() as loan:  # the target may be a view of the data set
-            (target,) = lent(loan, [batch[1]])
+            (target,) = lent(loan, [target])
         return {name: metric(prediction, target) for name, metric in named.items()}
 
     def objective(model: Any, *batch: Any) -> Any:

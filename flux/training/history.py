@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flux.ops.primitive import fetched
 from flux.training.plotting import plot_curves
 from flux.tree.leaves import Tree, is_array
 from flux.tree.walking import walk
@@ -53,7 +54,7 @@ class Means:
 
 def _figures(result: Any, batch: Any) -> dict[str, float]:
     loss, *extras = result if isinstance(result, tuple) else (result,)
-    figures = {"loss": np.asarray(loss).item()}
+    figures = {"loss": np.asarray(fetched(loss)).item()}
     for extra in extras:
         if isinstance(extra, Unscored):
             extra = extra.score(extra.prediction, batch)
@@ -66,6 +67,7 @@ def _figures(result: Any, batch: Any) -> dict[str, float]:
 
 def _number(name: str, figure: Any) -> float:
     try:
+        figure = fetched(figure)
         return float(np.mean(figure) if np.ndim(figure) else figure)
     except (TypeError, ValueError):
         raise TypeError(

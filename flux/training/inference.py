@@ -9,6 +9,7 @@ import numpy as np
 from flux.data.loader import DataLoader, borrowed_batches
 from flux.data.observations import as_dataset, count_observations, select
 from flux.devices.compiling import call_compiled
+from flux.devices.placement import delivered
 from flux.devices.plans import site_of
 from flux.errors import ShapeError
 from flux.interrupts import uninterrupted
@@ -23,7 +24,7 @@ from flux.tree.modes import evaluating
 
 
 def predict(model: Any, x: Any, batch_size: int = 256, compile: bool = True) -> Any:
-    """Return ``model(x)`` in test mode, computed a batch at a time.
+    """Return ``model(x)`` in test mode, computed a batch at a time, and on the host.
 
     ``x`` is any data set that a ``DataLoader`` takes. A tuple gives the model several arguments.
     An explicit ``trainmode`` holds, as for Monte Carlo dropout, but no buffer changes.
@@ -43,7 +44,8 @@ def predict(model: Any, x: Any, batch_size: int = 256, compile: bool = True) -> 
                 return _call(model, *unpacked(batch))
             return call_compiled(site, _call, (model, *unpacked(batch)), {})
 
-    return _joined([uninterrupted(run, batch) for batch in borrowed_batches(batches)])
+    results = (uninterrupted(run, batch) for batch in borrowed_batches(batches))
+    return _joined([delivered(result, "cpu") for result in results])
 
 
 def mean_results(

@@ -37,6 +37,50 @@ class StandIn:
         raise NotImplementedError
 
 
+class OnDevice(StandIn):
+    """Base of the arrays in a GPU's memory. Where others have a NumPy array, they may have one."""
+
+    __slots__ = ()
+
+    def _fetched(self) -> Array:
+        """Return a copy in the host's memory."""
+        raise NotImplementedError
+
+    def _snapshot(self) -> Array:
+        """Return a copy, which costs nothing until one of the two is written to."""
+        raise NotImplementedError
+
+    def _read_only(self) -> Array:
+        raise NotImplementedError
+
+    def _view(self, lens: Any, probe: Any) -> Array:
+        """Return what ``lens`` shows of it, sharing memory wherever NumPy would."""
+        raise NotImplementedError
+
+    def _assign(self, new: Array, view: Any) -> None:
+        """Write ``new`` into its memory, or into a ``view`` of that."""
+        raise NotImplementedError
+
+    def _blank(self) -> Array:
+        """Return a NumPy array with the same strides, and any numbers."""
+        raise NotImplementedError
+
+    def _owner(self) -> object:
+        """Return what it has in common with its views, and with no other array."""
+        raise NotImplementedError
+
+    def _shares_memory(self, other: Any) -> bool:
+        raise NotImplementedError
+
+    def _lacks(self, dtype: Any) -> bool:
+        """Tell whether its device cannot hold arrays of ``dtype``."""
+        raise NotImplementedError
+
+
+def device_name(x: Array) -> str:
+    return getattr(x, "device", "cpu")
+
+
 ARRAY_TYPES: tuple[type[Any], ...] = (np.ndarray, StandIn)
 
 

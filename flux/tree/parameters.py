@@ -1,6 +1,7 @@
 """Finding a model's parameters, and mapping over its arrays, with ties kept."""
 
 from collections.abc import Callable
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from flux.errors import ShapeError
 from flux.tree.buffer import Buffer
-from flux.tree.leaves import ARRAY_TYPES, Array, Scope, Tree, is_array, is_parameter
+from flux.tree.leaves import ARRAY_TYPES, Array, OnDevice, Scope, Tree, is_array, is_parameter
 from flux.tree.walking import Copier, Owner, walk
 
 
@@ -116,6 +117,8 @@ def refuse_overlaps(model: Tree, arrays: list[Array] | None = None) -> None:
     if arrays is None:
         arrays = list(_float_arrays(model).values())
     plain = [array for array in arrays if isinstance(array, np.ndarray)]
+    if len(plain) < len(arrays):
+        _refuse_overlaps_on_devices(model, arrays)
     if not [array for array in plain if array.base is not None]:
         return
     reaching: list[Array] = []
@@ -123,12 +126,27 @@ def refuse_overlaps(model: Tree, arrays: list[Array] | None = None) -> None:
         reaching = [a for a in reaching if byte_bounds(a)[1] > byte_bounds(array)[0]]
         for earlier in reaching:
             if np.shares_memory(earlier, array):
-                raise ValueError(
-                    f"{path_to(earlier, model)} and {path_to(array, model)} are views of the same "
-                    "memory. To tie them, keep the same array in both places and transpose or "
-                    "slice it in __call__. To train them apart, .copy() one."
-                )
+                raise _overlap(model, earlier, array)
         reaching.append(array)
+
+
+def _refuse_overlaps_on_devices(model: Tree, arrays: list[Array]) -> None:
+    families: dict[object, list[OnDevice]] = {}
+    for array in arrays:
+        if isinstance(array, OnDevice):
+            families.setdefault(array._owner(), []).append(array)
+    for family in families.values():
+        for earlier, array in combinations(family, 2):
+            if earlier._shares_memory(array):
+                raise _overlap(model, earlier, array)
+
+
+def _overlap(model: Tree, earlier: Array, array: Array) -> ValueError:
+    return ValueError(
+        f"{path_to(earlier, model)} and {path_to(array, model)} are views of the same "
+        "memory. To tie them, keep the same array in both places and transpose or "
+        "slice it in __call__. To train them apart, .copy() one."
+    )
 
 
 class OverlapWatch:

@@ -10,7 +10,7 @@ from flux.ops.elementwise import cast
 from flux.ops.functions import Unsupported, implements, only_defaults
 from flux.ops.gathering import ScatterAdd
 from flux.ops.numpy_math import Axis
-from flux.ops.primitive import as_array, concrete
+from flux.ops.primitive import as_array, fetched
 from flux.ops.shapes import broadcast, reshape
 from flux.tree.leaves import Array
 
@@ -126,7 +126,7 @@ def bincount(x: Array, weights: Array = None, minlength: int = 0) -> Array:
     """Differentiates in ``weights``."""
     if weights is None:
         raise Unsupported("without weights")
-    length = len(np.bincount(concrete(x), minlength=minlength))
+    length = len(np.bincount(fetched(x), minlength=minlength))
     x, weights = as_array(x), as_array(weights)
     if x.shape != weights.shape:
         raise ValueError("The weights and list don't have the same length.")

@@ -22,7 +22,7 @@ from flux.ops.numpy_shapes import (
     take,
     zeros_like,
 )
-from flux.ops.primitive import Box, is_differentiated
+from flux.ops.primitive import Box, fetched, is_differentiated
 from flux.ops.shapes import Slice, along, broadcast, laid_out_like, reshape
 from flux.ops.views import writable
 from flux.tree.leaves import Array, Shape
@@ -148,7 +148,7 @@ def _plain_index(obj: Any) -> Any:
     """Positions decide the shape of the result, so their numbers are needed."""
     if not isinstance(obj, Box):
         return obj
-    return np.asarray(obj) if obj.ndim else operator.index(obj)  # type: ignore[arg-type]
+    return np.asarray(fetched(obj)) if obj.ndim else operator.index(obj)  # type: ignore[arg-type]
 
 
 def converted(values: Array, into: Array) -> Array:

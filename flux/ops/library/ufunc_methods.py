@@ -15,7 +15,7 @@ from flux.ops.library.missing import nanmax, nanmin
 from flux.ops.library.ordering import as_lanes
 from flux.ops.library.scans import Accumulate, from_end, prepended
 from flux.ops.numpy_math import Axis, axes_of, masked
-from flux.ops.primitive import Box, as_array, concrete, create
+from flux.ops.primitive import Box, as_array, create, fetched
 from flux.ops.reductions import Max, Min, Sum
 from flux.ops.scattering import ScatterExtreme, ScatterProd
 from flux.ops.shapes import Iota, broadcast, move_axes, reshape
@@ -99,7 +99,7 @@ def reduceat(ufunc: np.ufunc, a: Array, indices: Array, axis: int = 0, dtype: An
         raise Unsupported
     a = _prepared(ufunc.accumulate, a, axis, dtype)
     (axis,) = axes_of(a, axis)
-    rows, starts = move_axes(a, (axis,), 0), concrete(indices)
+    rows, starts = move_axes(a, (axis,), 0), fetched(indices)
     lengths = np.add.reduceat(np.ones(len(rows), np.int64), starts)
     segments = np.repeat(np.arange(len(lengths)), lengths)
     shifts = np.asarray(starts, np.int64) - (np.cumsum(lengths) - lengths)

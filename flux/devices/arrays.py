@@ -1,0 +1,191 @@
+"""Arrays in a device's memory. As with NumPy's own, views share it and writes are in place."""
+
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flux.devices.device import Resident
+from flux.devices.memory import Store, is_dense, shadows, span_of
+from flux.ops.primitive import Box
+from flux.ops.shapes import Broadcast, Layout, View, broadcast
+from flux.ops.surface import NumpySurface
+from flux.ops.views import Lens, Probe, is_scalar, swap_error, writable
+from flux.ops.windows import Windows
+from flux.tree.leaves import Array, OnDevice, Shape
+
+
+class Flags(NamedTuple):
+    writeable: bool
+    c_contiguous: bool
+
+    @property
+    def behaved(self) -> bool:
+        return self.writeable
+
+
+class DeviceArray(NumpySurface, OnDevice):
+    """An array on a GPU, which ``flux.gpu`` makes and ``flux.cpu`` brings back."""
+
+    __slots__ = ("_is_read_only",)
+    _value: Resident
+    _node: Store
+    _trace: Any
+
+    def __init__(self, resident: Resident, store: Store, trace: Any) -> None:
+        self._value, self._node, self._trace, self._links = resident, store, trace, None
+        self._is_read_only = False
+
+    shape = property(attrgetter("_value.layout.shape"))
+    device = property(attrgetter("_value.device.name"))
+
+    @property
+    def strides(self) -> Shape:
+        return tuple(step * self.itemsize for step in self._value.layout.strides)
+
+    @property
+    def flags(self) -> Flags:
+        return Flags(not self._is_read_only, is_dense(self._value.layout))
+
+    def __getitem__(self, key: Any) -> Array:
+        if type(key) is tuple and not key and not self.shape:  # every step does this to its loss
+            return self._snapshot()
+        return super().__getitem__(key)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        raise TypeError(
+            f"This array is on {self.device}, and NumPy can read only the host's memory. Bring it "
+            "back with flux.cpu(x), or move the other array with flux.gpu."
+        )
+
+    def __repr__(self) -> str:
+        numbers = np.array2string(self._fetched(), separator=", ", prefix="DeviceArray(")
+        return f"DeviceArray({numbers}, dtype={self.dtype}, device={self.device!r})"
+
+    def __reduce__(self) -> Any:
+        from flux.devices.placement import gpu
+
+        return gpu, (self._fetched(), self.device)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if not self.device.startswith("cuda"):
+            raise AttributeError(f"An array on {self.device} has no __cuda_array_interface__.")
+        interface = self._value.device.cuda_array_interface(self._exported())
+        return interface | {"data": (interface["data"][0], False)}
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._value.device.dlpack(self._exported(), **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._value.device.dlpack_device()
+
+    def _resident(self) -> Resident:
+        """Return where the numbers are now, as the store may have moved out."""
+        resident, store = self._value, self._node
+        if resident.memory is not store.whole.memory:
+            layout = resident.layout._replace(offset=resident.layout.offset + store.shift)
+            self._value = Resident(resident.device, store.whole.memory, resident.dtype, layout)
+        return self._value
+
+    def _claimed(self) -> Resident:
+        """Return the resident for a write, which no copy will see."""
+        if self._is_read_only:
+            raise ValueError("assignment destination is read-only: write into a .copy() of it")
+        if self._node.sharers is not None:
+            self._node.stop_sharing(self._trace.copied)
+        return self._resident()
+
+    def _exported(self) -> Resident:
+        """Other libraries heed no read-only flag, so of such an array they get a copy."""
+        source = self.copy() if self._is_read_only else self
+        resident: Resident = source._claimed()
+        source._node.is_exported = True
+        return resident
+
+    def _unwrapped(self) -> Array:
+        return self
+
+    _concrete = _unwrapped
+
+    def _differentiated(self) -> bool:
+        return False
+
+    def _fetched(self) -> Array:
+        return self._value.device.download(self._resident())
+
+    def _lacks(self, dtype: Any) -> bool:
+        return self._value.device.lacks(np.dtype(dtype))
+
+    def _snapshot(self) -> "DeviceArray":
+        resident = self._resident()
+        if self._node.is_exported:
+            twin: DeviceArray = self._trace.array(self._trace.copied(resident))
+        else:
+            twin = DeviceArray(resident, self._node.lend(resident), self._trace)
+            twin._is_read_only = self._is_read_only
+        return twin
+
+    def _copied(self) -> "DeviceArray":
+        """Return a dense copy, put off if that keeps no other memory alive."""
+        layout = self._value.layout
+        if is_dense(layout) and span_of(self._node.whole.layout).shape == (self.size,):
+            twin = self._snapshot()
+            twin._is_read_only = False
+            return twin
+        return self._trace.array(self._trace.copied(self._resident()))  # type: ignore[no-any-return]
+
+    def _read_only(self) -> "DeviceArray":
+        view = self._seen_as(self._resident().layout, read_only=True)
+        view._links = self._links
+        return view
+
+    def _seen_as(self, layout: Layout, read_only: bool = False) -> "DeviceArray":
+        resident = self._resident()
+        seen = Resident(resident.device, resident.memory, resident.dtype, layout)
+        view = DeviceArray(seen, self._node, self._trace)
+        view._is_read_only = self._is_read_only or read_only
+        return view
+
+    def _through(self, view: View) -> "DeviceArray":
+        layout = view.layout(self._resident().layout)
+        if layout is None:
+            return self._copied()._through(view)
+        return self._seen_as(layout, isinstance(view, Broadcast | Windows))
+
+    def _view(self, lens: Lens, probe: Probe | None) -> Array:
+        if is_scalar(self) or (probe is np.ravel and not self.flags.c_contiguous):
+            return writable(lens(self._copied()))
+        if isinstance(lens, View):
+            return writable(self._through(lens))
+        (shadow,) = shadows(resident := self._resident())
+        seen = lens(shadow)
+        if seen.dtype != self.dtype or not np.may_share_memory(seen, shadow):
+            return writable(lens(self)._read_only())  # a write would not reach this array
+        offset = resident.layout.offset + (seen.ctypes.data - shadow.ctypes.data) // self.itemsize
+        layout = Layout(seen.shape, tuple(step // self.itemsize for step in seen.strides), offset)
+        return writable(self._seen_as(layout, not getattr(lens, "writeable", seen.flags.writeable)))
+
+    def _assign(self, new: Array, view: Lens | None) -> None:
+        if isinstance(new, Box) and not isinstance(new, DeviceArray):
+            new = new._released("part of a device array")  # type: ignore[attr-defined]
+        target = self if view is None else view(self)
+        store, place = self._node, target._value.layout
+        source = new._value.layout if isinstance(new, DeviceArray) and new._node is store else None
+        if source != place and store.last_move == (place, source):
+            raise swap_error()
+        store.last_move = source, place
+        broadcast(np.broadcast_to(False, new.shape), target.shape)  # raises unless it fits
+        if target._claimed() and target.size:
+            self._trace.write(target, new if source is None else new._copied())
+
+    def _blank(self) -> Array:
+        return shadows(self._value)[0]
+
+    def _shares_memory(self, other: Any) -> bool:
+        if not (isinstance(other, DeviceArray) and other._node is self._node):
+            return False
+        return bool(np.shares_memory(*shadows(self._resident(), other._resident())))
+
+    def _owner(self) -> object:
+        return self._node

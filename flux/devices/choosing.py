@@ -1,0 +1,76 @@
+"""Finding a device by its name, or the best one present."""
+
+import functools
+import importlib
+import importlib.util
+import re
+from typing import NamedTuple
+
+from flux.devices.backend import opened
+from flux.devices.device import Device
+from flux.devices.running import DeviceTrace
+from flux.errors import DeviceError
+from flux.notices import notify
+
+
+class Kind(NamedTuple):
+    library: str
+    class_name: str
+    install: str
+
+
+KINDS = {
+    "cuda": Kind("cupy", "CudaDevice", "pip install 'flux-nn[cuda12]', or [cuda13] for CUDA 13"),
+    "mlx": Kind("mlx", "MlxDevice", "pip install 'flux-nn[mlx]'"),
+    "opencl": Kind("pyopencl", "OpenClDevice", "pip install 'flux-nn[opencl]'"),
+}
+"""Best first."""
+
+
+def trace_of(name: str) -> DeviceTrace:
+    """Open the device of this name, once, or raise with the reason and the fix."""
+    name = "cuda" if name == "cuda:0" else name
+    if name not in opened:
+        opened.setdefault(name, DeviceTrace(make_device(name)))
+    return opened[name]  # type: ignore[no-any-return]
+
+
+def make_device(name: str) -> Device:
+    if not re.fullmatch(r"cuda(:[1-9][0-9]*)?|opencl|mlx", name):
+        raise ValueError(
+            f"There is no device {name!r}. Name 'cuda', 'cuda:1', 'opencl', 'mlx' or 'cpu'."
+        )
+    family, _, ordinal = name.partition(":")
+    kind = KINDS[family]
+    if not is_installed(family):
+        raise DeviceError(f"{name} needs {kind.library}, which is not installed: {kind.install}")
+    try:
+        make = getattr(importlib.import_module(f"flux.devices.{family}.device"), kind.class_name)
+        return make(int(ordinal or 0)) if family == "cuda" else make()  # type: ignore[no-any-return]
+    except ImportError as error:
+        raise DeviceError(f"{name} could not be loaded ({error}): {kind.install}") from error
+
+
+def is_installed(family: str) -> bool:
+    try:
+        return importlib.util.find_spec(KINDS[family].library) is not None
+    except ValueError:  # it is loaded, but from no file
+        return True
+
+
+@functools.cache
+def best_device() -> str:
+    reasons = []
+    for name in filter(is_installed, KINDS):
+        try:
+            device = opened[name].device if name in opened else make_device(name)
+        except DeviceError as error:
+            reasons.append(str(error).splitlines()[0].partition(". ")[0].rstrip("."))
+            continue
+        if device.is_gpu:
+            opened.setdefault(name, DeviceTrace(device))
+            return name
+        reasons.append(f"{name} has no GPU")
+    why = "; ".join(reasons) or "no GPU back end is installed"
+    notify(f"using the CPU ({why}). To learn more, run: python -m flux")
+    return "cpu"

@@ -1,0 +1,90 @@
+"""A graph as a function of MLX arrays."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from flux.compiler.graph import Graph, Input, Node, evaluate
+from flux.devices.device import Device, Resident
+from flux.devices.mlx.memory import Cell, Value, mlx_type, read, reporting_memory, written
+from flux.devices.mlx.operations import failure, operand_types, operation
+from flux.ops.primitive import DType
+from flux.ops.shapes import Layout
+
+RUNS_BEFORE_COMPILING = 8
+"""Only a plan that is used again and again repays ``mx.compile``, and only on a GPU: MLX's CPU
+build starts a C++ compiler for each kernel that it fuses."""
+
+
+class Executable:
+    def __init__(self, device: Device, graph: Graph) -> None:
+        self._device, self._graph, self._runs = device, graph, 0
+        self._inputs = {
+            n: n.primitive.ordinal for n in graph.nodes if isinstance(n.primitive, Input)
+        }
+        # Python numbers are float64 or int64, so their own arithmetic stays on the host.
+        self._on_host = [node for node in graph.nodes if node.weak]
+        steps = [node for node in graph.nodes if not node.weak and node not in self._inputs]
+        self._steps = [(node, operation(node), operand_types(node)) for node in steps]
+        self._writes = [write for bundle in graph.writes for write in bundle]
+        self._results = [*graph.outputs, *(write.value for write in self._writes)]
+        uses = [
+            pair for node, _, dtypes in self._steps for pair in zip(node.args, dtypes, strict=True)
+        ]
+        uses += [(node, node.dtype) for node in self._results]
+        self._numbers = list(dict.fromkeys(pair for pair in uses if pair[0].weak))
+        for _, dtype in uses:
+            mlx_type(dtype)
+        self._function: Callable[..., list[Value]] = self._computed
+
+    def run(self, arrays: Sequence[Any], numbers: Sequence[float]) -> list[Any] | None:
+        self._runs += 1
+        if self._runs == RUNS_BEFORE_COMPILING and self._device.is_gpu and len(self._steps) > 1:
+            self._function = mx.compile(self._computed)
+        known: dict[Node, Any] = {}
+        evaluate(self._on_host, known, arrays, numbers)
+        with reporting_memory():
+            given = [self._value(arrays[ordinal]) for ordinal in self._inputs.values()]
+            given += [_number(known[node], dtype) for node, dtype in self._numbers]
+            has_failed, *results = self._function(*given)
+            count = len(self._graph.outputs)
+            cells: dict[Cell, Value] = {}
+            for write, value in zip(self._writes, results[count:], strict=True):
+                target = arrays[self._inputs[write.target]]
+                whole = cells.get(target.memory, target.memory.value)
+                cells[target.memory] = written(whole, target.layout, value)
+            mx.eval(has_failed, results[:count], list(cells.values()))
+        if has_failed.item():
+            return None
+        for cell, value in cells.items():
+            cell.value = value
+        return [
+            Resident(self._device, Cell(value), node.dtype, Layout.dense(node.shape))
+            for node, value in zip(self._graph.outputs, results, strict=False)
+        ]
+
+    def _value(self, array: Any) -> Value:
+        return read(array if isinstance(array, Resident) else self._device.upload(array))
+
+    def _computed(self, *given: Value) -> list[Value]:
+        """Return whether a check failed, then the outputs and the values to write."""
+        values = dict(zip(self._inputs, given, strict=False))
+        numbers = dict(zip(self._numbers, given[len(values) :], strict=True))
+
+        def operand(node: Node, dtype: DType) -> Value:
+            return numbers[node, dtype] if node.weak else values[node].astype(mlx_type(dtype))
+
+        has_failed = mx.array(False)
+        for node, compute, dtypes in self._steps:
+            args = list(map(operand, node.args, dtypes))
+            if node.primitive.is_check:
+                has_failed = has_failed | mx.any(failure(node.primitive, *args))
+            values[node] = compute(*args).astype(mlx_type(node.dtype))
+        return [has_failed, *(operand(node, node.dtype) for node in self._results)]
+
+
+def _number(number: float, dtype: DType) -> Value:
+    with np.errstate(over="ignore"):
+        return mx.array(np.array(number, dtype))

@@ -1,0 +1,106 @@
+"""Each elementwise primitive in MLX, by name. Operands come in the dtypes that NumPy would use."""
+
+import math
+from collections.abc import Callable
+
+import mlx.core as mx
+
+from flux.devices.mlx.memory import Value
+
+
+def _is_float(x: Value) -> bool:
+    return bool(mx.issubdtype(x.dtype, mx.floating))
+
+
+def _if_float(f: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    return lambda x: f(x) if _is_float(x) else x
+
+
+def _signbit(x: Value) -> Value:
+    return x.view(mx.int32 if x.dtype == mx.float32 else mx.int16) < 0
+
+
+def _remainder(x: Value, y: Value) -> Value:
+    if _is_float(x):
+        return mx.remainder(x, y)
+    return mx.remainder(x, mx.where(_traps(y), mx.ones_like(y), y))
+
+
+def _floor_divide(x: Value, y: Value) -> Value:
+    multiple = x - _remainder(x, y)
+    if _is_float(x):
+        return mx.where(y == 0, x / y, mx.round(multiple / y))
+    return mx.where(_traps(y), x * y, multiple // mx.where(_traps(y), mx.ones_like(y), y))
+
+
+def _traps(divisor: Value) -> Value:
+    is_signed = mx.issubdtype(divisor.dtype, mx.signedinteger)
+    return (divisor == 0) | (divisor == -1) if is_signed else divisor == 0
+
+
+def _fmod(x: Value, y: Value) -> Value:
+    size = _remainder(mx.abs(x), mx.abs(y))
+    return mx.where(x < 0, -size, size)
+
+
+def _hypot(x: Value, y: Value) -> Value:
+    large, small = mx.maximum(mx.abs(x), mx.abs(y)), mx.minimum(mx.abs(x), mx.abs(y))
+    scaled = large * mx.sqrt(1 + mx.square(small / large))
+    return mx.where(mx.isinf(x) | mx.isinf(y), math.inf, mx.where(large == 0, 0, scaled))
+
+
+def _logaddexp(x: Value, y: Value) -> Value:
+    return mx.maximum(x, y) + mx.log1p(mx.exp(mx.where(x == y, 0, -mx.abs(x - y))))
+
+
+def _sigmoid(x: Value) -> Value:
+    small = mx.exp(-mx.abs(x))
+    return mx.where(x >= 0, 1, small) / (1 + small)
+
+
+def _sign(x: Value) -> Value:
+    return mx.where(mx.isnan(x), x, mx.sign(x))
+
+
+_SAME_NAME = """
+    add subtract multiply divide power negative square sqrt reciprocal maximum minimum
+    exp expm1 log log2 log10 log1p sin cos tan arcsin arccos arctan arctan2 sinh cosh tanh
+    arcsinh arccosh arctanh equal not_equal less less_equal greater greater_equal
+    isnan isinf isfinite logical_and logical_or logical_not bitwise_and bitwise_or bitwise_xor
+    left_shift right_shift
+"""
+
+FORMULAS: dict[str, Callable[..., Value]] = {name: getattr(mx, name) for name in _SAME_NAME.split()}
+FORMULAS |= {
+    **dict.fromkeys(("positive", "conjugate", "real"), lambda x: x),
+    **dict.fromkeys(("absolute", "fabs"), mx.abs),
+    **dict.fromkeys(("deg2rad", "radians"), lambda x: x * (math.pi / 180)),
+    **dict.fromkeys(("rad2deg", "degrees"), lambda x: x * (180 / math.pi)),
+    "imag": mx.zeros_like,
+    "sign": _sign,
+    "signbit": _signbit,
+    "copysign": lambda x, y: mx.where(_signbit(y), -mx.abs(x), mx.abs(x)),
+    "heaviside": lambda x, y: mx.where(x == 0, y, mx.maximum(_sign(x), 0)),
+    "remainder": _remainder,
+    "floor_divide": _floor_divide,
+    "fmod": _fmod,
+    "floor": _if_float(mx.floor),
+    "ceil": _if_float(mx.ceil),
+    "rint": mx.round,
+    "trunc": _if_float(lambda x: mx.where(x < 0, mx.ceil(x), mx.floor(x))),
+    "cbrt": lambda x: _sign(x) * mx.power(mx.abs(x), 1 / 3),
+    "hypot": _hypot,
+    "exp2": lambda x: mx.power(2, x),
+    "ldexp": lambda x, n: x * mx.power(2, n.astype(x.dtype)),
+    "logaddexp": _logaddexp,
+    "logaddexp2": lambda x, y: _logaddexp(x * math.log(2), y * math.log(2)) / math.log(2),
+    "fmax": lambda x, y: mx.where((x > y) | mx.isnan(y), x, y),
+    "fmin": lambda x, y: mx.where((x < y) | mx.isnan(y), x, y),
+    "logical_xor": lambda x, y: (x != 0) != (y != 0),
+    "invert": lambda x: ~x,
+    "chain": lambda g, slope: mx.where((g == 0) | (slope == 0), 0, g * slope),
+    "relu": lambda x: mx.maximum(x, 0),
+    "sigmoid": _sigmoid,
+    "softplus": lambda x: mx.maximum(x, 0) + mx.log1p(mx.exp(-mx.abs(x))),
+    "shift": lambda x, peak: mx.where(x == math.inf, 0, x - peak),
+}

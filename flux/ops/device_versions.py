@@ -1,0 +1,95 @@
+"""Functions that have no gradient to lose, and that NumPy itself therefore serves on the host.
+
+Each takes one of the device arrays that it was given, and then NumPy's arguments. Where the
+numbers decide the result's shape or a Python value, the device is waited for, as by ``if``.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from flux.ops.elementwise import Cast, cast
+from flux.ops.functions import Version, version_of
+from flux.ops.primitive import as_array, as_operand, create, fetched
+from flux.tree.leaves import Array
+
+DEVICE_VERSIONS: dict[Any, Version] = {}
+
+
+def _serves(function: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def enter(f: Callable[..., Any]) -> Callable[..., Any]:
+        DEVICE_VERSIONS[function] = version_of(f)
+        return f
+
+    return enter
+
+
+def _beside(like: Array, array: Array) -> Array:
+    return create(like, Cast(array.dtype), array)
+
+
+@_serves(np.isclose)
+def _isclose(
+    like: Array, a: Array, b: Array, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False
+) -> Array:
+    a, b = as_operand(a), as_operand(b)
+    if getattr(b, "dtype", np.dtype(float)).kind in "biu":
+        b = cast(b, np.float32 if like._lacks(np.float64) else np.float64)
+    close = ((abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b)) | (a == b)
+    return close | ((a != a) & (b != b)) if equal_nan else close
+
+
+@_serves(np.allclose)
+def _allclose(
+    like: Array, a: Array, b: Array, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False
+) -> bool:
+    return bool(np.all(_isclose(like, a, b, rtol, atol, equal_nan)))
+
+
+@_serves(np.array_equal)
+def _array_equal(like: Array, a1: Array, a2: Array, equal_nan: bool = False) -> bool:
+    a, b = as_array(a1), as_array(a2)
+    if a.shape != b.shape:
+        return False
+    return bool(np.all((a == b) | ((a != a) & (b != b)) if equal_nan else a == b))
+
+
+@_serves(np.count_nonzero)
+def _count_nonzero(like: Array, a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
+    return np.sum(cast(a, bool), axis, keepdims=keepdims)
+
+
+@_serves(np.nonzero)
+def _nonzero(like: Array, a: Array) -> tuple[Array, ...]:
+    return tuple(_beside(like, positions) for positions in np.nonzero(fetched(cast(a, bool))))
+
+
+@_serves(np.flatnonzero)
+def _flatnonzero(like: Array, a: Array) -> Array:
+    return _beside(like, np.flatnonzero(fetched(cast(a, bool))))
+
+
+@_serves(np.argwhere)
+def _argwhere(like: Array, a: Array) -> Array:
+    return _beside(like, np.argwhere(fetched(cast(a, bool))))
+
+
+def _printing(function: Any) -> None:
+    def call(like: Array, a: Array, *args: Any, **kwargs: Any) -> str:
+        return function(fetched(a), *args, **kwargs)  # type: ignore[no-any-return]
+
+    options = frozenset({"max_line_width", "precision", "suppress_small", "separator", "prefix"})
+    DEVICE_VERSIONS[function] = version_of(call)._replace(keywords=options)
+
+
+for _function in np.array2string, np.array_repr, np.array_str:
+    _printing(_function)
+
+_serves(np.isposinf)(lambda like, x: x == np.inf)
+_serves(np.isneginf)(lambda like, x: x == -np.inf)
+
+
+@_serves(np.shares_memory)
+def _shares_memory(like: Array, a: Array, b: Array) -> bool:
+    return bool(like._shares_memory(b if like is a else a))

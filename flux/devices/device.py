@@ -7,7 +7,6 @@ from flux.compiler.fusion import has_kernel
 from flux.compiler.graph import Graph, Node
 from flux.devices.backend import Backend
 from flux.ops.primitive import DType
-from flux.ops.scattering import ScatterExtreme, ScatterProd
 from flux.ops.shapes import Layout, View
 from flux.tree.leaves import Array, Shape
 
@@ -35,19 +34,18 @@ class Device:
     """The hardware and its driver, for ``python -m flux``."""
     is_gpu: bool
     """False if it only imitates one on the CPU, so that it is used only when named."""
-    has_library = False
-    """Whether it has sorts, scans and the like of its own, and so needs no substitutes for them."""
 
     def lacks(self, dtype: DType) -> bool:
         """Tell whether arrays of this dtype cannot live on it."""
         return False
 
+    def provides(self, node: Node) -> bool:
+        """Tell whether it has its own way to compute a node that has no common kernel."""
+        return False
+
     def runs(self, node: Node) -> bool:
         """Tell whether a plan may hold this node. If not, it gets a substitute where one exists."""
-        has_own_kernel = isinstance(node.primitive, ScatterExtreme | ScatterProd)
-        if self.has_library or isinstance(node.primitive, View):
-            return True
-        return 0 not in node.shape + node.args[0].shape if has_own_kernel else has_kernel(node)
+        return isinstance(node.primitive, View) or has_kernel(node) or self.provides(node)
 
     def upload(self, array: Array) -> Resident:
         """Return a dense copy of a NumPy array, or raise if the device lacks its dtype."""

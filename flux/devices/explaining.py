@@ -83,9 +83,12 @@ class _Rehearsal(Site):
         self.steps: list[tuple[str, str | None]] = []
         self._described: dict[int, list[tuple[str, str | None]]] = {}
 
-    def build(self, graph: Graph, device: Any) -> Runnable | None:
-        self._described[id(graph)] = (describe if device is None else device.describe)(graph)
-        return None if device is None else super().build(graph, device)
+    def build(self, graph: Graph) -> None:
+        self._described[id(graph)] = describe(graph)
+
+    def build_on(self, device: Any, graph: Graph) -> Runnable | None:
+        self._described[id(graph)] = device.describe(graph)
+        return super().build_on(device, graph)
 
     def flush(self, recording: Recording, writes: Writes) -> None:
         targets: list[Any] = [write.target.primitive for bundle in writes for write in bundle]

@@ -103,10 +103,11 @@ class Site:
         # A kernel knows only that some check failed. NumPy will say which, and on what value.
         return interpret(plan.graph, arrays, numbers) if outputs is None else outputs
 
-    def build(self, graph: Graph, device: Any) -> Runnable | None:
-        """``device`` is the trace of a GPU's arrays, or ``None`` for the CPU."""
-        if device is None:
-            return self.backend.build(graph) if self.backend else None
+    def build(self, graph: Graph) -> Runnable | None:
+        return self.backend.build(graph) if self.backend else None
+
+    def build_on(self, device: Any, graph: Graph) -> Runnable | None:
+        """``device`` is the trace of a GPU's arrays."""
         if device not in self._device_backends:
             self._device_backends[device] = device.backend()
         return self._device_backends[device].build(graph)
@@ -119,11 +120,12 @@ class Site:
         arrays, numbers = len(recording.arrays), len(recording.numbers)
         with _without_collections():
             graph = simplify(recording, outputs, finish())
-            if recording.device is not None:
-                graph = recording.device.adapted(recording, graph)
+            if (device := recording.device) is not None:
+                graph = device.adapted(recording, graph)
             constants = recording.arrays[arrays:], recording.numbers[numbers:]
             del recording.arrays[arrays:], recording.numbers[numbers:]
-            return Plan(graph, self.build(graph, recording.device), *constants)
+            executable = self.build(graph) if device is None else self.build_on(device, graph)
+            return Plan(graph, executable, *constants)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Primitives that have no kernel, in terms of those that do, for a device with no library."""
+"""Primitives that have no kernel, in terms of those that do, for a device that has no other way."""
 
 import functools
 import math
@@ -11,19 +11,20 @@ from flux.compiler.graph import Graph, Input, Node, Number, Write
 from flux.compiler.recording import Recording
 from flux.compiler.rewriting import simplify
 from flux.devices.device import Device
-from flux.devices.expressions import with_expression
 from flux.devices.hoisting import left_to_host
 from flux.ops.checks import INDEX
-from flux.ops.elementwise import Cast, Pointwise, cast, chain, where
+from flux.ops.elementwise import Cast, cast, chain, where
 from flux.ops.gathering import Put, gather, put
-from flux.ops.library.entrywise import Round
+from flux.ops.library.entrywise import Round, Sinc
 from flux.ops.library.ordering import ArgSort, Permutation, SearchSorted
 from flux.ops.library.scans import Accumulate, Recurrence, span
+from flux.ops.library.signals import Convolve
 from flux.ops.primitive import create
 from flux.ops.products import MatMul, product
-from flux.ops.reductions import Max
+from flux.ops.reductions import Max, Sum
 from flux.ops.scattering import Neighbours, ScatterExtreme
 from flux.ops.shapes import Concatenate, Iota, SetSlice, Unslice, broadcast, move_axes, reshape
+from flux.ops.windows import Windows
 from flux.tree.leaves import Array
 
 Substitute = Callable[..., Array]
@@ -68,7 +69,7 @@ def _substitute_for(node: Node) -> Substitute | None:
     for kind, substitute in _SUBSTITUTES.items():
         if isinstance(node.primitive, kind) and (kind is not MatMul or node.dtype.kind == "b"):
             return substitute
-    return with_expression(node) if isinstance(node.primitive, Pointwise) else None
+    return None
 
 
 def _without_empties(node: Node, primitive: Any, *args: Array) -> Array:
@@ -155,6 +156,22 @@ def _neighbours(neighbours: Neighbours, index: Array) -> Array:
     return put(broadcast(create(index, Cast(INDEX), len(index)), (len(index) + 1,)), links, sources)
 
 
+def _convolved(convolution: Convolve, a: Array, v: Array) -> Array:
+    a, v = (a, v) if a.shape[-1] >= v.shape[-1] else (v, a)
+    *stack, width = v.shape
+    if convolution.mode == "full":
+        edge = np.zeros_like(a, shape=(*stack, width - 1))
+        a = np.concatenate([edge, a, edge], -1)
+    lanes = math.prod(stack)
+    windows = Windows((width,), (1,), (1,))(reshape(a, (lanes, a.shape[-1], 1)))
+    terms = windows * reshape(np.flip(v, -1), (lanes, 1, width, 1))
+    return reshape(Sum((2, 3))(terms), (*stack, terms.shape[1]))
+
+
+def _sinc(sinc: Sinc, x: Array) -> Array:
+    return sinc.at_angle(np.pi * x)
+
+
 def _rounded(rounding: Round, x: Array) -> Array:
     scale = 10 ** abs(rounding.decimals)
     if rounding.decimals >= 0:
@@ -169,6 +186,8 @@ _SUBSTITUTES: dict[type, Substitute] = {
     SearchSorted: _bisection,
     Put: _put,
     Neighbours: _neighbours,
+    Convolve: _convolved,
     Round: _rounded,
+    Sinc: _sinc,
     MatMul: lambda _, a, b: product(cast(a, np.float32), cast(b, np.float32)) > 0,
 }

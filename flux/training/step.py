@@ -32,7 +32,7 @@ from flux.tree.walking import map_leaves
 
 allow_interrupts(call_clearly, backward_from, differentiate, presses=2)  # the user's code may hang
 # A terminal interrupts the C compiler too, which must not be mistaken for a broken one.
-allow_interrupts(Site.build, presses=1)
+allow_interrupts(Site.build, Site.build_on, presses=1)
 
 
 def train_step(

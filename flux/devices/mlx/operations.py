@@ -14,7 +14,7 @@ from flux.devices.mlx.formulas import FORMULAS
 from flux.devices.mlx.memory import Value, mlx_type, viewed
 from flux.errors import DeviceError
 from flux.ops import elementwise
-from flux.ops.checks import CheckFinite, CheckIndex, Require
+from flux.ops.checks import INDEX, CheckFinite, CheckIndex, Require
 from flux.ops.elementwise import Cast, Elementwise, Pointwise, Where
 from flux.ops.gathering import Gather, ScatterAdd
 from flux.ops.library.ordering import ArgSort
@@ -76,7 +76,10 @@ def operand_types(node: Node) -> tuple[DType, ...]:
     if isinstance(node.primitive, Cast) and node.args[0].weak:
         return (node.dtype,)
     if isinstance(node.primitive, Pointwise):
-        return node.primitive.signature(*node.args)[:-1]
+        dtypes = node.primitive.signature(*node.args)[:-1]
+        is_narrow = dtypes[0].kind in "iu" and dtypes[0].itemsize < 8
+        # Any Python integer may be compared with an array, though its dtype could not hold it.
+        return (INDEX,) * len(dtypes) if is_narrow and node.dtype.kind == "b" else dtypes
     return tuple(arg.dtype for arg in node.args)
 
 

@@ -1,5 +1,6 @@
 """NumPy's functions that act on each entry alone, but are not ufuncs."""
 
+import functools
 import math
 import operator
 
@@ -37,16 +38,20 @@ class Sinc(Pointwise, Parametrised):
         if self.order == 0:
             return np.sinc(x)
         angle = np.pi * np.asarray(x, np.promote_types(x.dtype, np.float64))
+        return self.at_angle(angle).astype(x.dtype)
+
+    def at_angle(self, angle: Array) -> Array:
         is_near = abs(angle) < _NEAR
         near, far = np.where(is_near, angle, 0), np.where(is_near, 1, angle)
         found: Array = np.where(is_near, self._by_series(near), self._by_recurrence(far))
-        return (found * np.pi**self.order).astype(x.dtype)
+        return found * np.pi**self.order
 
     def _by_series(self, t: Array) -> Array:
         n = self.order
         powers = range(n % 2, 2 * _TERMS, 2)
         terms = ((-1) ** ((p + n) // 2) / (math.factorial(p) * (p + n + 1)) for p in powers)
-        return t ** (n % 2) * np.polyval(list(terms)[::-1], t * t)
+        series = functools.reduce(lambda total, c: total * (t * t) + c, list(terms)[::-1])
+        return t ** (n % 2) * series
 
     def _by_recurrence(self, t: Array) -> Array:
         """Differentiate ``t * f(t) = sin(t)`` again and again."""

@@ -1,0 +1,1 @@
+"""What CUDA and OpenCL share: kernels for groups of threads, and plans that launch them."""

@@ -1,0 +1,57 @@
+/* What kernels may use on every GPU. A dialect's header comes first, and defines:
+
+   i8 ... u64, f32, f64     the types
+   KERNEL, FUNCTION         how a kernel and a helper begin
+   GLOBAL, LOCAL, ALONE     device memory, a group's memory, and a pointer with no alias
+   ARRAY(T, name, alone)    a kernel's parameter, which BIND(T, name, alone) makes a pointer
+   THREAD, GROUP, BARRIER   a thread's place in its group, the group's number, and their meeting
+   to_bits, from_bits       a float32 as a u32, and back
+   MULADD(a, b, c)          a * b + c, rounded once or twice
+   SWAP_u32, SWAP_u64       atomic compare-and-swap
+   ADD_f32 ... ADD_u64      atomic addition */
+
+/* Replaces `so_far`, the value at `place`, with `update`, as one indivisible step. */
+#define ATOMICALLY(T, BITS, place, update)                                                         \
+    {                                                                                              \
+        GLOBAL BITS *const word = (GLOBAL BITS *)&(place);                                         \
+        union { T value; BITS bits; } before, after;                                               \
+        BITS seen = *(volatile GLOBAL BITS *)word;                                                 \
+        do {                                                                                       \
+            before.bits = seen;                                                                    \
+            const T so_far = before.value;                                                         \
+            after.value = update;                                                                  \
+            if (after.bits != before.bits) seen = SWAP_##BITS(word, before.bits, after.bits);      \
+        } while (seen != before.bits);                                                             \
+    }
+
+/* Exactly what rounding takes from a + b: Knuth's two-sum. */
+#define LOST_IN_SUM(a, b) ((a - ((a + b) - ((a + b) - a))) + (b - ((a + b) - a)))
+
+/* SplitMix64, bit for bit as the Uniform primitive computes it on NumPy. */
+FUNCTION f32 uniform(u64 key, u64 counter) {
+    u64 bits = counter * 0x9E3779B97F4A7C15ULL + key;
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9ULL;
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EBULL;
+    return (f32)(i32)(bits >> 40) / 16777216.0f;
+}
+
+FUNCTION u64 whole_power(u64 base, u64 exponent) {
+    u64 result = 1;
+    for (; exponent; exponent >>= 1, base *= base) result *= exponent & 1 ? base : 1;
+    return result;
+}
+
+/* A float16 is kept as its 16 bits, since few devices have the type. */
+
+FUNCTION f32 from_float16(u16 bits) {
+    const u32 sign = (u32)(bits & 0x8000) << 16, size = bits & 0x7fff;
+    if (size < 0x400) return from_bits(sign | to_bits((f32)size / 16777216.0f));
+    return from_bits(sign | ((size << 13) + (size < 0x7c00 ? 0x38000000 : 0x70000000)));
+}
+
+FUNCTION u16 to_float16(f32 x) {
+    const u32 sign = to_bits(x) >> 16 & 0x8000, size = to_bits(x) & 0x7fffffff;
+    if (size >= 0x47800000) return sign | (size > 0x7f800000 ? 0x7e00 : 0x7c00);
+    if (size < 0x38800000) return sign | (u32)rint(from_bits(size) * 16777216.0f);
+    return sign | (size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13; /* ties go to even */
+}

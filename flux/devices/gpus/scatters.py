@@ -1,0 +1,41 @@
+"""Kernels for the scatters that are not sums: a fill, and then atomic updates."""
+
+from flux.compiler.kernels import C_TYPES, Kernel, Operand, literal
+from flux.compiler.program import Launch, LibraryCall
+from flux.ops.gathering import ScatterAdd
+from flux.ops.primitive import Primitive
+from flux.ops.reductions import Prod, Reduce
+from flux.ops.scattering import ScatterExtreme, ScatterProd
+
+
+def is_scatter(primitive: Primitive) -> bool:
+    return isinstance(primitive, ScatterAdd | ScatterExtreme | ScatterProd)
+
+
+def scatter_kernels(call: LibraryCall) -> list[Launch] | None:
+    """Return the launches that do the work of ``call``, if it is such a scatter."""
+    primitive = call.primitive
+    if not isinstance(primitive, ScatterExtreme | ScatterProd) or call.refs[0].dtype not in C_TYPES:
+        return None
+    rows, index, result = call.refs
+    fold: Reduce = primitive.extreme(()) if isinstance(primitive, ScatterExtreme) else Prod(())
+    assert fold.combine.code is not None
+    dtype, shape, (row_stride, *strides) = rows.dtype, rows.layout.shape, result.layout.strides
+
+    start = f"a0[o0] = {literal(fold.start(dtype))};"
+    fill = Kernel(result.layout.shape, (Operand(dtype, result.layout.strides),), (), (start,))
+    launches = [Launch(f"start of {call.name}", fill.with_merged_axes(), (result,))]
+    if 0 in shape:
+        return launches
+    operands = (
+        Operand(dtype, rows.layout.strides),
+        Operand(index.dtype, index.layout.strides + (0,) * len(strides)),
+        Operand(dtype, (0, *strides)),
+    )
+    kind, update = C_TYPES[dtype], fold.combine.code.format("so_far", "v0")
+    body = (
+        f"const {kind} v0 = a0[o0];",
+        f"ATOMICALLY({kind}, u{8 * dtype.itemsize}, a2[o2 + a1[o1] * {row_stride}], {update})",
+    )
+    kernel = Kernel(shape, operands, (), body, target=2).with_merged_axes()
+    return [*launches, Launch(call.name, kernel, call.refs)]

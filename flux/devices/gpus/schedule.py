@@ -1,0 +1,98 @@
+"""From a graph to what a GPU does, in order."""
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from flux.compiler.graph import Graph, Input
+from flux.compiler.lowering import lower
+from flux.compiler.program import Home, Launch, LibraryCall, MatrixProduct, Ref, Step
+from flux.devices.gpus.doubles import HostPart, without_doubles
+from flux.devices.gpus.halves import without_halves
+from flux.devices.gpus.loops import Style, has_checks, render, stored_operands
+from flux.devices.gpus.scatters import scatter_kernels
+from flux.devices.gpus.source import FLAG, Call, Hardware
+from flux.devices.gpus.spans import needs_wide_offsets
+from flux.devices.gpus.spellings import spelt_out
+from flux.ops.primitive import DType
+from flux.ops.shapes import Layout
+
+if TYPE_CHECKING:
+    from flux.devices.gpus.device import GpuDevice
+
+Task = Call | MatrixProduct | LibraryCall
+"""A kernel of ours, or work for the device's libraries."""
+
+_FEW_OPERANDS, _FEW_ELEMENTS, _FEW_STEPS = 8, 4096, 2
+
+
+class Schedule(NamedTuple):
+    tasks: list[Task]
+    inputs: dict[int, tuple[Layout, DType]]
+    """By ordinal."""
+    outputs: list[Ref]
+    written: list[int]
+    """The ordinals of the inputs that it overwrites."""
+    has_checks: bool
+    """Whether a kernel may set the flag."""
+    host_part: HostPart | None
+
+
+def schedule(graph: Graph, device: "GpuDevice") -> Schedule:
+    hardware, host_part = device.hardware, None
+    dtypes = [node.dtype for node in graph.outputs]
+    if not hardware.has_float64:
+        graph, host_part = without_doubles(graph, device.name)
+    program = lower(spelt_out(without_halves(graph)), fuses_products=False)
+    steps = [each for step in program.steps for each in _expanded(step, device)]
+    checks = any(isinstance(step, Launch) and has_checks(step.kernel) for step in steps)
+    tasks: list[Task] = []
+    for step in steps:
+        if isinstance(step, Launch):
+            tasks += _calls(step, hardware, checks, is_eager=len(program.steps) <= _FEW_STEPS)
+        else:
+            tasks.append(step)
+    outputs = [ref._replace(dtype=d) for ref, d in zip(program.outputs, dtypes, strict=True)]
+    given = {node: node.primitive for node in graph.nodes if isinstance(node.primitive, Input)}
+    inputs = {i.ordinal: (Layout(node.shape, i.strides), node.dtype) for node, i in given.items()}
+    written = [given[write.target].ordinal for bundle in graph.writes for write in bundle]
+    return Schedule(tasks, inputs, outputs, written, checks, host_part)
+
+
+def _expanded(step: Step, device: "GpuDevice") -> list[Launch | Task]:
+    if isinstance(step, MatrixProduct):
+        return device.multiply(step)
+    if isinstance(step, Launch):
+        return [step]
+    if 0 in step.refs[-1].layout.shape:
+        return []
+    launches = scatter_kernels(step)
+    return [*launches] if launches else [device.library_call(step)]
+
+
+def _calls(launch: Launch, hardware: Hardware, checks: bool, is_eager: bool) -> Iterator[Call]:
+    kernel, refs = launch.kernel, launch.refs
+    in_memory = [i for i, operand in enumerate(kernel.operands) if operand.dtype is not None]
+    ref_of = dict(zip(in_memory, refs, strict=True))
+    stored = [ref_of[i].storage for i in stored_operands(kernel)]
+    writes_input = any(storage.home is Home.INPUT for storage in stored)
+    # Constant sizes pay only in a long kernel, and eager code meets new shapes all the time.
+    is_short = is_eager or math.prod(kernel.shape) <= _FEW_ELEMENTS
+    style = Style(
+        hardware,
+        is_general=is_short and len(refs) <= _FEW_OPERANDS,
+        is_gated=checks and writes_input,
+        may_alias=writes_input or sum(ref.storage in stored for ref in refs) > len(set(stored)),
+        is_wide=needs_wide_offsets(refs),
+    )
+    routine, takes_flag, second_phase = render(kernel, style)
+    flag = (FLAG,) * takes_flag
+    if second_phase is None:
+        yield Call(launch.name, routine, (*flag, *refs))
+        return
+    dtype = second_phase.operands[0].dtype
+    assert dtype is not None and kernel.target is not None
+    parts = Ref.fresh(Home.TEMPORARY, second_phase.shape, dtype)
+    yield Call(launch.name, routine, (*flag, *refs, parts))
+    routine = render(second_phase, style._replace(is_general=True), may_split=False).routine
+    yield Call(f"second phase of {launch.name}", routine, (parts, ref_of[kernel.target]))

@@ -22,9 +22,10 @@ from flux.ops.windows import FirstMax, Windows
 
 
 def assigned(x, key, values):
+    is_float = x.dtype.kind in "fc"
     lifts = isinstance(values, flux.TrackedArray) and not isinstance(x, flux.TrackedArray)
-    x = np.array(x, like=values) if lifts and x.dtype.kind in "fc" else np.copy(x)
-    x[key] = values if isinstance(x, flux.TrackedArray) else flux.detach(values)
+    x = np.array(x, like=values) if lifts and is_float else np.copy(x)
+    x[key] = values if is_float else flux.detach(values)
     return x
 
 
@@ -80,7 +81,8 @@ def _operations():
         *("{x} @ {right}", "{left} @ {x}", "np.tanh({x} @ {right} + 1)", "{x} ** 2"),
         *("np.sum({x} * {y}, {axes})", "affine({x}, {weight}, {bias})", "flux.sigmoid({x})"),
         *("flux.softmax({x})", "flux.logitcrossentropy({x}, {labels})"),
-        *("flux.softplus({x})", "flux.gelu_erf({x})"),
+        *("flux.softplus({x})", "flux.gelu_erf({x})", "flux.conv({x}, {kernel})"),
+        "flux.normalise({x}, {axis}, 1)",
     ):
         yield Operation(template, rounds=True)
     for fold in "add", "mul", "max":
@@ -346,6 +348,12 @@ class Builder:
         stride, dilation = (tuple(self.pick([1, 2]) for _ in space) for _ in range(2))
         return f"{sizes}, {stride}, {dilation}"
 
+    def kernel(self):
+        _, *space, channels = self.like.shape
+        sizes = tuple(int(self.rng.integers(1, 4)) for _ in space)
+        weight = self.array((*sizes, channels, self.pick([1, 3, 17])), self.like.dtype)
+        return f"{weight}, stride={self.pick([1, 2])}, padding={self.pick([0, 1, 2])}"
+
     def mask(self):
         return self.add_input(np.asarray(self.rng.random(self.like.shape) < 0.5))
 
@@ -393,7 +401,8 @@ def rounding_noise(program, expected):
             operands = {name: shaken(x, 2) for name, x in operands.items()}
         result = eval(step.code, NAMES, operands)
         terms = max(x.size for x in operands.values()) / max(result.size, 1)
-        terms *= max(result.shape, default=1) if "softmax" in step.code else 1
+        is_shared = any(name in step.code for name in ("softmax", "normalise", "conv"))
+        terms *= max(result.shape, default=1) if is_shared else 1
         return shaken(result, 2 + math.sqrt(terms))
 
     noise = [  # a last digit at least, since the shifts of several steps may cancel by chance

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 import flux
-from flux.compiler.kernels import Kernel, Operand, Product
+from flux.compiler.kernels import Product
+from flux.compiler.matrices import Matrix, Run
 from flux.compiler.program import ALIGNMENT, Home, Storage, plan_memory
 from flux.devices.cpu import products
-from flux.devices.cpu.source import SCRATCH_BYTES
+from flux.devices.cpu.source import MOST_TASKS, SCRATCH_BYTES
 from flux.devices.cpu.toolchain import Target
 from flux.optim.rules import Rule
 
@@ -90,13 +91,16 @@ def test_nan_and_infinity_stay_in_their_rows_and_columns_of_a_product():
 def test_the_blocks_of_any_product_fit_the_scratch_space(target, dtype):
     sizes = [2, 9, 64, 65, 264, 270, 1024, 1031, 8192, 16_385, 10**6]
     for m, n, k, is_transposed in itertools.product(sizes, sizes, sizes, [False, True]):
-        operands = Operand(dtype, (1, m) if is_transposed else (k, 1)), Operand(dtype, (n, 1))
-        kernel = Kernel((m, n), operands, (), (), product=Product(k))
-        tile = products._tile(n, target.vector_bytes // dtype.itemsize, target.registers)
-        g = products._geometry(kernel, tile, dtype.itemsize)
+        a = Matrix.of(
+            [(Run(m, 1 if is_transposed else k),), (Run(k, m if is_transposed else 1),)], ()
+        )
+        b = Matrix.of([(Run(k, n),), (Run(n, 1),)], ())
+        tile = products.Tile.of(n, dtype, target)
+        g = products.blocking(Product(a, b), n, tile, MOST_TASKS)
         packed = g.block_k * (tile.width + g.packs_a * g.block_m)
         assert (g.block_m * g.block_n + packed) * dtype.itemsize <= SCRATCH_BYTES
         assert g.block_m % tile.rows == g.block_n % tile.width == g.part_k % g.block_k == 0
+        assert (tile.rows + 1) * tile.vectors + 1 <= target.registers
 
 
 # Accuracy

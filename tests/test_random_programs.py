@@ -18,7 +18,8 @@ from random_programs import (
 from support import ROOT, require, run_python
 
 import flux
-from flux.compiler.graph import Input, Node, Number, RuleSlot
+from flux.compiler.graph import Node, Number, RuleSlot
+from flux.compiler.recording import DeviceInput
 from flux.ops import elementwise, special
 from flux.ops.elementwise import UFUNCS, Elementwise
 from flux.ops.primitive import Primitive
@@ -69,10 +70,10 @@ def test_the_programs_meet_every_primitive(monkeypatch):
         for cls in classes
         if issubclass(cls, Primitive) and not cls.__subclasses__() and not cls.per_call
         if cls.__module__.startswith("flux.")
-        and not cls.__module__.startswith(("flux.ops.library", "flux.tracker"))
+        and not cls.__module__.startswith(("flux.ops.library", "flux.tracker", "flux.devices"))
     }
     assert rows > set(UFUNCS.values())
-    assert (rows | concrete) - met == {Elementwise, Input, Number, RuleSlot}
+    assert (rows | concrete) - met == {Elementwise, DeviceInput, Number, RuleSlot}
 
 
 def test_the_programs_meet_every_kind_of_array():
@@ -124,12 +125,13 @@ def sanitised():
 def test_kernels_pass_under_address_sanitizer(sanitised):
     done = sanitised("""
 from random_programs import *
-import test_kernels
+import optimising, test_kernels
 
 check_values([random_program(seed) for seed in range(len(OPERATIONS))])
 check_compiled_derivatives([random_program(seed, True) for seed in range(0, len(OPERATIONS), 5)])
 test_kernels.check_products(test_kernels.PRODUCTS, np.float32)
 test_kernels.check_bad_indices()
+optimising.check_compiled("convolutions")
 flux.compile(np.ones_like)(np.empty((0, 3)))
 """)
     assert done.stderr == ""

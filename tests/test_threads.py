@@ -18,10 +18,16 @@ WORK = """
 import hashlib, os, signal, numpy as np, flux
 
 x = np.random.default_rng(0).normal(size=(20_011, 40))
-work = flux.compile(lambda x: [np.exp(x), x.sum(), x.sum(0), x.T @ x, x @ x[:40]])
+flux.seed(0)
+net = flux.Chain(flux.Conv((3,), 40, 24, padding=1), flux.BatchNorm(24), flux.softmax)
+
+@flux.compile
+def work(x, net):
+    grads = flux.gradient(lambda m: np.sum(m(x[11:].reshape(50, -1, 40)) ** 2), net)
+    return [np.exp(x), x.sum(), x.sum(0), x.T @ x, x @ x[:40], *flux.params(grads)]
 
 def result():
-    return hashlib.sha256(b"".join(y.tobytes() for y in work(x))).hexdigest()
+    return hashlib.sha256(b"".join(y.tobytes() for y in work(x, net))).hexdigest()
 
 def threads():
     return len(os.listdir("/proc/self/task"))

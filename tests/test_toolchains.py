@@ -12,12 +12,13 @@ from flux.devices.cpu.toolchain import find_toolchain
 
 KERNELS = """
 from random_programs import *
-import test_kernels
+import optimising, test_kernels
 from flux.devices.cpu.toolchain import find_toolchain
 
 check_values([random_program(seed) for seed in range(0, len(OPERATIONS), 4)])
 test_kernels.check_products(test_kernels.PRODUCTS[-16:], np.float32)
 test_kernels.check_elementary_functions()
+optimising.check_compiled("convolutions")
 toolchain = find_toolchain()
 print(*toolchain.command[:3], toolchain.target)
 """

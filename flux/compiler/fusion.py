@@ -6,29 +6,27 @@ them in the order of their last nodes is always valid.
 """
 
 import functools
-import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 from typing import NamedTuple
 
-import numpy as np
-
-from flux.compiler.graph import Graph, Input, Node, Number, Write
+from flux.compiler.coverage import has_kernel
+from flux.compiler.graph import Graph, Input, Node, Number, Write, use_counts
 from flux.compiler.kernels import C_TYPES
+from flux.compiler.recomputing import inline_nodes, recomputed_nodes
 from flux.ops.checks import CheckFinite
 from flux.ops.elementwise import Pointwise
 from flux.ops.gathering import Gather, ScatterAdd
-from flux.ops.primitive import DType, Primitive
 from flux.ops.products import MatMul
 from flux.ops.reductions import Reduce
-from flux.ops.shapes import Assembly, Broadcast, Iota, Piece, Reshape, Slice, View, whole
+from flux.ops.shapes import Assembly, Index, Layout, Piece, Reshape, Slice, View, whole
 from flux.tree.leaves import Shape
 
 _MOST_NODES = 64
 """In one kernel. It bounds compile time, and cuts a long loop into kernels that repeat."""
 
-_DEEPEST_INLINE = 12
+_MOST_PIECES = 4
+"""That one kernel stores, such as the gradients of a recurrent cell's gates."""
 
 
 @dataclass(eq=False)
@@ -40,14 +38,15 @@ class Group:
     """Last first."""
     anchor: Node | None = None
     """A reduction, scatter or assembly that the loop feeds, or a node for NumPy to compute."""
-    piece: Piece | None = None
+    pieces: tuple[Piece, ...] = ()
     product: Node | None = None
+    """A matrix product, or a reshape of one, whose blocks the members finish."""
     writes: tuple[Write, ...] = ()
     is_library_call: bool = False
 
     @property
     def takes_product(self) -> bool:
-        folds = self.anchor is not None and self.piece is None
+        folds = self.anchor is not None and not self.pieces
         return self.product is None and not folds and not self.writes
 
 
@@ -59,29 +58,6 @@ class Fusion(NamedTuple):
     """Nodes so cheap that every kernel which needs one computes it again."""
 
 
-def has_kernel(node: Node) -> bool:
-    return _has_kernel(node.primitive, *[(n.shape, n.dtype, n.weak) for n in (node, *node.args)])
-
-
-@functools.lru_cache(maxsize=4096)
-def _has_kernel(primitive: Primitive, *types: tuple[Shape, DType, bool]) -> bool:
-    if any(dtype not in C_TYPES or 0 in shape for shape, dtype, _ in types):
-        return False
-    result, *args = (SimpleNamespace(shape=s, dtype=d, weak=w) for s, d, w in types)
-    if isinstance(primitive, Pointwise):
-        dtypes = primitive.signature(*args)
-        # NumPy checks that a Python integer fits the array's dtype, which C would not.
-        narrows = (
-            arg.weak and dtype.kind in "iu" and dtype != np.int64
-            for arg, dtype in zip(args, dtypes, strict=False)
-        )
-        is_typed = all(dtype in C_TYPES for dtype in dtypes) and not any(narrows)
-        return is_typed and primitive.expression(dtypes) is not None
-    if isinstance(primitive, MatMul):
-        return bool(result.dtype.kind == "f")
-    return isinstance(primitive, Reduce | Gather | ScatterAdd | Assembly | Iota)
-
-
 def fuse(graph: Graph, fuses_products: bool) -> Fusion:
     return _Fuser(graph, fuses_products).run()
 
@@ -89,10 +65,12 @@ def fuse(graph: Graph, fuses_products: bool) -> Fusion:
 class _Fuser:
     def __init__(self, graph: Graph, fuses_products: bool) -> None:
         self.graph = graph
-        self.fuses_products = fuses_products
         self.nodes = _with_checks_early(graph.nodes)
-        self.inline = _inline_nodes(self.nodes)
-        self.epilogues = _epilogue_nodes(self.nodes) if fuses_products else set()
+        uses = use_counts(graph)
+        self.inline = inline_nodes(self.nodes)
+        self.recomputed = recomputed_nodes(self.nodes, uses)
+        self.products = _product_nodes(self.nodes, uses) if fuses_products else set()
+        self.epilogues = _epilogue_nodes(self.nodes, self.products, self.recomputed)
         self.ranks: dict[Group, int] = {}  # a higher rank runs earlier
         self.readers: defaultdict[Node, dict[Group, bool]] = defaultdict(dict)
         """The groups that read each node, and whether they do so only element for element."""
@@ -116,38 +94,54 @@ class _Fuser:
         primitive = node.primitive
         if isinstance(primitive, Input | Number) or node in self.inline:
             return
-        if isinstance(primitive, View):
+        if node in self.products:
+            self.place_member(node)
+        elif isinstance(primitive, MatMul) and node not in self.readers and has_kernel(node):
+            return  # its reshape has taken its place
+        elif isinstance(primitive, View):
             for group in self.readers[node]:
                 self.read(node.args[0], group, direct=False)
-        elif not has_kernel(node) or (isinstance(primitive, MatMul) and not self.fuses_products):
+        elif not has_kernel(node) or isinstance(primitive, MatMul):
             group = self.start(Group(node.shape, anchor=node, is_library_call=True))
             self.read_operands(node, group, direct=False)
         elif isinstance(primitive, Assembly):
-            self.place_pieces(node, list(primitive.pieces(node.shape)))
+            self.place_pieces(node, list(primitive.pieces(node.shape)), primitive.is_mosaic)
         elif isinstance(primitive, Reduce | ScatterAdd):
             self.read_operands(node, self.start(Group(node.args[0].shape, anchor=node)))
             if isinstance(primitive, ScatterAdd):
-                self.place_pieces(node, [Piece(whole(node.shape), None)])
+                self.place_pieces(node, [Piece(whole(node.shape), None)], is_mosaic=False)
         else:
             self.place_member(node)
 
-    def place_pieces(self, node: Node, pieces: list[Piece]) -> None:
+    def place_pieces(self, node: Node, pieces: list[Piece], is_mosaic: bool) -> None:
+        shares_loops = is_mosaic and len(pieces) <= _MOST_PIECES
+        group = None
         for piece in reversed(pieces):
-            group = self.start(Group(Slice(piece.place).infer(node)[0], anchor=node, piece=piece))
+            shape = piece_shape(node.shape, piece.place)
+            if group is None or group.shape != shape or not shares_loops:
+                group = self.start(Group(shape, anchor=node))
+            group.pieces = (piece, *group.pieces)
             if piece.operand is not None:
                 self.read(node.args[piece.operand], group)
 
     def place_member(self, node: Node) -> None:
         readers = self.readers[node]
+        if node in self.recomputed and all(readers[g] and self.fits(node, g) for g in readers):
+            for reader in readers:
+                reader.members.append(node)
+                self.read_operands(node, reader)
+            return
         group = max(readers, key=self.ranks.__getitem__, default=None)
         if group is None or not (readers[group] and self.fits(node, group)):
             group = self.start(Group(node.shape))
         if readers.keys() - {group}:
             self.stored.add(node)
-        group.members.append(node)
-        if isinstance(node.primitive, MatMul):
+        if node in self.products:
             group.product = node
-        self.read_operands(node, group)
+            self.read_operands(matmul_in(node), group, direct=False)
+        else:
+            group.members.append(node)
+            self.read_operands(node, group)
 
     def fits(self, node: Node, group: Group) -> bool:
         if node.shape != group.shape or len(group.members) >= _MOST_NODES:
@@ -166,7 +160,7 @@ class _Fuser:
     def read_operands(self, node: Node, group: Group, direct: bool = True) -> None:
         primitive = node.primitive
         for i, arg in enumerate(node.args):
-            is_table = isinstance(primitive, MatMul) or (isinstance(primitive, Gather) and i == 0)
+            is_table = isinstance(primitive, Gather) and i == 0
             is_row_index = i > 0 and row_axes(node) > 0
             self.read(arg, group, direct and not is_table and not is_row_index)
 
@@ -190,35 +184,36 @@ def _with_checks_early(nodes: list[Node]) -> list[Node]:
     return [each for node in others for each in (node, *checks.get(node, ()))]
 
 
-def _inline_nodes(nodes: list[Node]) -> set[Node]:
-    """Find counters, and scalars that come from Python numbers alone."""
-    depths: dict[Node, int] = {}
-    inline = set()
+def matmul_in(product: Node) -> Node:
+    return product.args[0] if isinstance(product.primitive, Reshape) else product
+
+
+@functools.lru_cache(maxsize=4096)
+def piece_shape(shape: Shape, place: Index) -> Shape:
+    return Slice(place).layout(Layout.dense(shape)).shape
+
+
+def _product_nodes(nodes: list[Node], uses: Counter[Node]) -> set[Node]:
+    """Find matrix products. A lone reshape that only splits one's rows stands in for it."""
+    found = {node for node in nodes if isinstance(node.primitive, MatMul) and has_kernel(node)}
     for node in nodes:
-        primitive = node.primitive
-        if isinstance(primitive, Number):
-            depths[node] = 0
-        elif isinstance(primitive, Iota) and has_kernel(node):
-            inline.add(node)
-        elif node.args and all(arg in depths for arg in node.args) and not primitive.is_check:
-            is_scalar = math.prod(node.shape) == 1 and isinstance(primitive, Pointwise)
-            depth = 1 + max(depths[arg] for arg in node.args)
-            spreads = isinstance(primitive, Broadcast | Reshape)
-            if depth <= _DEEPEST_INLINE and (spreads or (is_scalar and has_kernel(node))):
-                depths[node] = depth
-    return inline | depths.keys()
+        if isinstance(node.primitive, Reshape) and (source := node.args[0]) in found:
+            is_lone = uses[source] == 1 and isinstance(source.primitive, MatMul)
+            if is_lone and node.shape[-1:] == source.shape[-1:]:
+                found ^= {source, node}
+    return found
 
 
-def _epilogue_nodes(nodes: list[Node]) -> set[Node]:
-    """Find matrix products, and the chains of first readers that could finish their tiles."""
-    found: set[Node] = set()
+def _epilogue_nodes(nodes: list[Node], products: set[Node], recomputed: set[Node]) -> set[Node]:
+    """Find the chains of first readers that could finish the blocks of ``products``."""
+    found = set(products)
     already_read: set[Node] = set()
     for node in nodes:
         continues = isinstance(node.primitive, Pointwise) and any(
             arg in found and arg not in already_read and arg.shape == node.shape
             for arg in node.args
         )
-        if continues or isinstance(node.primitive, MatMul):
+        if continues and node not in recomputed:
             found.add(node)
         already_read.update(node.args)
     return found

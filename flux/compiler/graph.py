@@ -1,7 +1,9 @@
 """The recorded graph. Equal computations share one node, so a graph is compared by identity."""
 
+from collections import Counter
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -97,6 +99,13 @@ def ancestors(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
             pending.append((node, True))
             pending += [(arg, False) for arg in reversed(node.args)]
     return list(order)
+
+
+def use_counts(graph: Graph) -> Counter[Node]:
+    """Count the nodes, outputs and writes that read each node."""
+    written = (write.value for bundle in graph.writes for write in bundle)
+    operands = (arg for node in graph.nodes for arg in set(node.args))
+    return Counter(chain(operands, graph.outputs, written))
 
 
 def evaluate(

@@ -4,11 +4,13 @@ In the lines, ``aN`` is operand N's pointer and ``oN`` its offset at the present
 may set ``bad`` to report a failed check. The device supplies these, and the loops.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
 import numpy as np
 
+from flux.compiler.matrices import Matrix, length
 from flux.ops.primitive import DType
 from flux.tree.leaves import Shape
 
@@ -49,10 +51,29 @@ class Fold(NamedTuple):
 
 
 class Product(NamedTuple):
-    """Operands 0 and 1 are multiplied as matrices, and the lines see the result as ``product``."""
+    """Operands 0 and 1 are multiplied as matrices, and the lines see the result as ``product``.
 
-    depth: int
-    """The length of the inner axis. Their last two strides are for their own rows and columns."""
+    The kernel's last axis is the columns. Its others count through the stack and the rows.
+    """
+
+    a: Matrix
+    b: Matrix
+
+    @property
+    def stacks(self) -> int:
+        return length(self.a.stack)
+
+    @property
+    def rows(self) -> int:
+        return length(self.a.rows)
+
+    @property
+    def depth(self) -> int:
+        return length(self.b.rows)
+
+    @property
+    def columns(self) -> int:
+        return length(self.b.columns)
 
 
 class Kernel(NamedTuple):
@@ -65,13 +86,38 @@ class Kernel(NamedTuple):
     """The operand that a fold or a scatter adds into: several elements may meet there."""
     fold: Fold | None = None
     product: Product | None = None
+    stores: frozenset[int] = frozenset()
+    """The operands that it writes, the target included."""
+    tables: frozenset[int] = frozenset()
+    """The operands that it addresses by an index, and so not by their strides alone."""
 
+    def runs(self) -> list[list[tuple[int, int]]]:
+        """Return, for each operand, the length and stride of every axis that it is read along."""
+        runs = [list(zip(self.shape, operand.strides, strict=True)) for operand in self.operands]
+        for i, matrix in enumerate(self.product or ()):
+            runs[i] = [run for axis in matrix for run in axis]
+        return runs
+
+    @functools.lru_cache(maxsize=4096)  # noqa: B019
+    def traffic(self) -> int:
+        """Return the bytes that it reads and writes, with each element counted once."""
+        total = 0
+        for i, (operand, own) in enumerate(zip(self.operands, self.runs(), strict=True)):
+            count = math.prod(size for size, step in own if step)
+            span = 1 + sum((size - 1) * abs(step) for size, step in own)  # less if windows overlap
+            elements = math.prod(self.shape) if i in self.tables else min(count, span)
+            total += 0 if operand.dtype is None else elements * operand.dtype.itemsize
+        return total
+
+    @functools.lru_cache(maxsize=4096)  # noqa: B019
     def with_merged_axes(self) -> "Kernel":
         """Return the same kernel over as few axes as its strides allow, and at least one."""
         axes: list[tuple[int, list[int]]] = []
         for axis, size in enumerate(self.shape):
             strides = [operand.strides[axis] for operand in self.operands]
-            if axes and axes[-1][1] == [size * stride for stride in strides]:
+            if self.product and axis == len(self.shape) - 1:
+                axes = [*(axes or [(1, [0] * len(strides))]), (size, strides)]
+            elif axes and axes[-1][1] == [size * stride for stride in strides]:
                 axes[-1] = axes[-1][0] * size, strides
             elif size > 1:
                 axes.append((size, strides))

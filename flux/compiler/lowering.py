@@ -1,16 +1,22 @@
 """From fused groups to a program: every value gets a place, and every group a step."""
 
+import functools
+
 import numpy as np
 
-from flux.compiler.fusion import Group, fuse, has_kernel
+from flux.compiler.coverage import has_kernel
+from flux.compiler.fusion import Group, fuse, matmul_in
 from flux.compiler.graph import Graph, Input, Node, Number
+from flux.compiler.homes import find_homes
 from flux.compiler.kernels import C_TYPES
+from flux.compiler.matrices import Matrix, axes_seen
 from flux.compiler.program import Home, LibraryCall, MatrixProduct, Program, Ref, Step, Storage
-from flux.compiler.writer import KernelWriter, name_of
+from flux.compiler.writer import KernelWriter, Value, name_of
 from flux.ops.gathering import Gather
 from flux.ops.products import MatMul
 from flux.ops.reductions import Reduce
-from flux.ops.shapes import Layout, Slice, View
+from flux.ops.shapes import Layout, Piece, Reshape, Slice, Transpose, View
+from flux.tree.leaves import Shape
 
 
 def lower(graph: Graph, fuses_products: bool = True) -> Program:
@@ -22,6 +28,7 @@ class _Lowering:
     def __init__(self, graph: Graph, fuses_products: bool) -> None:
         self.graph = graph
         self.groups, self.stored, self.inline = fuse(graph, fuses_products)
+        self.homes = find_homes(self.groups, self.stored, graph)
         self.steps: list[Step] = []
         self.places: dict[Node, Ref] = {}
         self.outputs = [
@@ -34,7 +41,7 @@ class _Lowering:
         for group in self.groups:
             if group.is_library_call:
                 self.call_library(group)
-            elif not group.writes and 0 not in group.shape:
+            elif not (group.writes or 0 in group.shape or self.is_in_place(group)):
                 self.steps.append(
                     self.kernel(group, KernelWriter(group.shape, self.locate, self.inline))
                 )
@@ -79,9 +86,55 @@ class _Lowering:
 
     def allocate(self, node: Node) -> Ref:
         if node not in self.places:
-            place = self.output_of.get(node) or Ref.fresh(Home.TEMPORARY, node.shape, node.dtype)
-            self.places[node] = place
+            place = self.output_of.get(node) or self.at_home(node)
+            self.places[node] = place or Ref.fresh(Home.TEMPORARY, node.shape, node.dtype)
         return self.places[node]
+
+    def at_home(self, node: Node) -> Ref | None:
+        """Return the part of a later array that ``node`` can be stored in, to save a copy."""
+        if node not in self.homes:
+            return None
+        host, views = self.homes[node]
+        if isinstance(host.primitive, View):  # it has no memory of its own to ask for
+            place = self.output_of.get(host) or Ref.fresh(Home.TEMPORARY, host.shape, host.dtype)
+        else:
+            place = self.allocate(host)
+        layout: Layout | None = place.layout
+        for view in views:
+            layout = layout and view.layout(layout)
+        return layout and place.seen_as(layout)
+
+    def part(self, assembly: Node, piece: Piece) -> Ref:
+        whole = self.allocate(assembly)
+        return whole.seen_as(Slice(piece.place).layout(whole.layout))
+
+    def is_in_place(self, group: Group) -> bool:
+        """Tell whether ``group`` would only copy pieces onto themselves."""
+        if group.members or group.product or not group.pieces:
+            return False
+        return not any(self.is_missing(group, piece) for piece in group.pieces)
+
+    def is_missing(self, group: Group, piece: Piece) -> bool:
+        assert group.anchor is not None
+        operand = None if piece.operand is None else group.anchor.args[piece.operand]
+        if operand is None or operand in self.inline or operand.shape != group.shape:
+            return True
+        if operand is group.product or operand in group.members:
+            return True
+        return not self.locate(operand).is_same_as(self.part(group.anchor, piece))
+
+    def matrix(self, node: Node, stack: Shape) -> tuple[Ref, Matrix]:
+        """Locate an operand of a product, which can follow reshapes that strides cannot."""
+        source, views = node, []
+        while source not in self.places and isinstance(source.primitive, Reshape | Transpose):
+            views.append(source.primitive)
+            source = source.args[0]
+        place = self.locate(source)
+        axes = axes_seen(place.layout, reversed(views))
+        if axes is None:
+            self.locate(node)
+            return self.matrix(node, stack)
+        return place, Matrix.of(axes, stack)
 
     def compacted(self, source: Ref) -> Ref:
         dense = Ref.fresh(Home.TEMPORARY, source.layout.shape, source.dtype)
@@ -110,26 +163,33 @@ class _Lowering:
             self.steps.append(LibraryCall(name, node.primitive.value, weak, refs, node.primitive))
 
     def kernel(self, group: Group, writer: KernelWriter) -> Step:
-        if group.product is not None:
-            writer.multiply(group.product)
         members = group.members[::-1]
+        if group.product is not None:
+            product = matmul_in(group.product)
+            a, b = (self.matrix(arg, product.shape[:-2]) for arg in product.args)
+            writer.multiply(group.product, a, b)
         for node in members:
             writer.compute(node)
-        anchor, piece = group.anchor, group.piece
-        if anchor is not None and piece is not None:
-            whole = self.allocate(anchor)
-            value = None if piece.operand is None else writer.value(anchor.args[piece.operand])
-            writer.store(whole.seen_as(Slice(piece.place).layout(whole.layout)), value, piece.adds)
+        anchor = group.anchor
+        results: dict[Ref, Value | None] = {}
+        if anchor is not None and group.pieces:
+            for piece in filter(functools.partial(self.is_missing, group), group.pieces):
+                value = None if piece.operand is None else writer.value(anchor.args[piece.operand])
+                results[self.part(anchor, piece)] = value
         elif anchor is not None and isinstance(anchor.primitive, Reduce):
             writer.reduce(anchor, anchor.primitive, self.allocate(anchor))
         elif anchor is not None:
             writer.scatter(anchor, self.allocate(anchor))
-        results = [(self.allocate(n), writer.value(n)) for n in members if n in self.stored]
-        results += [(self.locate(w.target), writer.value(w.value)) for w in group.writes]
-        for place, value in results:
-            writer.store(place, value)
+        for place, value in results.items():
+            writer.store(place, value, adds=group.pieces[0].adds)
+        kept = [node for node in (group.product, *members) if node in self.stored]
+        others = [(self.allocate(node), writer.value(node)) for node in kept]
+        others += [(self.locate(w.target), writer.value(w.value)) for w in group.writes]
+        for place, value in others:
+            if place not in results:
+                writer.store(place, value)
         return writer.finish(
-            "write" if group.writes else name_of(anchor) if anchor and piece else ""
+            "write" if group.writes else name_of(anchor) if anchor and group.pieces else ""
         )
 
     def write(self, group: Group, targets: set[Storage]) -> list[Step]:

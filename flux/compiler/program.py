@@ -45,6 +45,13 @@ class Ref(NamedTuple):
     def seen_as(self, layout: Layout) -> "Ref":
         return Ref(self.storage, self.dtype, layout)
 
+    def is_same_as(self, other: "Ref") -> bool:
+        """Compare with a ref of the same shape, but for the strides of axes of length one."""
+        shape = self.layout.shape
+        return self.storage is other.storage and (
+            _spread(self.layout, shape) == _spread(other.layout, shape)
+        )
+
     def spread(self, shape: Shape) -> "Ref":
         return self if shape == self.layout.shape else self.seen_as(_spread(self.layout, shape))
 

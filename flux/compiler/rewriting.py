@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from flux.compiler.graph import Graph, Node, RuleSlot, Write, Writes
 from flux.compiler.recording import Recording
+from flux.compiler.series import Series, find_series
 from flux.ops.products import product
 from flux.tracker.gradients import backward_from
 from flux.tracker.segments import Segment
@@ -12,7 +13,9 @@ from flux.tracker.tape import Tape
 from flux.tree.leaves import Array
 
 
-def differentiate(recording: Recording, loss: Node, sources: Sequence[Node]) -> list[Array | None]:
+def differentiate(
+    recording: Recording, loss: Node, sources: Sequence[Node], seed: Array | None = None
+) -> list[Array | None]:
     """Record the backward pass of a recorded ``loss``, with the engine that eager code uses."""
     recording.differentiating = False
     tape = Tape()
@@ -34,21 +37,28 @@ def differentiate(recording: Recording, loss: Node, sources: Sequence[Node]) -> 
                 len(sources) + bisect_left(taped, end, key=first.__getitem__) for end in segment
             )
             tape.forget(Segment(*ends))
-        grads = backward_from(tape, tracked.get(loss))
+        grads = backward_from(tape, tracked.get(loss), seed)
         return [grads.get(tracked[node]._node) for node in sources]
     finally:
         tape.release()
 
 
-def simplify(recording: Recording, outputs: tuple[Node, ...], writes: Writes) -> Graph:
+def simplify(
+    recording: Recording,
+    outputs: tuple[Node, ...],
+    writes: Writes,
+    given: dict[Node, Node] | None = None,
+) -> Graph:
     """Return what the outputs, checks and writes need, in primitives that have kernels.
 
-    Dead code is dropped, and equal computations merge as they are recorded again.
+    Dead code is dropped, and equal computations merge as they are recorded again. ``given``
+    names inputs that hold the values of some nodes already.
     """
-    graph = _decomposed(recording, _graph_of(recording, outputs, tuple(recording.checks), writes))
+    graph = _graph_of(recording, outputs, tuple(recording.checks), writes)
+    graph = _decomposed(recording, graph, find_series(graph), given or {})
     # A decomposition may use primitives that have their own. Only a product may stay as it is.
     while any(n.primitive.decompose and n.primitive is not product for n in graph.nodes):
-        graph = _decomposed(recording, graph)
+        graph = _decomposed(recording, graph, {}, {})
     return graph
 
 
@@ -59,12 +69,18 @@ def _graph_of(
     return Graph(recording.in_order([*outputs, *checks, *written]), outputs, checks, writes)
 
 
-def _decomposed(recording: Recording, graph: Graph) -> Graph:
+def _decomposed(
+    recording: Recording, graph: Graph, series: dict[Node, Series], given: dict[Node, Node]
+) -> Graph:
     recording.nodes = []
     new: dict[Node, Node] = {}
     for node in graph.nodes:
         args = tuple(map(new.__getitem__, node.args))
-        if node.primitive.decompose is None and args == node.args:
+        if node in given:
+            new[node] = given[node]
+        elif node in series:
+            new[node] = series[node].total(lambda old: recording.box(new[old]))._node
+        elif node.primitive.decompose is None and args == node.args:
             new[node] = node
             recording.nodes.append(node)
         else:

@@ -1,5 +1,6 @@
 """Writing the lines of one kernel."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -8,14 +9,16 @@ import numpy as np
 from flux.compiler.fusion import row_axes
 from flux.compiler.graph import Node, Number
 from flux.compiler.kernels import C_TYPES, Fold, Kernel, Operand, Product, literal, value_type
+from flux.compiler.matrices import Matrix
 from flux.compiler.program import Launch, Ref
 from flux.ops.elementwise import Pointwise
 from flux.ops.gathering import Gather
 from flux.ops.primitive import DType
-from flux.ops.products import MatMul
 from flux.ops.reductions import Reduce, Sum
-from flux.ops.shapes import Broadcast, Iota, Layout
+from flux.ops.shapes import Broadcast, Iota, Layout, Reshape
 from flux.tree.leaves import Shape
+
+_SHORT_SUM = 256
 
 
 class Value(NamedTuple):
@@ -46,15 +49,18 @@ class KernelWriter:
         self.target: int | None = None
         self.fold: Fold | None = None
         self.product: Product | None = None
+        self.stores: set[int] = set()
+        self.tables: set[int] = set()
 
     def finish(self, purpose: str = "") -> Launch:
         assert 0 not in self.shape, "a kernel always visits at least one element"
         lines = tuple(self.setup), tuple(self.body)
+        stores = frozenset(self.stores if self.target is None else {*self.stores, self.target})
         kernel = Kernel(
             self.shape, tuple(self.layouts), *lines, self.target, self.fold, self.product
         )
+        kernel = kernel._replace(stores=stores, tables=frozenset(self.tables)).with_merged_axes()
         name = ", ".join([*self.names, purpose] if purpose else self.names) or "copy"
-        kernel = kernel if self.product else kernel.with_merged_axes()
         return Launch(f"{name} over {self.shape}", kernel, tuple(self.refs))
 
     def value(self, node: Node) -> Value:
@@ -76,20 +82,19 @@ class KernelWriter:
             layout = Broadcast(self.shape).layout(Layout.dense(node.shape))
             counter = self._operand(layout, None, layout.strides)
             value = self._define(f"o{counter}", node.dtype, varies=True)
-        elif isinstance(primitive, MatMul):
-            value = Value("product", node.dtype, varies=True)
         else:  # an inline scalar, spread over a shape
             value = self.value(node.args[0])
         self.values[node] = value
         if node not in self.inline:
             self.names.append(name_of(node))
 
-    def multiply(self, node: Node) -> None:
-        """Make this the epilogue of a matrix product. It must be the first call."""
-        for i, ref in enumerate(map(self.locate, node.args)):
-            stacked = ref.spread(self.shape[:-2] + ref.layout.shape[-2:])
-            self._operand(i, stacked, stacked.layout.strides)
-        self.product = Product(node.args[0].shape[-1])
+    def multiply(self, node: Node, a: tuple[Ref, Matrix], b: tuple[Ref, Matrix]) -> None:
+        """Make this the epilogue of the product that gives ``node``. It must be the first call."""
+        for i, (ref, _) in enumerate((a, b)):
+            self._operand(i, ref, (0,) * len(self.shape))
+        self.product = Product(a[1], b[1])
+        self.values[node] = Value("product", node.dtype, varies=True)
+        self.names.append("matmul")
 
     def load(self, ref: Ref) -> Value:
         ref = ref.spread(self.shape)
@@ -99,14 +104,18 @@ class KernelWriter:
     def store(self, ref: Ref, value: Value | None, adds: bool = False) -> None:
         ref = ref.spread(self.shape)
         i = self._operand(ref, ref, ref.layout.strides)
+        self.stores.add(i)
         self.body.append(f"a{i}[o{i}] {'+=' if adds else '='} {value.code if value else 0};")
 
     def reduce(self, node: Node, reduction: Reduce, into: Ref) -> None:
         value = self.value(node.args[0])
-        into = into.seen_as(Layout.dense(reduction.kept(self.shape))).spread(self.shape)
+        kept = Reshape(reduction.kept(self.shape)).layout(into.layout)
+        assert kept is not None
+        into = into.seen_as(kept).spread(self.shape)
         self.target = self._operand(into, into, into.layout.strides)
         # A long float32 sum would lose digits.
-        widens = isinstance(reduction, Sum) and node.dtype == np.float32
+        is_long = math.prod(self.shape[axis] for axis in reduction.axes) > _SHORT_SUM
+        widens = isinstance(reduction, Sum) and node.dtype == np.float32 and is_long
         is_any = isinstance(reduction, Sum) and node.dtype.kind == "b"
         combine = "{0} | {1}" if is_any else reduction.combine.code
         assert combine is not None
@@ -149,6 +158,7 @@ class KernelWriter:
         rows = table.seen_as(Layout(shape[len(indices) :], strides[len(indices) :], offset))
         rows = rows.spread(self.shape)
         i = self._operand(rows, rows, rows.layout.strides)
+        self.tables.add(i)
         jumps = (f" + {index.code} * {step}" for index, step in zip(indices, strides, strict=False))
         return f"a{i}[o{i}{''.join(jumps)}]", i
 

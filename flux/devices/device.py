@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from flux.compiler.fusion import has_kernel
+from flux.compiler.coverage import has_kernel
 from flux.compiler.graph import Graph, Node
 from flux.devices.backend import Backend
 from flux.ops.primitive import DType

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from flux.errors import ShapeError
+from flux.functional.fusing import fused
 from flux.functional.nonlinear import as_floats, identity, softmax
 from flux.ops.elementwise import cast
 from flux.ops.primitive import as_array, fetched
@@ -90,12 +91,9 @@ class Pattern:
         self, query: Array, key: Array, value: Array, fdrop: Callable[[Array], Array]
     ) -> tuple[Array, Array]:
         """Return the output and the weights."""
-        query, key, value = (_split_heads(x, self.nheads) for x in (query, key, value))
-        scores = (query * (1 / math.sqrt(query.shape[-1]))) @ np.swapaxes(key, -1, -2)
-        if self.bias is not None:
-            scores = scores + cast(self.bias, scores.dtype)
-        weights = fdrop(self._softmax(scores))
-        return _join_heads(weights @ value), weights
+        hiding = self.visible, self.may_hide_all
+        weights = fdrop(_weights(query, key, self.nheads, self.bias, *hiding))
+        return _mixed(weights, value, self.nheads), weights
 
     def seeing(self, queries: Array) -> Array:
         """Zero the positions that see no key, as even a weight of zero would pass their NaN on."""
@@ -113,14 +111,27 @@ class Pattern:
     def _restrict(self, allowed: Array) -> None:
         self.visible = allowed if self.visible is None else self.visible & allowed
 
-    def _softmax(self, scores: Array) -> Array:
-        if self.visible is None:
-            return softmax(scores)
-        scores = np.where(self.visible, scores, -np.inf)
-        if not self.may_hide_all:
-            return softmax(scores)
-        sees = np.any(self.visible, axis=-1, keepdims=True)
-        return np.where(sees, softmax(np.where(sees, scores, 0)), 0)
+
+@fused
+def _weights(
+    query: Array, key: Array, nheads: int, bias: Array, visible: Array, may_hide_all: bool
+) -> Array:
+    query, key = _split_heads(query, nheads), _split_heads(key, nheads)
+    scores = (query * (1 / math.sqrt(query.shape[-1]))) @ np.swapaxes(key, -1, -2)
+    if bias is not None:
+        scores = scores + cast(bias, scores.dtype)
+    if visible is None:
+        return softmax(scores)
+    scores = np.where(visible, scores, -np.inf)
+    if not may_hide_all:
+        return softmax(scores)
+    sees = np.any(visible, axis=-1, keepdims=True)
+    return np.where(sees, softmax(np.where(sees, scores, 0)), 0)
+
+
+@fused
+def _mixed(weights: Array, value: Array, nheads: int) -> Array:
+    return _join_heads(weights @ _split_heads(value, nheads))
 
 
 def _split_heads(x: Array, nheads: int) -> Array:

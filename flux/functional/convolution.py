@@ -1,17 +1,18 @@
 """Convolution and its transpose, in any number of spatial dimensions."""
 
-import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from flux.errors import ShapeError
+from flux.functional.fusing import fused
 from flux.functional.geometry import Geometry, per_axis, require_batch
-from flux.functional.padding import is_count, padded
+from flux.functional.padding import is_count
+from flux.ops.convolution import Convolve
+from flux.ops.elementwise import cast
 from flux.ops.primitive import as_array
-from flux.ops.shapes import Slice, move_axes, reshape
-from flux.ops.windows import Overlap
-from flux.tree.leaves import Array
+from flux.tree.leaves import Array, Shape
 
 
 def conv(
@@ -29,20 +30,11 @@ def conv(
     ``flip=True`` reverses the kernel, which makes this a true convolution, as in Flux.jl.
     """
     x, weight = as_array(x), _kernel("conv", weight, groups, flip)
-    *size, per_group, outputs = weight.shape
+    *size, per_group, _ = weight.shape
     require_batch("conv", x, len(size), per_group * groups)
-    windows = Geometry.of("conv", tuple(size), stride, padding, dilation).windows("conv", x)
-    positions, taps = windows.shape[: x.ndim - 1], math.prod(size)
-    rows = math.prod(positions)
-    if groups == 1:
-        y = reshape(windows, (rows, taps * per_group)) @ reshape(
-            weight, (taps * per_group, outputs)
-        )
-    else:
-        columns = _by_group(reshape(windows, (*windows.shape[:-1], groups, per_group)), -2)
-        columns = reshape(columns, (groups, rows, taps * per_group))
-        y = move_axes(columns @ _matrices(weight, groups), (0,), 1)
-    return reshape(y, (*positions, outputs))
+    geometry = Geometry.of("conv", tuple(size), stride, padding, dilation)
+    geometry.require_room("conv", x)
+    return _convolved(*_promoted(x, weight), _primitive(geometry, groups))
 
 
 def conv_transpose(
@@ -57,31 +49,36 @@ def conv_transpose(
 ) -> Array:
     """The adjoint of ``conv`` with the same ``weight``, here ``(*kernel, out // groups, in)``."""
     x, weight = as_array(x), _kernel("conv_transpose", weight, groups, flip)
-    *size, per_group, inputs = weight.shape
+    *size, _, inputs = weight.shape
     require_batch("conv_transpose", x, len(size), inputs)
     geometry = _transposed_geometry("conv_transpose", tuple(size), stride, padding, dilation)
     extra = per_axis("conv_transpose", "outpad", outpad, len(size), least=0)
-    reaches, margins, kept = [], [], []
-    for axis, (low, high) in enumerate(geometry.margins):
-        reach = (x.shape[1 + axis] - 1) * geometry.stride[axis] + geometry.spans[axis]
-        reaches.append(reach)
-        margins.append((0, max(extra[axis] - high, 0)))
-        kept.append(range(low, reach - high + extra[axis]))
-    if not all(kept) or 0 in x.shape[1:-1]:
+    axes = zip(x.shape[1:-1], geometry.stride, geometry.spans, geometry.margins, extra, strict=True)
+    space = tuple((n - 1) * step + span - sum(ends) + more for n, step, span, ends, more in axes)
+    if min(space) < 1 or 0 in x.shape[1:-1]:
         raise ShapeError(
             f"conv_transpose has nothing left of inputs of shape {x.shape} after padding."
         )
+    return _spread(*_promoted(x, weight), _primitive(geometry, groups), space)
 
-    rows = math.prod(x.shape[:-1])
-    grouped = _by_group(reshape(x, (rows, groups, inputs // groups)), -2)
-    parts = reshape(
-        grouped @ _matrices(weight, groups).mT, (groups, *x.shape[:-1], *size, per_group)
-    )
-    channels = groups * per_group
-    parts = reshape(move_axes(parts, (0,), parts.ndim - 2), (*x.shape[:-1], *size, channels))
-    y = Overlap(geometry.view, (len(x), *reaches, channels))(parts)
-    y = padded(y, ((0, 0), *margins, (0, 0)), 0)
-    return Slice((range(len(x)), *kept, range(channels)))(y)
+
+@partial(fused, untracked=True)
+def _convolved(x: Array, weight: Array, convolve: Convolve) -> Array:
+    return convolve(x, weight)
+
+
+@partial(fused, untracked=True)
+def _spread(x: Array, weight: Array, convolve: Convolve, space: Shape) -> Array:
+    return convolve.transposed(x, weight, space)
+
+
+def _primitive(geometry: Geometry, groups: int) -> Convolve:
+    return Convolve(geometry.stride, geometry.dilation, geometry.margins, int(groups))
+
+
+def _promoted(x: Array, weight: Array) -> tuple[Array, Array]:
+    dtype = np.promote_types(x.dtype, weight.dtype)
+    return cast(x, dtype), cast(weight, dtype)
 
 
 def _transposed_geometry(
@@ -109,13 +106,3 @@ def _kernel(name: str, weight: Array, groups: int, flip: bool) -> Array:
         )
     require_groups(name, groups, weight.shape[-1])
     return np.flip(weight, tuple(range(weight.ndim - 2))) if flip else weight
-
-
-def _by_group(x: Array, axis: int) -> Array:
-    return move_axes(x, (axis % x.ndim,), 0)
-
-
-def _matrices(weight: Array, groups: int) -> Array:
-    """Return each group's share of the weight, as a matrix with a row for each cell of a window."""
-    rows, columns = math.prod(weight.shape[:-1]), weight.shape[-1] // groups
-    return _by_group(reshape(weight, (rows, groups, columns)), -2)

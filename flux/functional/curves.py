@@ -6,6 +6,7 @@ import numpy as np
 
 from flux.errors import ShapeError
 from flux.functional.arguments import checked_axis
+from flux.functional.fusing import fused
 from flux.functional.nonlinear import as_floats, relu, sigmoid
 from flux.ops import special
 from flux.tree.leaves import Array
@@ -53,6 +54,7 @@ def lisht(x: Array) -> Array:
     return x * np.tanh(x)
 
 
+@fused
 def swish(x: Array) -> Array:
     """``x * sigmoid(x)``, also known as SiLU."""
     x = as_floats(x)
@@ -65,6 +67,7 @@ def mish(x: Array) -> Array:
     return _gated(x, np.tanh(softplus(x)))
 
 
+@fused
 def gelu(x: Array) -> Array:
     """``x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2``, close to ``gelu_erf``."""
     x = as_floats(x)

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flux.errors import ShapeError
-from flux.functional.padding import Margins, is_count, margins_for, padded
+from flux.functional.padding import is_count, margins_for, padded
+from flux.ops.convolution import Margins
 from flux.ops.windows import Windows
 from flux.tree.leaves import Array, Shape
 
@@ -48,6 +49,10 @@ class Geometry(NamedTuple):
 
     def windows(self, name: str, x: Array, fill: Any = 0) -> Array:
         """Return the windows of ``x``, in shape ``(N, *positions, *size, C)``."""
+        self.require_room(name, x)
+        return self.view(padded(x, ((0, 0), *self.margins, (0, 0)), fill))
+
+    def require_room(self, name: str, x: Array) -> None:
         axes = zip(self.spans, self.margins, strict=True)
         least = tuple(max(span - low - high, 1) for span, (low, high) in axes)
         if any(length < need for length, need in zip(x.shape[1:-1], least, strict=True)):
@@ -55,10 +60,11 @@ class Geometry(NamedTuple):
                 f"{name} needs spatial sizes of at least {least} for its window but got inputs "
                 f"of shape {x.shape}. Add padding, or use fewer strides and pools before it."
             )
-        return self.view(padded(x, ((0, 0), *self.margins, (0, 0)), fill))
 
 
 def per_axis(name: str, what: str, value: Any, rank: int, least: int = 1) -> Shape:
+    if type(value) is int and value >= least:  # the usual case, which every step meets
+        return (value,) * rank
     values = (value,) * rank if np.ndim(value) == 0 else tuple(value)
     if len(values) != rank or not all(is_count(n) and n >= least for n in values):
         raise ValueError(

@@ -8,13 +8,15 @@ from collections.abc import Callable
 import numpy as np
 
 from flux.functional.arguments import check_axes
+from flux.functional.fusing import fused
 from flux.ops import elementwise
 from flux.ops.elementwise import cast, shift, stop_gradient
-from flux.ops.numpy_math import Axis, max_, sum_
-from flux.ops.primitive import as_array, is_traced, pure
+from flux.ops.normalising import Softmax
+from flux.ops.numpy_math import Axis, axes_of, max_, sum_
+from flux.ops.primitive import as_array, is_traced
 from flux.ops.shapes import reshape
 from flux.ops.views import links_of
-from flux.tree.leaves import Array
+from flux.tree.leaves import Array, Shape
 
 Activation = Callable[[Array], Array]
 
@@ -29,12 +31,14 @@ def identity(x: Array) -> Array:
     return x
 
 
+@fused
 def relu(x: Array) -> Array:
     """``max(x, 0)``, with slope 0 at 0."""
     x = as_array(x)
     return elementwise.relu(cast(x, np.int64) if x.dtype.kind == "b" else x)
 
 
+@fused
 def sigmoid(x: Array) -> Array:
     """``1 / (1 + exp(-x))``."""
     return elementwise.sigmoid(as_floats(x))
@@ -43,21 +47,23 @@ def sigmoid(x: Array) -> Array:
 def softmax(x: Array, axis: int = -1) -> Array:
     """``exp(x) / sum(exp(x))`` along ``axis``. Entries of ``+inf`` share all of the mass."""
     x = as_floats(x)
-    probabilities = _softmax(x, axis)
+    check_axes("softmax", x, axis)
+    probabilities = _softmax(x, axes_of(x, axis))
     if is_traced(probabilities):  # so that crossentropy can work from the logits
         links_of(probabilities).logits = x._snapshot(), axis
     return probabilities
 
 
-@pure
-def _softmax(x: Array, axis: int) -> Array:
-    weights = np.exp(_below_peak("softmax", x, axis))
-    return weights / sum_(weights, axis, keepdims=True)
+@fused
+def _softmax(x: Array, axes: Shape) -> Array:
+    return Softmax(axes)(x)
 
 
 def logsoftmax(x: Array, axis: int = -1) -> Array:
     """``log(softmax(x))``, without its underflow."""
-    shifted = _below_peak("logsoftmax", as_floats(x), axis)
+    x = as_floats(x)
+    check_axes("logsoftmax", x, axis)
+    shifted = shift(x, max_(x, axis, keepdims=True))
     return shifted - np.log(sum_(np.exp(shifted), axis, keepdims=True))
 
 
@@ -74,12 +80,3 @@ def logsumexp(x: Array, axis: Axis = None, keepdims: bool = False) -> Array:
     with np.errstate(divide="ignore", over="ignore"):
         excess = np.log(sum_(np.exp(shift(wide, peak)), axis, keepdims=keepdims))
     return cast(reshape(peak, excess.shape) + excess, x.dtype)
-
-
-def _below_peak(caller: str, x: Array, axis: int) -> Array:
-    """Subtract the maximum along ``axis``, for a formula whose result does not depend on it."""
-    try:
-        return shift(x, max_(x, axis, keepdims=True))
-    except (TypeError, np.exceptions.AxisError):
-        check_axes(caller, x, axis)  # only now, so that a good call does not pay for it
-        raise

@@ -4,18 +4,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from flux.functional.fusing import fused
 from flux.functional.nonlinear import as_floats
 from flux.ops.elementwise import cast
-from flux.ops.numpy_math import Axis, mean, squared_modulus
-from flux.tree.leaves import Array
+from flux.ops.normalising import Standardise
+from flux.ops.numpy_math import Axis, axes_of, mean, squared_modulus
+from flux.tree.leaves import Array, Shape
 
 
 class Moments(NamedTuple):
-    """The mean and biased variance keep their axes, so that they broadcast."""
+    """The mean and biased variance over ``axes``, which they keep, so that they broadcast."""
 
     mean: Array
     variance: Array
-    deviations: Array
+    axes: Shape
 
 
 def normalise(x: Array, axis: Axis = 0, eps: float = 1e-5) -> Array:
@@ -24,20 +26,45 @@ def normalise(x: Array, axis: Axis = 0, eps: float = 1e-5) -> Array:
     ``axis`` may be a tuple, or ``None`` for all. The variance is the biased one.
     """
     x = as_floats(x)
-    _, variance, deviations = moments(widened(x), axis)
-    return cast(scaled(deviations, variance, eps), x.dtype)
+    wide = widened(x)
+    return cast(standardised(wide, *moments(wide, axes_of(x, axis)), float(eps)), x.dtype)
 
 
-def moments(x: Array, axis: Axis) -> Moments:
-    centre = mean(x, axis, keepdims=True)
-    deviations = x - centre
-    return Moments(centre, mean_square(deviations, axis), deviations)
+def moments(x: Array, axes: Shape) -> Moments:
+    centre = _mean(x, axes)
+    return Moments(centre, _variance(x, centre, axes), axes)
 
 
-def mean_square(x: Array, axis: Axis) -> Array:
-    return mean(squared_modulus(x), axis, keepdims=True)
+@fused
+def standardised(x: Array, centre: Array, variance: Array, axes: Shape, eps: float) -> Array:
+    """Centre and scale ``x`` by its own moments."""
+    if x.dtype.kind == "c":
+        return scaled(x - centre, variance, eps)
+    return Standardise(axes)(x, centre, 1 / np.sqrt(variance + eps))
 
 
+@fused
+def rescaled(x: Array, gain: Array | None, bias: Array | None) -> Array:
+    x = x if gain is None else x * gain
+    return x if bias is None else x + bias
+
+
+@fused
+def mean_square(x: Array, axes: Shape) -> Array:
+    return mean(squared_modulus(x), axes, keepdims=True)
+
+
+@fused
+def _mean(x: Array, axes: Shape) -> Array:
+    return mean(x, axes, keepdims=True)
+
+
+@fused
+def _variance(x: Array, centre: Array, axes: Shape) -> Array:
+    return mean_square(x - centre, axes)
+
+
+@fused
 def scaled(x: Array, variance: Array, eps: float) -> Array:
     """``x / sqrt(variance + eps)``, with one division for each variance and not for each ``x``."""
     return x * (1 / np.sqrt(variance + float(eps)))

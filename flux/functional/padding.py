@@ -10,12 +10,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from flux.errors import ShapeError
+from flux.ops.convolution import Margins
 from flux.ops.elementwise import Cast, cast
 from flux.ops.primitive import Box, as_array, create
-from flux.ops.shapes import SetSlice, broadcast
+from flux.ops.shapes import SetSlice, Unslice, broadcast
 from flux.tree.leaves import Array
-
-Margins = tuple[tuple[int, int], ...]
 
 
 def pad_constant(x: Array, pad: Any, value: Any = 0, axis: Any = None) -> Array:
@@ -54,9 +53,12 @@ def padded(x: Array, margins: Margins, value: Any) -> Array:
     if not any(map(any, margins)):
         return x
     axes = list(zip(x.shape, margins, strict=True))
+    shape = tuple(low + size + high for size, (low, high) in axes)
+    inside = tuple(range(low, low + size) for size, (low, _) in axes)
+    if type(value) is int and value == 0:
+        return Unslice(shape, (inside,))(x)
     fill = cast(value, x.dtype) if isinstance(value, Box) else create(x, Cast(x.dtype), value)
-    canvas = broadcast(fill, tuple(low + size + high for size, (low, high) in axes))
-    return SetSlice(tuple(range(low, low + size) for size, (low, _) in axes))(canvas, x)
+    return SetSlice(inside)(broadcast(fill, shape), x)
 
 
 def margins_for(name: str, pad: Any, rank: int) -> Margins:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from flux.errors import ShapeError
+from flux.functional.fusing import fused
 from flux.functional.geometry import Geometry, per_axis, require_batch
 from flux.functional.nonlinear import as_floats
 from flux.ops.primitive import as_array
@@ -23,7 +24,11 @@ def maxpool(x: Array, window: Any, padding: Any = 0, stride: Any = None) -> Arra
     Of several equal maxima, the first gets the gradient.
     """
     x = as_array(x)
-    geometry = _geometry("maxpool", x, window, padding, stride)
+    return _window_max(x, _geometry("maxpool", x, window, padding, stride))
+
+
+@fused
+def _window_max(x: Array, geometry: Geometry) -> Array:
     lowest = FirstMax(()).start(x.dtype)
     return first_max(geometry.windows("maxpool", x, lowest), _window_axes(x))
 
@@ -37,11 +42,16 @@ def meanpool(
     """
     x = as_floats(x)
     geometry = _geometry("meanpool", x, window, padding, stride)
-    means = np.mean(geometry.windows("meanpool", x), _window_axes(x))
+    means = _window_mean(x, geometry)
     if count_include_pad:
         return means
     inside = np.ones((1, *x.shape[1:-1], 1), x.dtype)
-    return means / np.mean(geometry.windows("meanpool", inside), _window_axes(x))
+    return means / _window_mean(inside, geometry)
+
+
+@fused
+def _window_mean(x: Array, geometry: Geometry) -> Array:
+    return np.mean(geometry.windows("meanpool", x), _window_axes(x))
 
 
 def pool_geometry(name: str, window: Any, padding: Any, stride: Any, rank: int) -> Geometry:

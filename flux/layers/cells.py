@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from flux.functional.fusing import fused
 from flux.functional.initialisers import Initialiser, glorot_uniform
 from flux.functional.nonlinear import Activation, sigmoid
 from flux.layers.common import bias_for, cast_like, checked_activation, drawn, require_sizes, spell
@@ -217,23 +218,27 @@ class GRUv3Cell(Cell):
         return step
 
 
+@fused
 @pure
 def _affine(x: Array, weight: Array, offset: Array | None) -> Array:
     return x @ weight if offset is None else x @ weight + offset
 
 
+@fused
 @pure
 def _lstm_memory(gates: Array, c: Array) -> Array:
     i, f, g = _leading_blocks(gates, 3, like=c)
     return sigmoid(f) * c + sigmoid(i) * np.tanh(g)
 
 
+@fused
 @pure
 def _lstm_output(gates: Array, c: Array) -> Array:
     o = gates[..., -c.shape[-1] :]
     return sigmoid(o) * np.tanh(c)
 
 
+@fused
 @pure
 def _gru(x: Array, h: Array, weight: Array, bias: Array | None) -> Array:
     xr, xz, xn = _leading_blocks(x, 3, like=h)
@@ -242,6 +247,7 @@ def _gru(x: Array, h: Array, weight: Array, bias: Array | None) -> Array:
     return z * h + (1 - z) * np.tanh(xn + r * hn)
 
 
+@fused
 @pure
 def _gru_v3(x: Array, h: Array, gate_weight: Array, candidate_weight: Array) -> Array:
     xr, xz, xn = _leading_blocks(x, 3, like=h)

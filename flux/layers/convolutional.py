@@ -9,6 +9,7 @@ from flux.functional.convolution import conv, conv_transpose, require_groups
 from flux.functional.geometry import Geometry, per_axis
 from flux.functional.initialisers import Initialiser, glorot_uniform
 from flux.functional.nonlinear import Activation, as_floats, identity
+from flux.functional.norms import rescaled
 from flux.layers.common import (
     as_setting,
     bias_for,
@@ -67,7 +68,7 @@ class Conv(Layer):
 
     def __call__(self, x: Array) -> Array:
         y = self._convolved(cast_like(self.weight, x))
-        return self.act(y if self.bias is None else y + self.bias)
+        return self.act(y if self.bias is None else rescaled(y, None, self.bias))
 
     def __repr__(self) -> str:
         if self.weight is None:  # in the gradient of a frozen layer

@@ -9,7 +9,15 @@ import numpy as np
 from flux.functional.fills import ones32, zeros32
 from flux.functional.initialisers import Initialiser
 from flux.functional.nonlinear import Activation, as_floats, identity
-from flux.functional.norms import mean_square, moments, normalise, scaled, widened
+from flux.functional.norms import (
+    mean_square,
+    moments,
+    normalise,
+    rescaled,
+    scaled,
+    standardised,
+    widened,
+)
 from flux.layers.common import cast_like, checked_activation, drawn, require_sizes, spell
 from flux.layers.linear import checked_shape
 from flux.ops.elementwise import cast
@@ -39,10 +47,8 @@ class _Norm(Layer):
         x = as_floats(x) if self.gain is None else cast_like(self.gain, x)
         self._check(x.shape)
         y = self._normalised(widened(x))
-        if self.gain is not None:
-            y = y * self.gain
-        if self.bias is not None:
-            y = y + self.bias
+        if self.gain is not None or self.bias is not None:
+            y = rescaled(y, self.gain, self.bias)
         return self.act(cast(y, x.dtype))
 
     def _check(self, given: Shape) -> None:
@@ -229,10 +235,10 @@ class _TrackingNorm(_ChannelNorm):
             return scaled(x - mean, variance, self.eps)
         axes = self._axes(x.shape)
         count = math.prod(x.shape[axis] for axis in axes)
-        mean, variance, deviations = moments(x, axes)
+        mean, variance, _ = moments(x, axes)
         self._blend(self.mean, mean)
         self._blend(self.variance, variance * (count / (count - 1)))
-        return scaled(deviations, variance, self.eps)
+        return standardised(x, mean, variance, axes, self.eps)
 
     def _blend(self, running: Buffer, measured: Array) -> None:
         if measured.size:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -104,7 +104,11 @@ class Transpose(View, Parametrised):
         return self.write_back(args[0], g)
 
     def write_back(self, source: Array, new: Array) -> Array:
-        return Transpose(tuple(map(self.axes.index, range(len(self.axes)))))(new)
+        return self.inverse(new)
+
+    @property
+    def inverse(self) -> "Transpose":
+        return Transpose(tuple(map(self.axes.index, range(len(self.axes)))))
 
     def layout(self, source: Layout) -> Layout:
         shape = tuple(source.shape[axis] for axis in self.axes)
@@ -204,6 +208,11 @@ class Assembly(Primitive):
     def pieces(self, shape: Shape) -> Iterator[Piece]:
         raise NotImplementedError
 
+    @property
+    def is_mosaic(self) -> bool:
+        """Whether no two pieces overlap, so that they may be stored in any order."""
+        return False
+
 
 class Unslice(Assembly, Parametrised):
     """Zeros, with each operand added at its slice: the adjoint of slicing."""
@@ -224,12 +233,41 @@ class Unslice(Assembly, Parametrised):
         return Slice(self.places[i])(g)
 
     def pieces(self, shape: Shape) -> Iterator[Piece]:
-        yield Piece(whole(shape), None)
+        gaps = _gaps(shape, self.places)
+        yield from (Piece(gap, None) for gap in ([whole(shape)] if gaps is None else gaps))
         for operand, place in enumerate(self.places):
-            yield Piece(place, operand, adds=True)
+            yield Piece(place, operand, adds=gaps is None)
+
+    @property
+    def is_mosaic(self) -> bool:
+        return _gaps(self.shape, self.places) is not None
 
     def over_batch(self, size: int) -> Primitive:
         return Unslice((size, *self.shape), tuple((range(size), *place) for place in self.places))
+
+
+@functools.lru_cache(maxsize=256)
+def _gaps(shape: Shape, places: tuple[Index, ...]) -> tuple[Index, ...] | None:
+    """Return the margins that ``places`` leave, if between them they fill one box just once."""
+    boxes = [[i if isinstance(i, range) else (i,) for i in p if i is not None] for p in places]
+    cuts = [set(spans) for spans in zip(*boxes, strict=True)]
+    if not len({*map(tuple, boxes)}) == len(boxes) == math.prod(map(len, cuts)):
+        return None
+    inside: list[range] = []
+    gaps: list[Index] = []
+    for axis, (size, spans) in enumerate(zip(shape, cuts, strict=True)):
+        if len(spans) == 1 and isinstance(span := min(spans), range) and span.step == 1:
+            covered = span
+        elif (cells := sorted(chain(*spans))) and all(j == i + 1 for i, j in pairwise(cells)):
+            covered = range(cells[0], cells[-1] + 1)
+        else:
+            return None
+        if not covered:
+            return None
+        margins = range(covered.start), range(covered.stop, size)
+        gaps += [(*inside, margin, *whole(shape[axis + 1 :])) for margin in margins if margin]
+        inside.append(covered)
+    return tuple(gaps)
 
 
 class SetSlice(Assembly, Parametrised):
@@ -280,6 +318,10 @@ class Concatenate(Assembly, Parametrised):
     def pieces(self, shape: Shape) -> Iterator[Piece]:
         for operand, (start, stop) in enumerate(pairwise(self.edges)):
             yield Piece(along(shape, self.axis, range(start, stop)), operand)
+
+    @property
+    def is_mosaic(self) -> bool:
+        return True
 
     def over_batch(self, size: int) -> Primitive:
         return Concatenate(self.axis + 1, self.edges)

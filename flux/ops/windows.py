@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from flux.ops.elementwise import where
+from flux.ops.elementwise import Cast, cast, where
 from flux.ops.gathering import row_by_row
 from flux.ops.primitive import DType, Operands, Parametrised, Typed, create
 from flux.ops.reductions import Max, Min
@@ -95,5 +95,7 @@ class FirstMax(Max):
         (x,), kept = args, self.kept(args[0].shape)
         folded = tuple(size if axis in self.axes else 1 for axis, size in enumerate(x.shape))
         order = create(x, Iota(folded))
-        candidates = where((x == reshape(out, kept)) | (x != x), order, math.prod(folded))
+        order = cast(order, np.int32) if order.size < 2**31 else order  # as wide as a float32
+        is_best = (x == reshape(out, kept)) | (x != x)
+        candidates = where(is_best, order, create(x, Cast(order.dtype), order.size))
         return where(order == Min(self.axes, keepdims=True)(candidates), reshape(g, kept), 0)

@@ -260,14 +260,15 @@ def loss_in(result: Any) -> Array:
     return loss
 
 
-def backward_from(tape: Tape, loss: Array) -> dict[Node, Array]:
+def backward_from(tape: Tape, loss: Array, seed: Array | None = None) -> dict[Node, Array]:
     tape.close()
     loss = tape.settled(loss)
     if not tape.owns(loss):
         return {}
-    one = broadcast(create(loss._value, Cast(loss.dtype), 1.0), loss.shape)
+    if seed is None:
+        seed = broadcast(create(loss._value, Cast(loss.dtype), 1.0), loss.shape)
     nodes = newest_first(tape.nodes, tape.segments) if tape.segments else reversed(tape.nodes)
-    return backpropagate(nodes, {loss._node: one})
+    return backpropagate(nodes, {loss._node: seed})
 
 
 def as_seed(seed: Any, output: Array) -> Array:

@@ -1,9 +1,8 @@
 """The CPU's side of ``flux.devices.backend``."""
 
 from flux.compiler.graph import Graph
-from flux.compiler.lowering import lower
-from flux.compiler.program import Launch
-from flux.devices.cpu.executable import Arena, Executable, render
+from flux.devices.cpu.executable import Arena, Executable
+from flux.devices.cpu.schedule import routines_of, schedule
 from flux.devices.cpu.toolchain import BuildError, Target, Toolchain, find_toolchain
 from flux.notices import notify
 
@@ -18,7 +17,7 @@ class CpuBackend:
 
     def build(self, graph: Graph) -> Executable | None:
         try:
-            return Executable(lower(graph), self.toolchain, self.arena) if self.works else None
+            return Executable(graph, self.toolchain, self.arena) if self.works else None
         except (BuildError, OSError) as error:
             notify(
                 "kernels could not be built, so steps run on NumPy. Set FLUX_CC to a working C "
@@ -31,10 +30,8 @@ class CpuBackend:
 def describe(graph: Graph) -> list[tuple[str, str | None]]:
     toolchain = find_toolchain()
     target = toolchain.target if toolchain else Target()
-    return [
-        (
-            step.name,
-            render(step.kernel, target).function.source if isinstance(step, Launch) else None,
-        )
-        for step in lower(graph).steps
-    ]
+    found = []
+    for step in schedule(graph, target)[0]:
+        functions = (routine.function or routine.driver for routine in routines_of(step, target))
+        found.append((step.name, "\n\n".join(f.source for f in functions if f) or None))
+    return found

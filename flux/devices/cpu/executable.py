@@ -5,31 +5,24 @@ import functools
 import struct
 import threading
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum
-from itertools import groupby
+from itertools import chain, groupby
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from flux.compiler.kernels import Kernel
-from flux.compiler.program import (
-    ALIGNMENT,
-    Home,
-    Launch,
-    LibraryCall,
-    Program,
-    Ref,
-    Storage,
-    plan_memory,
-)
+from flux.compiler.graph import Graph
+from flux.compiler.program import ALIGNMENT, Home, LibraryCall, Ref, Storage, plan_memory
+from flux.devices.cpu.bands import Band, CpuStep
 from flux.devices.cpu.building import Function, load, template
-from flux.devices.cpu.loops import render_loops
-from flux.devices.cpu.products import render_product
+from flux.devices.cpu.schedule import routines_of, schedule
 from flux.devices.cpu.source import SCRATCH_BYTES, Routine
-from flux.devices.cpu.toolchain import BuildError, Target, Toolchain, thread_count
+from flux.devices.cpu.toolchain import BuildError, Toolchain, thread_count
 from flux.tree.leaves import Array
+
+_SCRATCH = 2 * SCRATCH_BYTES
 
 _DATA_OFFSET = object.__basicsize__
 """An ndarray's data pointer follows its header. Reading it in C saves a microsecond an array."""
@@ -43,9 +36,7 @@ class _Base(IntEnum):
     ARRAY, NUMBER, ARENA, ADDRESS = range(4)
 
 
-@functools.lru_cache(maxsize=4096)
-def render(kernel: Kernel, target: Target) -> Routine:
-    return render_product(kernel, target) if kernel.product else render_loops(kernel)
+_Argument = tuple[int, int, int]
 
 
 class Arena(threading.local):
@@ -56,59 +47,72 @@ class Arena(threading.local):
     def reserve(self, size: int) -> int:
         """Return the address of a thread's scratch space, which ``size`` more bytes follow."""
         if size > self.size:
-            self.memory = np.empty(SCRATCH_BYTES + size + ALIGNMENT, np.uint8)
+            self.memory = np.empty(_SCRATCH + size + ALIGNMENT, np.uint8)
             self.address = self.memory.ctypes.data + -self.memory.ctypes.data % ALIGNMENT
             self.size = size
         return self.address
 
 
 class Executable:
-    def __init__(self, program: Program, toolchain: Toolchain, arena: Arena) -> None:
+    def __init__(self, graph: Graph, toolchain: Toolchain, arena: Arena) -> None:
         _check_array_layout()
-        launches = [step for step in program.steps if isinstance(step, Launch)]
-        routines = {id(step): render(step.kernel, toolchain.target) for step in launches}
+        self.steps, outputs = schedule(graph, toolchain.target)
+        routines = [routines_of(step, toolchain.target) for step in self.steps]
         runtime = Function(template("runtime.c"), flags=("-O1", "-pthread"))
-        functions = [f for r in routines.values() for f in (r.function, r.driver) if f is not None]
+        functions = [f for own in routines for r in own for f in (r.function, r.driver) if f]
+        functions += [_band()] if any(isinstance(step, Band) for step in self.steps) else []
         self._addresses = load(toolchain, [runtime, *functions])
         self._native = _RUN(self._addresses[runtime])
         self._arena = arena
         self._threads = thread_count()
 
-        workspaces = {
-            key: Storage(Home.TEMPORARY, nbytes=routine.workspace_bytes)
-            for key, routine in routines.items()
-            if routine.workspace_bytes
-        }
-        uses = [[ref.storage for ref in step.refs] for step in program.steps]
-        for step, storages in zip(program.steps, uses, strict=True):
-            storages += [workspaces[id(step)]] if id(step) in workspaces else []
-        self._lay_out_frame(program, uses, separately=toolchain.is_sanitising)
+        sizes = [sum(routine.workspace_bytes for routine in own) for own in routines]
+        workspaces = [[Storage(Home.TEMPORARY, nbytes=size)] if size else [] for size in sizes]
+        uses = [[ref.storage for ref in step.refs] for step in self.steps]
+        uses = [storages + workspace for storages, workspace in zip(uses, workspaces, strict=True)]
+        self._lay_out_frame(outputs, uses, separately=toolchain.is_sanitising)
 
         self._tables: list[array[int]] = []  # kept alive for the addresses taken of them
-        self._segments: list[int | LibraryCall] = []
-        for is_native, steps in groupby(program.steps, lambda step: isinstance(step, Launch)):
-            if is_native:
-                rows = (self._rows(s.refs, routines[id(s)], workspaces.get(id(s))) for s in steps)
-                self._segments.append(self._table([word for row in rows for word in row] + [0]))
-            else:
-                self._segments += [step for step in steps if isinstance(step, LibraryCall)]
+        self._geometries: dict[tuple[int, ...], int] = {}
+        self._rows = list(map(self._rows_for, self.steps, routines, workspaces))
+        self._segments = self.segments(range(len(self.steps)))
 
     def run(self, arrays: Sequence[Array], numbers: Sequence[float]) -> list[Array] | None:
         """Return the outputs, or ``None`` if a check failed, in which case nothing was written."""
+        return self.run_segments(self._segments, arrays, numbers)
+
+    def segments(self, positions: Iterable[int]) -> list[int | LibraryCall]:
+        """Return the steps at ``positions``, with each stretch of native ones as one table."""
+        found: list[int | LibraryCall] = []
+        for is_native, run in groupby(positions, lambda i: bool(self._rows[i])):
+            if is_native:
+                found.append(self._table([word for i in run for word in self._rows[i]] + [0]))
+            else:
+                found += [call for i in run if isinstance(call := self.steps[i], LibraryCall)]
+        return found
+
+    def run_segments(
+        self,
+        segments: Iterable[int | LibraryCall],
+        arrays: Sequence[Array],
+        numbers: Sequence[float],
+    ) -> list[Array] | None:
         fresh = [np.empty(shape, dtype) for shape, dtype in self._fresh]
         operands = [arrays[i] for i in self._arrays] + fresh
         scratch = self._arena.reserve(self._arena_size)
-        head = self._threads, SCRATCH_BYTES, _DATA_OFFSET, scratch, scratch + SCRATCH_BYTES
+        head = self._threads, _SCRATCH, _DATA_OFFSET, scratch, scratch + _SCRATCH
         frame = self._pack(*head, *map(id, operands), *[numbers[i] for i in self._numbers])
-        for segment in self._segments:
+        for segment in segments:
             if isinstance(segment, LibraryCall):
-                if not self._call_library(segment, operands, numbers, scratch + SCRATCH_BYTES):
+                if not self._call_library(segment, operands, numbers, scratch + _SCRATCH):
                     return None
             elif self._native(segment, frame):
                 return None
         return fresh
 
-    def _lay_out_frame(self, program: Program, uses: list[list[Storage]], separately: bool) -> None:
+    def _lay_out_frame(
+        self, outputs: list[Ref], uses: list[list[Storage]], separately: bool
+    ) -> None:
         """Give each storage its word in the frame, or its place in the arena."""
         used = list(dict.fromkeys(storage for storages in uses for storage in storages))
         inputs, numbers, temporaries = (
@@ -118,34 +122,68 @@ class Executable:
         # A sanitiser sees a stray access only between separate allocations.
         loose = temporaries if separately else []
         self._offsets, self._arena_size = ({}, 0) if separately else plan_memory(uses)
-        self._fresh: list[Any] = [(ref.layout.shape, ref.dtype) for ref in program.outputs]
+        self._fresh: list[Any] = [(ref.layout.shape, ref.dtype) for ref in outputs]
         self._fresh += [(storage.nbytes, np.uint8) for storage in loose]
         self._arrays = [storage.ordinal for storage in inputs]
         self._numbers = [storage.ordinal for storage in numbers]
-        operands = [*inputs, *(ref.storage for ref in program.outputs), *loose]
+        operands = [*inputs, *(ref.storage for ref in outputs), *loose]
         self._words = {storage: word for word, storage in enumerate([*operands, *numbers])}
-        dtypes = {ref.storage: ref.dtype for step in program.steps for ref in step.refs}
+        dtypes = {ref.storage: ref.dtype for step in self.steps for ref in step.refs}
         codes = "".join("d" if dtypes[storage].kind == "f" else "q" for storage in numbers)
         self._pack: Callable[..., bytes] = struct.Struct(f"{5 + len(operands)}Q{codes}").pack
 
-    def _rows(self, refs: Sequence[Ref], routine: Routine, workspace: Storage | None) -> list[int]:
-        """Return one ``struct step`` for each phase of a kernel."""
-        args = [self._argument(ref.storage, ref.layout.offset * ref.dtype.itemsize) for ref in refs]
-        spare = self._argument(workspace) if workspace else (_Base.ADDRESS, 0, 0)
-        entry = self._addresses[routine.function]
-        if routine.driver is None:
-            args.append(spare)
+    def _rows_for(self, step: CpuStep, routines: list[Routine], spare: list[Storage]) -> list[int]:
+        """Return one ``struct step`` for each phase of a step."""
+        if not routines:
+            return []
+        if isinstance(step, Band):
+            entry, args = self._band_call(step, routines)
+            phases: tuple[int, ...] = (step.count,)
         else:
-            geometry = self._table(routine.geometry)
-            args[:0] = (_Base.ADDRESS, 0, geometry), (_Base.ADDRESS, 0, entry), spare
-            entry = self._addresses[routine.driver]
+            workspace = self._argument(spare[0]) if spare else _address(0)
+            entry, args = self._call(routines[0], list(map(self._place, step.refs)), workspace)
+            phases = routines[0].phases
         words, first_task = [], 0
-        for tasks in routine.phases:
-            words += [entry, first_task, tasks, len(args), *(word for arg in args for word in arg)]
+        for tasks in phases:
+            words += [entry, first_task, tasks, len(args), *chain.from_iterable(args)]
             first_task += tasks
         return words
 
-    def _argument(self, storage: Storage, offset: int = 0) -> tuple[int, int, int]:
+    def _call(
+        self, routine: Routine, operands: list[_Argument], workspace: _Argument
+    ) -> tuple[int, list[_Argument]]:
+        """Return the function that runs a routine's tasks, and its arguments."""
+        function = self._addresses[routine.function] if routine.function else 0
+        if routine.driver is None:
+            return function, [*operands, workspace]
+        if routine.geometry not in self._geometries:
+            self._geometries[routine.geometry] = self._table(routine.geometry)
+        head = _address(self._geometries[routine.geometry]), _address(function), workspace
+        return self._addresses[routine.driver], [*head, *operands]
+
+    def _band_call(self, band: Band, routines: list[Routine]) -> tuple[int, list[_Argument]]:
+        """Return what ``band.c`` takes: a table of members, then the arguments of them all."""
+        table: list[int] = []
+        args = []
+        for (launch, strides), routine in zip(band.chunks, routines, strict=True):
+            places = []
+            moves: list[int] = []
+            for ref, stride in zip(launch.refs, strides, strict=True):
+                start = band.local.get(ref.storage)
+                offset = SCRATCH_BYTES + ref.layout.offset * ref.dtype.itemsize
+                places.append(self._place(ref) if start is None else _address(start + offset))
+                moves += start is not None, stride
+            entry, own = self._call(routine, places, _address(0))
+            fixed = [0, 0] * (len(own) - len(places))
+            moves = fixed + moves if routine.driver else moves + fixed
+            table += entry, sum(routine.phases), len(own), *moves
+            args += own
+        return self._addresses[_band()], [_address(self._table([*table, 0])), *args]
+
+    def _place(self, ref: Ref) -> _Argument:
+        return self._argument(ref.storage, ref.layout.offset * ref.dtype.itemsize)
+
+    def _argument(self, storage: Storage, offset: int = 0) -> _Argument:
         if storage in self._offsets:
             return _Base.ARENA, 0, self._offsets[storage] + offset
         base = _Base.NUMBER if storage.home is Home.NUMBER else _Base.ARRAY
@@ -179,6 +217,14 @@ class Executable:
         except (IndexError, FloatingPointError):  # a check, to be reported in the program's order
             return False
         return True
+
+
+def _address(address: int) -> _Argument:
+    return _Base.ADDRESS, 0, address
+
+
+def _band() -> Function:
+    return Function(template("band.c"))
 
 
 @functools.cache

@@ -33,12 +33,12 @@ _SHORT_SUM = 64
 _COSTLY = re.compile(r"\b(exp|log|tanh)\(")
 
 
-def render_loops(kernel: Kernel) -> Routine:
-    return _Nest(kernel).routine()
+def render_loops(kernel: Kernel, is_shared: bool) -> Routine:
+    return _Nest(kernel, MOST_TASKS if is_shared else 1).routine()
 
 
 class _Nest:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, most_tasks: int) -> None:
         self.kernel = kernel
         shape = kernel.shape
         strides = (
@@ -47,7 +47,7 @@ class _Nest:
         self.folded = [axis for axis, step in enumerate(strides) if step == 0]
         costly = sum(len(_COSTLY.findall(line)) for line in kernel.body)
         work = math.prod(shape) * (len(kernel.body) + 8 * costly + 2)
-        tasks = min(MOST_TASKS, 2 ** int(math.log2(max(work / _TASK_WORK, 1))))  # to share evenly
+        tasks = min(most_tasks, 2 ** int(math.log2(max(work / _TASK_WORK, 1))))  # to share evenly
 
         self.lane = self._lane_axis(bool(costly))
         self.width = self._lane_width(tasks)
@@ -146,10 +146,10 @@ class _Nest:
             *loop("lane", 0, self.width, [mend]),
         ]
 
-    def _add(self, fold: Fold, value: str, into: str = "total[lane]") -> Lines:
+    def _add(self, fold: Fold, value: str) -> Lines:
         return [
-            f"const {fold.accumulator} so_far = {into}, next = {value};",
-            f"{into} = {fold.combine.format('so_far', 'next')};",
+            f"const {fold.accumulator} so_far = total[lane], next = {value};",
+            f"total[lane] = {fold.combine.format('so_far', 'next')};",
         ]
 
     def _store(self, fold: Fold) -> Lines:
@@ -158,8 +158,12 @@ class _Nest:
         element = f"a{target}[{offset(self._indices(), self.kernel.operands[target].strides)}]"
         if self.lane not in self.folded:
             return block("", [self._lanes()], vector_loop("lanes", [f"{element} = total[lane];"]))
-        across = loop("lane", 1, self.width, self._add(fold, "total[lane]", into="total[0]"))
-        return [*across, f"{element} = total[0];"]
+        lines, width = [], self.width
+        while width > 1:  # by halves, so that the lanes stay vectors
+            kept = ceil_div(width, 2)
+            lines += vector_loop(width - kept, self._add(fold, f"total[lane + {kept}]"))
+            width = kept
+        return [*lines, f"{element} = total[0];"]
 
     def _indices(self) -> list[str]:
         indices = [f"i{axis}" for axis in range(len(self.kernel.shape))]

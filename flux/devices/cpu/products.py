@@ -1,11 +1,10 @@
 """C for a matrix product: a choice of tile and blocks for ``matmul.c``, and the epilogue."""
 
-import math
+import functools
 from typing import NamedTuple
 
-import numpy as np
-
-from flux.compiler.kernels import C_TYPES, Kernel
+from flux.compiler.kernels import C_TYPES, Kernel, Product
+from flux.compiler.matrices import Matrix
 from flux.devices.cpu.building import Function, template
 from flux.devices.cpu.source import (
     MOST_TASKS,
@@ -21,6 +20,7 @@ from flux.devices.cpu.source import (
     vector_loop,
 )
 from flux.devices.cpu.toolchain import Target
+from flux.ops.primitive import DType
 
 _TASK_WORK = 250_000
 """Multiply-adds. With less, waking another thread costs more than it saves."""
@@ -30,85 +30,102 @@ _STREAM_BYTES = 2**21
 """A left operand larger than this is taken to come from memory, and is prefetched."""
 
 
-class Geometry(NamedTuple):
-    """Lengths and strides in elements, in the order of ``struct geometry``."""
+class Blocking(NamedTuple):
+    """Lengths in elements, in the order of ``struct geometry``."""
 
+    stacks: int
     m: int
     n: int
     k: int
-    a_row: int
-    a_column: int
-    b_row: int
-    b_column: int
-    stacks: int
     block_m: int
     block_n: int
     block_k: int
     part_k: int
     packs_a: int
     packs_b: int
-    ahead: int
-    ahead_row: int
-    ahead_step: int
+    ahead: int = 0
+    ahead_row: int = 0
+    ahead_step: int = 0
     """A tile prefetches from ``ahead + first row * ahead_row`` past the left operand's block, and
     moves on by ``ahead_step`` for each step of the inner axis."""
 
+    @property
+    def blocks(self) -> int:
+        return self.stacks * ceil_div(self.m, self.block_m) * ceil_div(self.n, self.block_n)
+
 
 class Tile(NamedTuple):
+    """The sums that stay in registers, beside one row of the right operand."""
+
     rows: int
     vectors: int
-    width: int
+    dtype: DType
+    vector_bytes: int
+
+    @staticmethod
+    @functools.cache
+    def of(columns: int, dtype: DType, target: Target) -> "Tile":
+        """Choose the widest that wastes few columns. A narrower one loads more for each sum."""
+        shapes = [(6, 4), (8, 3), (8, 2), (8, 1)] if target.registers >= 32 else [(6, 2), (8, 1)]
+        tiles = [Tile(*shape, dtype, target.vector_bytes) for shape in shapes]
+        return min(tiles, key=lambda t: round_up(columns, t.width) * (1 + 0.4 / t.vectors))
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.vector_bytes // self.dtype.itemsize
+
+    @property
+    def depth(self) -> int:
+        return min(_STRIP_BYTES // (self.vectors * self.vector_bytes), 512)
 
 
-def render_product(kernel: Kernel, target: Target) -> Routine:
-    a, b = kernel.operands[:2]
-    assert a.dtype is not None
-    real, stack = C_TYPES[a.dtype], kernel.shape[:-2]
-    tile = _tile(kernel.shape[-1], target.vector_bytes // a.dtype.itemsize, target.registers)
-    g = _geometry(kernel, tile, a.dtype.itemsize)
-    definitions = (
-        f"typedef {'float' if real == 'f32' else 'double'} real;\n"
-        f"#define VECTOR_BYTES {target.vector_bytes}\n"
-        f"#define ROWS {tile.rows}\n#define VECTORS {tile.vectors}\n"
-    )
-    driver = Function(definitions + template("matmul.c"), flags=("-ffp-contract=fast",))
-    places = np.indices(stack).reshape(len(stack), g.stacks).T
-    starts = places @ np.array([a.strides[:-2], b.strides[:-2]], np.int64).T
-    count = g.stacks * ceil_div(g.m, g.block_m) * ceil_div(g.n, g.block_n)
+def tile_for(kernel: Kernel, target: Target) -> Tile:
+    dtype = kernel.operands[0].dtype
+    assert dtype is not None
+    return Tile.of(kernel.shape[-1], dtype, target)
+
+
+def render_product(kernel: Kernel, target: Target, is_shared: bool) -> Routine:
+    product, tile = kernel.product, tile_for(kernel, target)
+    assert product is not None
+    g = blocking(product, kernel.shape[-1], tile, MOST_TASKS if is_shared else 1)
     parts = ceil_div(g.k, g.part_k)
-    phases = (count,) if parts == 1 else (parts * count, count)
-    workspace = 0 if parts == 1 else parts * count * g.block_m * g.block_n * a.dtype.itemsize
-    return Routine(
-        _epilogue(kernel, real, g), phases, workspace, driver, (*g, *starts.ravel().tolist())
-    )
+    phases = (g.blocks,) if parts == 1 else (parts * g.blocks, g.blocks)
+    partials = 0 if parts == 1 else parts * g.blocks * g.block_m * g.block_n
+    workspace = partials * tile.dtype.itemsize
+    return Routine(_epilogue(kernel, g), phases, workspace, _driver(tile), _geometry(g, product))
 
 
-def _tile(columns: int, lanes: int, registers: int) -> Tile:
-    """Choose as many sums as fit in the registers, in a shape that wastes few columns."""
-    padding = round_up(columns, 4 * lanes) - round_up(columns, 2 * lanes)
-    if registers >= 32 and padding * 8 <= columns:
-        return Tile(6, 4, 4 * lanes)
-    return Tile(8 if registers >= 32 else 6, 2, 2 * lanes)
+def render_packing(product: Product, tile: Tile) -> Routine:
+    """Return a routine that copies the right operand into the left, as the tile reads it."""
+    g = Blocking(1, 1, product.columns, product.depth, 1, tile.width, tile.depth, 1, False, True)
+    tasks = ceil_div(g.n, tile.width) * ceil_div(g.k, g.block_k)
+    return Routine(None, (tasks,), 0, _driver(tile), _geometry(g, product))
 
 
-def _geometry(kernel: Kernel, tile: Tile, itemsize: int) -> Geometry:
-    assert kernel.product is not None
-    (*stack, m, n), k = kernel.shape, kernel.product.depth
-    (a_row, a_column), (b_row, b_column) = (o.strides[-2:] for o in kernel.operands[:2])
-    stacks = math.prod(stack)
-    tasks = max(1, min(MOST_TASKS, stacks * m * max(n, tile.width) * k // _TASK_WORK))
+def reads_in_place(b: Matrix, tile: Tile) -> bool:
+    """Tell whether the strips of a right operand are whole, and close to packed already."""
+    (size, step), is_near = b.columns[-1], 0 <= b.rows[-1].stride <= 2 * tile.width
+    return len(b.rows) == 1 and step == 1 and size % tile.width == 0 and is_near
+
+
+@functools.lru_cache(maxsize=1024)
+def blocking(product: Product, n: int, tile: Tile, most_tasks: int) -> Blocking:
+    stacks, m, k = product.stacks, product.rows, product.depth
+    a_row, a_column = product.a.rows[-1].stride, product.a.columns[-1].stride
+    is_plain = len(product.a.rows) == len(product.a.columns) == 1
+    tasks = max(1, min(most_tasks, stacks * m * max(n, tile.width) * k // _TASK_WORK))
     is_narrow = n <= tile.width
     is_transposed = a_row == 1 and a_column > 1
-    packs_a = is_transposed and n > 2 * tile.width
-    packs_b = not (b_column == 1 and n % tile.width == 0 and b_row <= 2 * tile.width)
-    streams = is_narrow and m * k * itemsize > _STREAM_BYTES
+    packs_a = is_transposed and n > 2 * tile.width and _ascends(product.a)
+    packs_b = not reads_in_place(product.b, tile)
+    streams = is_plain and is_narrow and m * k * tile.dtype.itemsize > _STREAM_BYTES
 
-    block_k = _STRIP_BYTES // (tile.width * itemsize)
-    block_m, block_n, ahead = 264, 256, (0, 0, 1)
+    block_m, block_n, block_k, ahead = 264, 256, tile.depth, (0, 0, 0)
     if streams and is_transposed and a_column == m:  # whole rows of memory, a few at a time
         block_m, block_k = min(m, 1024), 32
         ahead = (block_k * a_column, block_k, tile.rows) if block_m == m else ahead
-    elif is_narrow and is_transposed:  # a later tile's cache lines, which lie far apart
+    elif is_plain and is_narrow and is_transposed:  # a later tile's lines, which lie far apart
         ahead = 2 * tile.rows, 1, a_column
     elif is_narrow and not is_transposed and k <= 8 * block_k:  # nothing to reuse: one pass
         block_k = k
@@ -130,10 +147,18 @@ def _geometry(kernel: Kernel, tile: Tile, itemsize: int) -> Geometry:
             break
     part_k = round_up(ceil_div(k, parts), block_k)
     scratch = block_m * block_n + block_k * (tile.width + packs_a * block_m)
-    assert scratch * itemsize <= SCRATCH_BYTES
-    strides = a_row, a_column, b_row, b_column
-    blocking = block_m, block_n, block_k, part_k, packs_a, packs_b, *ahead
-    return Geometry(m, n, k, *strides, stacks, *blocking)
+    assert scratch * tile.dtype.itemsize <= SCRATCH_BYTES
+    return Blocking(stacks, m, n, k, block_m, block_n, block_k, part_k, packs_a, packs_b, *ahead)
+
+
+def _ascends(a: Matrix) -> bool:
+    """Tell whether each row starts after the one before, as ``pack_a`` takes for granted."""
+    reach = 0
+    for size, stride in reversed(a.rows):
+        if stride <= reach:
+            return False
+        reach += (size - 1) * stride
+    return True
 
 
 def _even(length: int, most: int, unit: int) -> int:
@@ -141,17 +166,37 @@ def _even(length: int, most: int, unit: int) -> int:
     return round_up(ceil_div(length, ceil_div(length, max(most // unit, 1) * unit)), unit)
 
 
-def _epilogue(kernel: Kernel, real: str, g: Geometry) -> Function:
-    stack = dict(enumerate(kernel.shape[:-2]))
-    operands = list(enumerate(kernel.operands))[2:]
-    indices = [*(f"i{axis}" for axis in stack), "(m0 + row)", "(n0 + lane)"]
+@functools.cache
+def _driver(tile: Tile) -> Function:
+    definitions = (
+        f"typedef {'float' if tile.dtype.itemsize == 4 else 'double'} real;\n"
+        f"#define VECTOR_BYTES {tile.vector_bytes}\n"
+        f"#define ROWS {tile.rows}\n#define VECTORS {tile.vectors}\n"
+    )
+    return Function(definitions + template("matmul.c"), flags=("-ffp-contract=fast",))
+
+
+def _geometry(g: Blocking, product: Product) -> tuple[int, ...]:
+    heads: list[int] = []
+    runs: list[int] = []
+    for axis in (*product.a, *product.b):
+        heads += len(runs) // 2, len(axis)
+        runs += (word for run in reversed(axis) for word in run)
+    return *g, *heads, *runs
+
+
+def _epilogue(kernel: Kernel, g: Blocking) -> Function:
+    dtype, rows = kernel.operands[0].dtype, dict(enumerate(kernel.shape[:-1]))
+    assert dtype is not None
+    real, operands = C_TYPES[dtype], list(enumerate(kernel.operands))[2:]
+    indices = [*(f"i{axis}" for axis in rows), "(n0 + lane)"]
     element = [f"const {real} product = c[row * {g.block_n} + lane];", *offsets(operands, indices)]
     is_even = g.n <= g.block_n or g.n % g.block_n == 0
     lanes = vector_loop(min(g.n, g.block_n) if is_even else "columns", element, kernel.body)
     lines = block(
-        f"int KERNEL(char **args, i64 stack, i64 m0, i64 n0, i64 rows, i64 columns, {real} *c)",
-        ["int bad = 0;", *pointers(operands), *kernel.setup, *unravel("stack", stack)],
-        loop("row", 0, "rows", lanes),
+        f"int KERNEL(char **args, i64 m0, i64 n0, i64 rows, i64 columns, {real} *c)",
+        ["int bad = 0;", *pointers(operands), *kernel.setup],
+        loop("row", 0, "rows", unravel("(m0 + row)", rows), lanes),
         ["return bad;"],
     )
     return Function("\n".join(["/* Finishes one block c of a product from matmul.c. */", *lines]))

@@ -11,13 +11,13 @@ Lines = list[str]
 
 MOST_TASKS = 64
 SCRATCH_BYTES = 4 * 2**20
-"""What each thread may use within one task."""
+"""What each thread may use within one task. As much again follows, for the chunks of a band."""
 
 
 class Routine(NamedTuple):
     """A kernel, ready to build. After its operands it may take a workspace."""
 
-    function: Function
+    function: Function | None
     phases: tuple[int, ...]
     """The number of tasks in each phase. A phase ends before the next begins."""
     workspace_bytes: int = 0

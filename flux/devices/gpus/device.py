@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from flux.compiler.fusion import has_kernel
+from flux.compiler.coverage import has_kernel
 from flux.compiler.graph import Graph, Input, Node
 from flux.compiler.kernels import C_TYPES
 from flux.compiler.program import Launch, LibraryCall, MatrixProduct

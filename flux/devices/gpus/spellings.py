@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from flux.compiler.fusion import has_kernel
+from flux.compiler.coverage import has_kernel
 from flux.compiler.graph import Graph, Node
 from flux.compiler.kernels import C_TYPES, literal
 from flux.compiler.writer import name_of

@@ -1,0 +1,36 @@
+"""From a graph to the steps that the CPU takes, and the C for each."""
+
+import functools
+
+from flux.compiler.graph import Graph
+from flux.compiler.kernels import Kernel
+from flux.compiler.lowering import lower
+from flux.compiler.program import Launch, Ref
+from flux.devices.cpu.bands import Band, CpuStep, with_bands
+from flux.devices.cpu.loops import render_loops
+from flux.devices.cpu.packing import Pack, with_packing
+from flux.devices.cpu.products import render_packing, render_product
+from flux.devices.cpu.source import Routine
+from flux.devices.cpu.toolchain import Target
+
+
+def schedule(graph: Graph, target: Target) -> tuple[list[CpuStep], list[Ref]]:
+    """Return the steps for ``graph``, and where they leave its outputs."""
+    steps, outputs = lower(graph)
+    return with_bands(with_packing(steps, target)), outputs
+
+
+def routines_of(step: CpuStep, target: Target) -> list[Routine]:
+    """Return one routine, or for a band one for each member, or for a library call none."""
+    if isinstance(step, Band):
+        return [_render(chunk.launch.kernel, target, False) for chunk in step.chunks]
+    if isinstance(step, Pack):
+        return [render_packing(step.product, step.tile)]
+    return [_render(step.kernel, target, True)] if isinstance(step, Launch) else []
+
+
+@functools.lru_cache(maxsize=4096)
+def _render(kernel: Kernel, target: Target, is_shared: bool) -> Routine:
+    if kernel.product:
+        return render_product(kernel, target, is_shared)
+    return render_loops(kernel, is_shared)

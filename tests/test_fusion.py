@@ -1,0 +1,226 @@
+"""How few passes a plan makes: windows in place, bands, recomputation, and loops."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+from optimising import MODELS, assert_close, at_any_size, case, check_compiled, native_from, results
+from random_programs import OPERATIONS, check_compiled_derivatives, check_values, random_program
+
+import flux
+from flux import Chain, Conv, Dense, relu
+from flux.devices.cpu import eager, executable
+
+pytestmark = pytest.mark.usefixtures("native")
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
+
+
+def kernel_names(f, *args):
+    return [kernel.name for kernel in flux.explain(f, *args).kernels]
+
+
+def gradients(model, x):
+    return flux.gradient(lambda model, x: np.sum(model(x) ** 2), model, x)
+
+
+@pytest.fixture
+def arena_bytes(monkeypatch):
+    """Lists the memory for temporaries that each run of a plan asks for."""
+    sizes, reserve = [], executable.Arena.reserve
+    monkeypatch.setattr(executable.Arena, "reserve", lambda a, n: sizes.append(n) or reserve(a, n))
+    return sizes
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_models_keep_their_values_and_gradients(name):
+    check_compiled(name)
+
+
+def test_random_programs_keep_their_values_and_gradients():
+    seeds = range(0, len(OPERATIONS), 3)
+    with at_any_size():
+        check_values([random_program(1000 + seed) for seed in seeds])
+        check_compiled_derivatives([random_program(1000 + seed, True) for seed in seeds[::2]])
+
+
+# Convolution
+
+
+@pytest.mark.parametrize("options", [{}, {"stride": 2}, {"dilation": 2}])
+def test_a_convolution_with_its_bias_and_activation_is_one_kernel(options):
+    (name,) = kernel_names(Conv((3, 3), 4, 8, relu, **options), normal(2, 9, 9, 4))
+    assert name.startswith("matmul, add, relu over")
+
+
+@pytest.mark.parametrize("layer", [Conv, flux.ConvTranspose, flux.DepthwiseConv])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_no_pass_of_a_convolution_copies_its_windows(arena_bytes, layer, stride):
+    model, x = layer((7, 7), 8, 8, stride=stride, padding=3), normal(2, 40, 40, 8)
+    flux.compile(gradients)(model, x)
+    assert max(arena_bytes) < 5 * max(x.nbytes, model(x).nbytes)  # windows would take 12 or 49
+
+
+# Reductions
+
+
+@pytest.mark.parametrize(
+    "layer", [flux.logsoftmax, flux.LayerNorm(128), flux.MultiHeadAttention(128, nheads=4)]
+)
+def test_work_on_rows_is_one_pass_that_stores_no_intermediate(arena_bytes, layer):
+    x = normal(32, 64, 128)
+    names = [name for name in kernel_names(layer, x) if not name.startswith("pack")]
+    assert len(names) == 1
+    with native_from(np.inf):
+        np.testing.assert_allclose(flux.compile(layer)(x), layer(x), 1e-4, 1e-5)
+    assert max(arena_bytes) < x.nbytes / 2
+
+
+def test_batch_norm_stores_nothing_of_full_size_for_its_gradient(arena_bytes):
+    x, layer = normal(32, 16, 16, 16), flux.BatchNorm(16, relu)
+    flux.compile(gradients)(layer, x)
+    assert max(arena_bytes) < 1.1 * x.nbytes  # that of the square of the output
+
+
+def test_a_check_that_fails_in_one_chunk_stops_the_plan():
+    look_up = flux.compile(lambda table, i: flux.softmax(table[i] * (i[..., None] > 0)))
+    tokens = np.ones((64, 64), np.int64)
+    assert any("chunks" in name for name in kernel_names(look_up, normal(9, 64), tokens))
+    tokens[40, 3] = 9
+    with pytest.raises(IndexError, match="index 9"):
+        look_up(normal(9, 64), tokens)
+
+
+def test_rows_that_read_their_neighbours_wait_for_them():
+    def f(x):
+        y = np.exp(x)
+        return (y[1:] - y[:-1]).sum(1), y[::-1] * y, y + y.T
+
+    x = normal(513, 513)
+    for found, wanted in zip(flux.compile(f)(x[1:, 1:]), f(x[1:, 1:]), strict=True):
+        np.testing.assert_allclose(found, wanted, 1e-4, 1e-3)
+
+
+# Loops
+
+
+def test_an_lstm_takes_five_kernels_a_step_and_builds_them_once():
+    model = flux.LSTM(8, 16)
+    short, long = (flux.explain(gradients, model, normal(4, n, 8)).kernels for n in (20, 60))
+    assert len(long) - len(short) <= 5 * 40
+    assert len({kernel.source for kernel in long}) == len({kernel.source for kernel in short})
+
+
+def test_a_weight_used_on_every_lap_gets_its_gradient_from_one_product():
+    def loop(model, x):
+        for _ in range(12):
+            x = model(x)
+        return np.sum(x)
+
+    model, x = Dense(5, 5, np.tanh), normal(3, 5)
+    names = kernel_names(flux.gradient, loop, model, x)
+    assert names.count("matmul over (5, 5)") == 1 and not any("add over (5, 5)" in n for n in names)
+    assert sum(name.startswith("sum") for name in names) == 1
+
+
+@pytest.mark.parametrize("rows", [1, 500])
+def test_merged_shares_add_up_as_the_separate_ones_did(rows):
+    def loop(model, x):
+        total = np.sum(model.weight**2)
+        for lap in range(21):
+            x = model(x) if lap != 7 else x @ model.weight.T
+            total = total + np.sum(x)
+        return total + np.sum(model.bias**3)
+
+    model, x = flux.f64(Dense(5, 5, np.tanh)), normal(rows, 5).astype(float)
+    found = flux.compile(lambda model, x: flux.gradient(loop, model, x))(model, x)
+    assert_close(flux.params(found), flux.params(flux.gradient(loop, model, x)))
+
+
+def test_parts_are_computed_where_they_are_joined():
+    def f(x):
+        parts = [np.sin(x + i) for i in range(6)]
+        return np.stack(parts, 1), [part.sum(0) for part in parts]
+
+    assert not any("concatenate" in name for name in kernel_names(f, normal(4, 5)))
+    np.testing.assert_allclose(flux.compile(f)(normal(4, 5))[0], f(normal(4, 5))[0], atol=1e-6)
+
+
+# Memory
+
+
+def test_predict_keeps_no_activations(arena_bytes):
+    x = normal(31, 64)
+    for depth in 4, 40:
+        flux.predict(Chain(*(Dense(64, 64, relu) for _ in range(depth))), x)
+    assert arena_bytes[0] == arena_bytes[1] <= 2 * x.nbytes
+
+
+def test_a_steady_step_allocates_nothing_large():
+    model = Chain(Conv((3, 3), 3, 16, padding=1), flux.BatchNorm(16, relu), flux.GlobalMeanPool())
+    opt, batch = flux.setup(flux.Adam(), model), (normal(16, 32, 32, 3), np.arange(16))
+
+    def step():
+        flux.train_step(lambda m, x, y: flux.logitcrossentropy(m(x), y), model, batch, opt)
+
+    step()
+    tracemalloc.start()
+    step()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < batch[0].nbytes / 4
+
+
+# Eager code
+
+
+@pytest.fixture
+def eager_plans(monkeypatch):
+    monkeypatch.setattr(eager, "_plans", plans := {})
+    return plans
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_eager_gradients_are_the_same_through_native_kernels(eager_plans, name):
+    model, x, wanted = case(name)
+    with native_from(0):
+        assert_close(results(model, x), wanted)
+    assert eager_plans and all(all(known.values()) for known in eager_plans.values())
+
+
+def test_native_kernels_compose_with_the_transforms():
+    model = flux.f64(Chain(Conv((2,), 2, 3, flux.gelu), flux.LayerNorm(3), flux.softmax))
+    x = normal(2, 4, 2).astype(float)
+
+    def everything():
+        w, back = flux.param(x), flux.pullback(model, x)[1]
+        flux.back(np.sum(model(w) ** 2))
+        return [
+            flux.jacobian(model, x),
+            flux.hessian(lambda x: np.sum(model(x) ** 2), x),
+            flux.jvp(model, x, x)[1],
+            *gradients(flux.checkpoint(model), x)[1:],
+            *(back(np.cos(model(x) * k))[0] for k in (1, 2)),
+            w.grad,
+        ]
+
+    wanted = everything()
+    with native_from(0):
+        assert_close(everything(), wanted)
+
+
+def test_only_a_convolution_is_native_outside_a_gradient(eager_plans):
+    Chain(Conv((3,), 4, 4, flux.gelu), flux.LayerNorm(4), flux.softmax)(normal(8, 1024, 4))
+    assert [function.__name__ for function in eager_plans] == ["_convolved"]
+
+
+def test_shapes_without_end_stop_being_built(eager_plans, monkeypatch):
+    monkeypatch.setattr(eager, "MOST_SIGNATURES", 2)
+    layer = Conv((1,), 2, 2)
+    with native_from(0):
+        for n in range(1, 6):
+            x = normal(n, 3, 2)
+            np.testing.assert_allclose(layer(x), x @ layer.weight[0], atol=1e-6)
+    assert [len(known) for known in eager_plans.values()] == [2]

@@ -13,6 +13,7 @@ from flux.data.views import mapobs
 from flux.devices.compiling import compile
 from flux.devices.explaining import explain
 from flux.devices.placement import cpu, device_of, gpu
+from flux.devices.profiling import profile
 from flux.errors import DeviceError, LostGradientError, NonFiniteError, ShapeError
 from flux.functional.attention import dot_product_attention
 from flux.functional.convolution import conv
@@ -331,6 +332,7 @@ __all__ = [
     "plateau",
     "poisson_loss",
     "predict",
+    "profile",
     "pullback",
     "rand32",
     "randn32",

@@ -393,6 +393,6 @@ def test_explain_leaves_params_of_the_classic_style(x):
     w = flux.param(x)
     opt = flux.setup(Descent(), w)
     flux.explain(lambda g: flux.update(opt, w, g), x)
-    with pytest.raises(TypeError, match="no plan to explain"):
+    with pytest.raises(TypeError, match="no plan to look at"):
         flux.explain(flux.update, opt, w, x)
     assert_array_equal(flux.detach(w), x)

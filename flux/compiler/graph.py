@@ -50,6 +50,8 @@ class Node:
     """Whether it is a Python number, which takes on the dtype of the array beside it."""
     live: bool = False
     """Whether a gradient flows from it to a parameter of the training step."""
+    origin: Any = None
+    """Under ``profile``, the source line that it came from."""
 
     @staticmethod
     def of(primitive: Primitive, *args: "Node") -> "Node":

@@ -81,7 +81,7 @@ class _Lowering:
             if 0 not in node.shape:
                 writer = KernelWriter(node.shape, self.locate, self.inline)
                 writer.store(place, writer.value(node))
-                self.steps.append(writer.finish(name_of(node)))
+                self.steps.append(writer.finish(node, name_of(node)))
         return self.places[node]
 
     def allocate(self, node: Node) -> Ref:
@@ -158,9 +158,10 @@ class _Lowering:
         name = f"{name_of(node)} over {node.shape}"
         if isinstance(node.primitive, MatMul) and has_kernel(node):
             a, b, out = (ref.spread(node.shape[:-2] + ref.layout.shape[-2:]) for ref in refs)
-            self.steps.append(MatrixProduct(name, (a, b, out)))
+            self.steps.append(MatrixProduct(name, (a, b, out), node))
         else:
-            self.steps.append(LibraryCall(name, node.primitive.value, weak, refs, node.primitive))
+            primitive = node.primitive
+            self.steps.append(LibraryCall(name, primitive.value, weak, refs, primitive, node))
 
     def kernel(self, group: Group, writer: KernelWriter) -> Step:
         members = group.members[::-1]
@@ -188,9 +189,8 @@ class _Lowering:
         for place, value in others:
             if place not in results:
                 writer.store(place, value)
-        return writer.finish(
-            "write" if group.writes else name_of(anchor) if anchor and group.pieces else ""
-        )
+        purpose = "write" if group.writes else name_of(anchor) if anchor and group.pieces else ""
+        return writer.finish(group.product or anchor or next(iter(group.members), None), purpose)
 
     def write(self, group: Group, targets: set[Storage]) -> list[Step]:
         own = {self.locate(write.target) for write in group.writes}

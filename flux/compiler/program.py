@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
+from flux.compiler.graph import Node
 from flux.compiler.kernels import Kernel
 from flux.ops.primitive import DType, Primitive
 from flux.ops.shapes import Broadcast, Layout
@@ -67,6 +68,8 @@ class Launch(NamedTuple):
     name: str
     kernel: Kernel
     refs: tuple[Ref, ...]
+    node: Node | None = None
+    """What it is chiefly there to compute."""
 
 
 class MatrixProduct(NamedTuple):
@@ -74,6 +77,7 @@ class MatrixProduct(NamedTuple):
 
     name: str
     refs: tuple[Ref, Ref, Ref]
+    node: Node | None = None
 
 
 class LibraryCall(NamedTuple):
@@ -85,6 +89,7 @@ class LibraryCall(NamedTuple):
     refs: tuple[Ref, ...]
     primitive: Primitive | None = None
     """``None`` for a copy."""
+    node: Node | None = None
 
 
 Step = Launch | MatrixProduct | LibraryCall

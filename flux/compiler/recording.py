@@ -95,7 +95,6 @@ class Recording(Trace):
         "device",
         "differentiating",
         "flush",
-        "is_rehearsal",
         "known",
         "nodes",
         "numbers",
@@ -104,6 +103,8 @@ class Recording(Trace):
         "sources",
         "table",
     )
+    is_rehearsal = False
+    """If so, nothing of the user's may be written."""
 
     def __init__(self, table: Table, flush: Callable[["Recording", Writes], None] | None) -> None:
         """``flush`` runs what is recorded so far. A training step has none: it is run whole."""
@@ -111,7 +112,6 @@ class Recording(Trace):
         self.table = table
         self.flush = flush
         self.differentiating = flush is None
-        self.is_rehearsal = False  # if so, nothing of the user's is written
         self.device: Any = None  # the trace of the device arrays among its inputs, if any
         self.arrays: list[Array] = []
         self.numbers: list[float] = []
@@ -311,11 +311,7 @@ class Recording(Trace):
         self.flush(self, ())  # all that was recorded so far must see the old values
         value = new._released("a plain array") if isinstance(new, Box) else new  # type: ignore[attr-defined]
         value = value if isinstance(box._value, OnDevice) else np.asarray(fetched(value))
-        ordinal = box._node.primitive.ordinal
-        if self.is_rehearsal:
-            self.arrays[ordinal] = value.copy()
-        else:
-            box._value[...] = self.arrays[ordinal][...] = value
+        self._overwrite(box, value)
         for source, views in families:  # another argument may share this one's memory
             derive_again(source, views)
         return None
@@ -343,6 +339,9 @@ class Recording(Trace):
                 box._value = np.copy(value) if isinstance(value, OnDevice) else np.array(value)  # type: ignore[call-overload]
                 saved.append(box)
         return saved
+
+    def _overwrite(self, source: Box, value: Array) -> None:
+        source._value[...] = self.arrays[source._node.primitive.ordinal][...] = value
 
     def _families(self) -> list[tuple[Box, list[Box]]]:
         """List each borrowed array that has views, with them."""

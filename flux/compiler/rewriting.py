@@ -55,10 +55,10 @@ def simplify(
     names inputs that hold the values of some nodes already.
     """
     graph = _graph_of(recording, outputs, tuple(recording.checks), writes)
-    graph = _decomposed(recording, graph, find_series(graph), given or {})
+    graph = decomposed(recording, graph, find_series(graph), given or {})
     # A decomposition may use primitives that have their own. Only a product may stay as it is.
     while any(n.primitive.decompose and n.primitive is not product for n in graph.nodes):
-        graph = _decomposed(recording, graph, {}, {})
+        graph = decomposed(recording, graph, {}, {})
     return graph
 
 
@@ -69,7 +69,7 @@ def _graph_of(
     return Graph(recording.in_order([*outputs, *checks, *written]), outputs, checks, writes)
 
 
-def _decomposed(
+def decomposed(
     recording: Recording, graph: Graph, series: dict[Node, Series], given: dict[Node, Node]
 ) -> Graph:
     recording.nodes = []

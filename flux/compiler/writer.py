@@ -52,7 +52,7 @@ class KernelWriter:
         self.stores: set[int] = set()
         self.tables: set[int] = set()
 
-    def finish(self, purpose: str = "") -> Launch:
+    def finish(self, node: Node | None = None, purpose: str = "") -> Launch:
         assert 0 not in self.shape, "a kernel always visits at least one element"
         lines = tuple(self.setup), tuple(self.body)
         stores = frozenset(self.stores if self.target is None else {*self.stores, self.target})
@@ -61,7 +61,7 @@ class KernelWriter:
         )
         kernel = kernel._replace(stores=stores, tables=frozenset(self.tables)).with_merged_axes()
         name = ", ".join([*self.names, purpose] if purpose else self.names) or "copy"
-        return Launch(f"{name} over {self.shape}", kernel, tuple(self.refs))
+        return Launch(f"{name} over {self.shape}", kernel, tuple(self.refs), node)
 
     def value(self, node: Node) -> Value:
         if node not in self.values:

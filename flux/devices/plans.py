@@ -33,6 +33,8 @@ class Plan(NamedTuple):
 class Site:
     """One function that is recorded again and again."""
 
+    recording_type = Recording
+
     def __init__(self, function: Any) -> None:
         self.name = getattr(function, "__qualname__", type(function).__name__)
         self.table: Table = {}

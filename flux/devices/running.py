@@ -120,6 +120,21 @@ class DevicePlan:
         self._written = [target.ordinal for target in targets]
 
     def run(self, arrays: Sequence[Array], numbers: Sequence[float]) -> list[Array]:
+        outputs = self.executable.run(self._operands(arrays, numbers), numbers)
+        if outputs is None:
+            self._raise_failed_check(arrays, numbers)
+        trace = self._trace
+        return [writable(DeviceArray(output, Store(output), trace)) for output in outputs]
+
+    def time_steps(self, arrays: Sequence[Array], numbers: Sequence[float]) -> list[Any]:
+        if not hasattr(self.executable, "time_steps"):
+            raise DeviceError(
+                f"{self._trace.name} runs its library's kernels, which flux cannot time. Profile "
+                "the same call on flux.cpu of its arguments, or use that library's profiler."
+            )
+        return list(self.executable.time_steps(self._operands(arrays, numbers), numbers))
+
+    def _operands(self, arrays: Sequence[Array], numbers: Sequence[float]) -> list[Any]:
         for i in self._written:
             arrays[i]._claimed()
         residents = [a._resident() if type(a) is DeviceArray else a for a in arrays]
@@ -128,11 +143,7 @@ class DevicePlan:
             values: dict[Node, Any] = {}
             evaluate(nodes, values, arrays, numbers)
             residents[first:] = [np.array(values[node], order="C") for node in results]
-        outputs = self.executable.run(residents, numbers)
-        if outputs is None:
-            self._raise_failed_check(arrays, numbers)
-        trace = self._trace
-        return [writable(DeviceArray(output, Store(output), trace)) for output in outputs]
+        return residents
 
     def _raise_failed_check(self, arrays: Sequence[Array], numbers: Sequence[float]) -> None:
         """A kernel knows only that some check failed. NumPy will say which, and on what value."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -113,10 +114,12 @@ def _holds(test: Any, x: Array) -> bool:
 def _source_line() -> str:
     """Return the place and text of the innermost line that is neither flux's nor NumPy's."""
     frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+    while frame.f_back and is_library(frame):
         frame = frame.f_back
     file, number = frame.f_code.co_filename, frame.f_lineno
     return f'"{file}", line {number}\n    {linecache.getline(file, number).strip()}'.rstrip()
 
 
-_LIBRARIES = ("flux", "numpy", "contextlib")
+def is_library(frame: FrameType) -> bool:
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    return package in ("flux", "numpy", "contextlib")

@@ -17,6 +17,8 @@ class Segment(NamedTuple):
 class _Forgotten(NamedTuple):
     shape: Shape
     dtype: DType
+    origin: Any
+    """Of a recorded value, for ``profile``."""
 
 
 class _Afresh(View, Parametrised):
@@ -40,7 +42,9 @@ class _Afresh(View, Parametrised):
 def forget(nodes: Sequence[Any], segment: Segment) -> None:
     inside = {n for n in nodes[segment.start : segment.stop] if n.primitive and n.out is not None}
     for node in inside:
-        node.out = _Forgotten(node.out.shape, node.out.dtype)
+        out = node.out
+        origin = getattr(out._node, "origin", None) if isinstance(out, Box) else None
+        node.out = _Forgotten(out.shape, out.dtype, origin)
         for i, parent in node.parents:
             if parent in inside:
                 node.args[i] = None
@@ -54,7 +58,7 @@ def newest_first(nodes: Sequence[Any], segments: Sequence[Segment]) -> Iterator[
         starting[segment.start].append(segment)
     for position in reversed(range(len(nodes))):
         for number in ending.get(position + 1, ()):
-            _recompute(nodes, segments[number])
+            recompute(nodes, segments[number])
             for inner in _inside(segments, number):
                 forget(nodes, inner)
         yield nodes[position]
@@ -69,7 +73,7 @@ def _inside(segments: Sequence[Segment], number: int) -> Iterator[Segment]:
         yield segments[earlier]
 
 
-def _recompute(nodes: Sequence[Any], segment: Segment) -> None:
+def recompute(nodes: Sequence[Any], segment: Segment) -> None:
     done = set()
     for node in nodes[segment.start : segment.stop]:
         if node.primitive is None:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from flux.compiler.graph import Node, Writes
-from flux.compiler.recording import RecordedArray, Recording
+from flux.compiler.recording import RecordedArray
 from flux.compiler.rewriting import differentiate
 from flux.devices.mirror import recorded
 from flux.devices.plans import Site
@@ -37,7 +37,7 @@ class CompiledStep:
 
     def __init__(self, site: Site, opt: OptimiserState) -> None:
         self.site, self.opt = site, opt
-        self.recording = Recording(site.table, flush=None)
+        self.recording = site.recording_type(site.table, flush=None)
         self.parameters: list[tuple[Array, bool]] = []
         self.sources: list[Node] = []
 
@@ -60,7 +60,8 @@ class CompiledStep:
                 self._run()
             except NonFinite as failure:
                 raise not_finite(failure, self.opt, model, self.parameters) from None
-            self.opt._advance(self.trained)
+            if not recording.is_rehearsal:
+                self.opt._advance(self.trained)
         return _plain(result) if result is value else map_leaves(_plain, result)
 
     def _borrow(self, array: Array, frozen: bool) -> Array:

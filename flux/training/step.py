@@ -7,6 +7,7 @@ import numpy as np
 from flux.compiler.recording import current_recording
 from flux.compiler.rewriting import differentiate
 from flux.devices.plans import Site, site_of
+from flux.devices.rehearsing import SELF_COMPILING
 from flux.interrupts import allow_interrupts, uninterrupted
 from flux.ops.capture import Loan, is_lendable
 from flux.ops.one_hot import OneHotArray
@@ -55,6 +56,16 @@ def take_step(loss: Function, model: Tree, batch: Any, opt: OptimiserState, comp
         if site is not None and site.compiles:
             return CompiledStep(site, opt).take(loss, model, unpacked(batch))
         return _eager_step(loss, model, unpacked(batch), opt)
+
+
+def _rehearse(
+    site: Site, loss: Function, model: Tree, batch: Any, opt: OptimiserState, compile: bool = True
+) -> None:
+    require_state(opt)
+    CompiledStep(site, opt).take(loss, model, unpacked(batch))
+
+
+SELF_COMPILING[id(train_step)] = _rehearse
 
 
 def unpacked(batch: Any) -> tuple[Any, ...]:

@@ -34,7 +34,8 @@ _LARGE_BYTES = 2**18
 
 class Band(NamedTuple):
     name: str
-    count: int  # type: ignore[assignment]
+    tasks: int
+    """One for each chunk."""
     chunks: tuple[Chunk, ...]
     local: dict[Storage, int]
     """Storages that hold one chunk at a time, with their offsets in a thread's scratch space."""

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import struct
 import threading
+import time
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum
@@ -15,9 +16,10 @@ import numpy as np
 
 from flux.compiler.graph import Graph
 from flux.compiler.program import ALIGNMENT, Home, LibraryCall, Ref, Storage, plan_memory
+from flux.compiler.timings import Timing
 from flux.devices.cpu.bands import Band, CpuStep
 from flux.devices.cpu.building import Function, load, template
-from flux.devices.cpu.schedule import routines_of, schedule
+from flux.devices.cpu.schedule import routines_of, schedule, timing_of
 from flux.devices.cpu.source import SCRATCH_BYTES, Routine
 from flux.devices.cpu.toolchain import BuildError, Toolchain, thread_count
 from flux.tree.leaves import Array
@@ -75,13 +77,32 @@ class Executable:
         self._tables: list[array[int]] = []  # kept alive for the addresses taken of them
         self._geometries: dict[tuple[int, ...], int] = {}
         self._rows = list(map(self._rows_for, self.steps, routines, workspaces))
-        self._segments = self.segments(range(len(self.steps)))
+        self._segments = self._segments_of(range(len(self.steps)))
 
     def run(self, arrays: Sequence[Array], numbers: Sequence[float]) -> list[Array] | None:
         """Return the outputs, or ``None`` if a check failed, in which case nothing was written."""
-        return self.run_segments(self._segments, arrays, numbers)
+        fresh, operands, frame = self._frame(arrays, numbers)
+        for segment in self._segments:
+            if isinstance(segment, LibraryCall):
+                if not self._call_library(segment, operands, numbers):
+                    return None
+            elif self._native(segment, frame):
+                return None
+        return fresh
 
-    def segments(self, positions: Iterable[int]) -> list[int | LibraryCall]:
+    def time_steps(self, arrays: Sequence[Array], numbers: Sequence[float]) -> list[Timing]:
+        _, operands, frame = self._frame(arrays, numbers)
+        segments = [self._segments_of([i])[0] for i in range(len(self.steps))]
+        ticks = [time.perf_counter()]
+        for segment in segments:
+            if isinstance(segment, LibraryCall):
+                self._call_library(segment, operands, numbers)
+            else:
+                self._native(segment, frame)
+            ticks.append(time.perf_counter())
+        return list(map(timing_of, self.steps, np.diff(ticks).tolist()))
+
+    def _segments_of(self, positions: Iterable[int]) -> list[int | LibraryCall]:
         """Return the steps at ``positions``, with each stretch of native ones as one table."""
         found: list[int | LibraryCall] = []
         for is_native, run in groupby(positions, lambda i: bool(self._rows[i])):
@@ -91,24 +112,16 @@ class Executable:
                 found += [call for i in run if isinstance(call := self.steps[i], LibraryCall)]
         return found
 
-    def run_segments(
-        self,
-        segments: Iterable[int | LibraryCall],
-        arrays: Sequence[Array],
-        numbers: Sequence[float],
-    ) -> list[Array] | None:
+    def _frame(
+        self, arrays: Sequence[Array], numbers: Sequence[float]
+    ) -> tuple[list[Array], list[Array], bytes]:
+        """Return a run's new arrays, all of its arrays, and the frame that points to them."""
         fresh = [np.empty(shape, dtype) for shape, dtype in self._fresh]
         operands = [arrays[i] for i in self._arrays] + fresh
         scratch = self._arena.reserve(self._arena_size)
         head = self._threads, _SCRATCH, _DATA_OFFSET, scratch, scratch + _SCRATCH
         frame = self._pack(*head, *map(id, operands), *[numbers[i] for i in self._numbers])
-        for segment in segments:
-            if isinstance(segment, LibraryCall):
-                if not self._call_library(segment, operands, numbers, scratch + _SCRATCH):
-                    return None
-            elif self._native(segment, frame):
-                return None
-        return fresh
+        return fresh, operands, frame
 
     def _lay_out_frame(
         self, outputs: list[Ref], uses: list[list[Storage]], separately: bool
@@ -138,7 +151,7 @@ class Executable:
             return []
         if isinstance(step, Band):
             entry, args = self._band_call(step, routines)
-            phases: tuple[int, ...] = (step.count,)
+            phases: tuple[int, ...] = (step.tasks,)
         else:
             workspace = self._argument(spare[0]) if spare else _address(0)
             entry, args = self._call(routines[0], list(map(self._place, step.refs)), workspace)
@@ -194,8 +207,10 @@ class Executable:
         return self._tables[-1].buffer_info()[0]
 
     def _call_library(
-        self, call: LibraryCall, operands: list[Array], numbers: Sequence[float], arena: int
+        self, call: LibraryCall, operands: list[Array], numbers: Sequence[float]
     ) -> bool:
+        arena = self._arena.reserve(self._arena_size) + _SCRATCH
+
         def view(ref: Ref) -> Array:
             storage, (shape, strides, offset), size = ref.storage, ref.layout, ref.dtype.itemsize
             if storage.home is Home.NUMBER:

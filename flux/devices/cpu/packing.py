@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
+from flux.compiler.graph import Node
 from flux.compiler.kernels import Product
 from flux.compiler.matrices import Axis, Matrix, Run
 from flux.compiler.program import Home, Launch, Ref, Step
@@ -22,6 +23,7 @@ class Pack(NamedTuple):
     product: Product
     tile: Tile
     refs: tuple[Ref, Ref]
+    node: Node | None
 
 
 _Key = tuple[Ref, Matrix, Tile]
@@ -44,7 +46,7 @@ def with_packing(steps: list[Step], target: Target) -> list[Step | Pack]:
             if key not in packed:
                 packed[key] = Ref.fresh(Home.TEMPORARY, shape, source.dtype)
                 name = f"pack over {product.depth, product.columns}"
-                result.append(Pack(name, product, tile, (packed[key], source)))
+                result.append(Pack(name, product, tile, (packed[key], source), step.node))
             columns: Axis = Run(shape[0], shape[1] * tile.width), Run(tile.width, 1)
             b = Matrix(product.b.stack, (Run(product.depth, tile.width),), columns)
             kernel = step.kernel._replace(product=product._replace(b=b))

@@ -6,6 +6,7 @@ from flux.compiler.graph import Graph
 from flux.compiler.kernels import Kernel
 from flux.compiler.lowering import lower
 from flux.compiler.program import Launch, Ref
+from flux.compiler.timings import Timing, bytes_in
 from flux.devices.cpu.bands import Band, CpuStep, with_bands
 from flux.devices.cpu.loops import render_loops
 from flux.devices.cpu.packing import Pack, with_packing
@@ -27,6 +28,12 @@ def routines_of(step: CpuStep, target: Target) -> list[Routine]:
     if isinstance(step, Pack):
         return [render_packing(step.product, step.tile)]
     return [_render(step.kernel, target, True)] if isinstance(step, Launch) else []
+
+
+def timing_of(step: CpuStep, seconds: float) -> Timing:
+    if isinstance(step, Pack):
+        return Timing(step.name, step.node, seconds, 0, 2 * bytes_in(step.refs[:1]))
+    return Timing.of(step.launches if isinstance(step, Band) else [step], seconds)
 
 
 @functools.lru_cache(maxsize=4096)

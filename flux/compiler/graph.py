@@ -87,6 +87,8 @@ class Graph(NamedTuple):
     outputs: tuple[Node, ...]
     checks: tuple[Node, ...]
     writes: Writes
+    examples: int = 0
+    """The size of the last ``vmap`` that was recorded, if any: a hint, which changes no value."""
 
 
 def ancestors(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:

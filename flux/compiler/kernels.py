@@ -90,6 +90,8 @@ class Kernel(NamedTuple):
     """The operands that it writes, the target included."""
     tables: frozenset[int] = frozenset()
     """The operands that it addresses by an index, and so not by their strides alone."""
+    is_unrolled: bool = False
+    """Whether its one axis counts examples, each of which has many elements of an operand."""
 
     def runs(self) -> list[list[tuple[int, int]]]:
         """Return, for each operand, the length and stride of every axis that it is read along."""

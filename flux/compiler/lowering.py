@@ -11,6 +11,7 @@ from flux.compiler.homes import find_homes
 from flux.compiler.kernels import C_TYPES
 from flux.compiler.matrices import Matrix, axes_seen
 from flux.compiler.program import Home, LibraryCall, MatrixProduct, Program, Ref, Step, Storage
+from flux.compiler.unrolling import unroll
 from flux.compiler.writer import KernelWriter, Value, name_of
 from flux.ops.gathering import Gather
 from flux.ops.products import MatMul
@@ -19,9 +20,10 @@ from flux.ops.shapes import Layout, Piece, Reshape, Slice, Transpose, View
 from flux.tree.leaves import Shape
 
 
-def lower(graph: Graph, fuses_products: bool = True) -> Program:
+def lower(graph: Graph, fuses_products: bool = True, most_operands: int = 1000) -> Program:
     """Without ``fuses_products``, each matrix product is a step of its own, for a library."""
-    return _Lowering(graph, fuses_products).run()
+    program = _Lowering(graph, fuses_products).run()
+    return (len(program.steps) > 1 and unroll(graph, most_operands)) or program
 
 
 class _Lowering:

@@ -94,6 +94,7 @@ class Recording(Trace):
         "checks",
         "device",
         "differentiating",
+        "examples",
         "flush",
         "known",
         "nodes",
@@ -113,6 +114,7 @@ class Recording(Trace):
         self.flush = flush
         self.differentiating = flush is None
         self.device: Any = None  # the trace of the device arrays among its inputs, if any
+        self.examples = 0
         self.arrays: list[Array] = []
         self.numbers: list[float] = []
         self.nodes: list[Node] = []  # in the order of the program, with repeats
@@ -209,6 +211,9 @@ class Recording(Trace):
         box = RecordedArray(None, node, self)
         self.boxes.append(ref(box))
         return box
+
+    def note_examples(self, count: int) -> None:
+        self.examples = count
 
     def adopt(self, box: Box) -> None:
         if self.open:

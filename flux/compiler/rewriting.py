@@ -66,7 +66,8 @@ def _graph_of(
     recording: Recording, outputs: tuple[Node, ...], checks: tuple[Node, ...], writes: Writes
 ) -> Graph:
     written = [node for bundle in writes for write in bundle for node in write]
-    return Graph(recording.in_order([*outputs, *checks, *written]), outputs, checks, writes)
+    nodes = recording.in_order([*outputs, *checks, *written])
+    return Graph(nodes, outputs, checks, writes, recording.examples)
 
 
 def decomposed(

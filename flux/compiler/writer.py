@@ -74,7 +74,8 @@ class KernelWriter:
     def compute(self, node: Node) -> None:
         primitive = node.primitive
         if isinstance(primitive, Pointwise):
-            value = self._pointwise(node, primitive)
+            args = [self.value(arg) for arg in node.args]
+            value = self.apply(primitive, primitive.signature(*node.args), args)
         elif isinstance(primitive, Gather):
             element, _ = self._indexed(node, self.locate(node.args[0]))
             value = self._read(element, node.dtype, varies=True)
@@ -131,9 +132,8 @@ class KernelWriter:
         self.body.append(f"{element} {'|=' if node.dtype.kind == 'b' else '+='} {value.code};")
         self.names.append(name_of(node))
 
-    def _pointwise(self, node: Node, primitive: Pointwise) -> Value:
-        *dtypes, result = signature = primitive.signature(*node.args)
-        args = [self.value(arg) for arg in node.args]
+    def apply(self, primitive: Pointwise, signature: tuple[DType, ...], args: list[Value]) -> Value:
+        *dtypes, result = signature
         codes = [self._as(arg, dtype) for arg, dtype in zip(args, dtypes, strict=True)]
         varies = any(arg.varies for arg in args)
         if primitive.is_check:

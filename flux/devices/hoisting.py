@@ -53,6 +53,7 @@ def hoist(graph: Graph, device: Device) -> tuple[Prologue | None, Graph]:
         tuple(new[node] for node in graph.outputs),
         tuple(new[node] for node in checks),
         tuple(tuple(Write(new[w.target], new[w.value]) for w in ws) for ws in graph.writes),
+        graph.examples,
     )
     return Prologue(ancestors(n for n in graph.nodes if n in hoisted), results, first), rest
 

@@ -159,6 +159,9 @@ class Trace:
         else:
             box._value = new
 
+    def note_examples(self, count: int) -> None:
+        """Learn that a ``vmap`` over so many examples has returned one of this trace's arrays."""
+
     def refuse_escape(self) -> None:
         """Raise if this trace has ended in a way that leaves its boxes without a meaning."""
 

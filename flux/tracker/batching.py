@@ -176,6 +176,7 @@ def vmap(f: Function) -> Function:
         for array, value, box in given.values():
             if box._value is not value:  # f wrote into its example, as a loop would have let it
                 array[...] = box._value
+        given.clear()  # ``example_of`` is in a cycle, and a plan stores whatever is still alive
         return result
 
     return mapped
@@ -211,7 +212,12 @@ def _stacked_tree(batch: Batch, result: Tree) -> Tree:
                 isinstance(array, Box) and not array._trace.open and isinstance(array._value, Box)
             ):
                 array = array._value  # it has outlived an inner gradient
-            stacks[id(leaf)] = batch.stacked(array).copy()
+            stacks[id(leaf)] = array = batch.stacked(array).copy()
+            while isinstance(array, Box):
+                array._trace.note_examples(batch.size)
+                array = array._value
         return stacks[id(leaf)]
 
-    return Copier(stack).copy(result)
+    stacked = Copier(stack).copy(result)
+    stacks.clear()  # as with ``given`` above
+    return stacked

@@ -12,6 +12,7 @@ from flux.devices.cpu.loops import render_loops
 from flux.devices.cpu.packing import Pack, with_packing
 from flux.devices.cpu.products import render_packing, render_product
 from flux.devices.cpu.source import Routine
+from flux.devices.cpu.stages import render_stages
 from flux.devices.cpu.toolchain import Target
 
 
@@ -40,4 +41,6 @@ def timing_of(step: CpuStep, seconds: float) -> Timing:
 def _render(kernel: Kernel, target: Target, is_shared: bool) -> Routine:
     if kernel.product:
         return render_product(kernel, target, is_shared)
+    if kernel.is_unrolled:
+        return render_stages(kernel, is_shared)
     return render_loops(kernel, is_shared)

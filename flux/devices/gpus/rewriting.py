@@ -51,4 +51,6 @@ def rewritten(graph: Graph, rule: Rule) -> Graph:
     checks += tuple(n for n in order if isinstance(n.primitive, Spelt) and n.primitive.is_check)
     written = (node for bundle in writes for write in bundle for node in write)
     needed = set(ancestors([*outputs, *checks, *written]))
-    return Graph([node for node in order if node in needed], outputs, checks, writes)
+    return Graph(
+        [node for node in order if node in needed], outputs, checks, writes, graph.examples
+    )

@@ -43,7 +43,8 @@ def schedule(graph: Graph, device: "GpuDevice") -> Schedule:
     dtypes = [node.dtype for node in graph.outputs]
     if not hardware.has_float64:
         graph, host_part = without_doubles(graph, device.name)
-    program = lower(spelt_out(without_halves(graph)), fuses_products=False)
+    spelt = spelt_out(without_halves(graph))
+    program = lower(spelt, fuses_products=False, most_operands=hardware.most_operands)
     steps = [each for step in program.steps for each in _expanded(step, device)]
     checks = any(isinstance(step, Launch) and has_checks(step.kernel) for step in steps)
     tasks: list[Task] = []

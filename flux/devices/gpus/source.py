@@ -26,6 +26,8 @@ class Hardware(NamedTuple):
     units: int
     """Processors that each run several groups at once."""
     has_float64: bool = True
+    most_operands: int = 500
+    """That fit among a kernel's parameters, beside the flag and a few sizes."""
 
     @property
     def threads(self) -> int:

@@ -32,7 +32,8 @@ class OpenClDevice(GpuDevice):
         self._device = device = _chosen_device()
         self.is_gpu = not device.type & cl.device_type.CPU
         self.description = f"{device.name.strip()}, {device.platform.name} {device.driver_version}"
-        self.hardware = Hardware(device.max_compute_units, "cl_khr_fp64" in device.extensions)
+        has_float64, operands = "cl_khr_fp64" in device.extensions, device.max_parameter_size // 16
+        self.hardware = Hardware(device.max_compute_units, has_float64, operands - 2)
         self.at_work = _AtWork(self)
         if device.max_work_group_size < THREADS:
             raise DeviceError(

@@ -1,6 +1,7 @@
 """Train LeNet-5, a small convolutional network, to read handwritten digits."""
 
 import argparse
+from pathlib import Path
 
 import flux
 from flux import Chain, Conv, Dense, MaxPool, relu
@@ -12,7 +13,9 @@ parser.add_argument("--device", help="where to train; by default the best device
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--data", help="a folder that holds MNIST's four files")
 parser.add_argument("--download", action="store_true", help="fetch MNIST if it is not on disk")
+parser.add_argument("--out", type=Path, default="mnist_conv.h5", help="where to save the model")
 args = parser.parse_args()
+args.out.parent.mkdir(parents=True, exist_ok=True)
 
 try:
     (x, labels), (x_test, labels_test) = flux.data.mnist(args.data, download=args.download)
@@ -41,7 +44,12 @@ def loss(model, x, labels):
 
 
 data = flux.DataLoader((x, labels), batch_size=args.batch_size, shuffle=True)
-flux.train(loss, model, data, flux.setup(flux.Adam(), model), epochs=args.epochs)
+opt = flux.setup(flux.Adam(), model)
+
+for epoch in range(1, args.epochs + 1):
+    history = flux.train(loss, model, data, opt)
+    flux.save(args.out, model, opt)
+    print(f"epoch {epoch}/{args.epochs}: loss {history['loss'][0]:.4f}", flush=True)
 
 digits = flux.onecold(flux.predict(model, x_test))
 print(f"test accuracy: {(digits == labels_test).mean():.4f}")

@@ -4,6 +4,7 @@ Needs the zoo extra: pip install ".[zoo]"
 """
 
 import argparse
+from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -15,8 +16,9 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--epochs", type=int, default=2000)
 parser.add_argument("--device", help="where to train; by default the best device present")
 parser.add_argument("--seed", type=int, default=0)
-parser.add_argument("--out", default="neural_ode.png", help="where to save the picture")
+parser.add_argument("--out", type=Path, default="neural_ode.png", help="where to save the picture")
 args = parser.parse_args()
+args.out.parent.mkdir(parents=True, exist_ok=True)
 
 DT, STEPS, WINDOW = 0.1, 250, 3
 

@@ -8,6 +8,7 @@ Needs the zoo extra: pip install ".[zoo]"
 import argparse
 import functools
 import itertools
+from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -20,8 +21,9 @@ parser.add_argument("--epochs", type=int, default=500, help="steps of Adam")
 parser.add_argument("--iterations", type=int, default=1000, help="the most steps of L-BFGS")
 parser.add_argument("--device", help="where Adam trains; by default the best device present")
 parser.add_argument("--seed", type=int, default=0)
-parser.add_argument("--out", default="pinn.png", help="where to save the picture")
+parser.add_argument("--out", type=Path, default="pinn.png", help="where to save the picture")
 args = parser.parse_args()
+args.out.parent.mkdir(parents=True, exist_ok=True)
 
 DAMPING, STIFFNESS = 4, 200
 

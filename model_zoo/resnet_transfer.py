@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
+from tqdm import tqdm
 
 import flux
 from flux import BatchNorm, Chain, Conv, Dense, relu
@@ -88,8 +89,9 @@ def main():
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--device", help="where to train; by default the best device present")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--out", type=Path, help="an .h5 file to save the new model in")
+    parser.add_argument("--out", type=Path, default="resnet_transfer.h5", help="the model's file")
     args = parser.parse_args()
+    args.out.parent.mkdir(parents=True, exist_ok=True)
 
     paths, names = list_images(args.data)
     classes, labels, counts = np.unique(names, return_inverse=True, return_counts=True)
@@ -102,12 +104,13 @@ def main():
     head = flux.gpu(Dense(512, len(classes)), args.device)
 
     # The body does not change, so each image needs to pass through it only once.
-    batches = (paths[i : i + args.batch_size] for i in range(0, len(paths), args.batch_size))
+    starts = tqdm(range(0, len(paths), args.batch_size), "features", unit="batch", disable=None)
+    batches = (paths[i : i + args.batch_size] for i in starts)
     images = ([read_image(path, args.size) for path in batch] for batch in batches)
     features = np.concatenate([flux.predict(body, np.stack(batch)) for batch in images])
     training, held_out = flux.splitobs((features, labels), at=0.8, shuffle=True, stratified=labels)
     batch_size = min(args.batch_size, len(training[0]))
-    flux.fit(
+    history = flux.fit(
         head,
         *training,
         flux.logitcrossentropy,
@@ -115,9 +118,10 @@ def main():
         epochs=args.epochs,
         batch_size=batch_size,
     )
+    for epoch, value in enumerate(history.get("loss", []), 1):
+        print(f"epoch {epoch}/{args.epochs}: loss {value:.4f}")
 
-    if args.out:
-        flux.save(args.out, Chain(body=body, head=head))
+    flux.save(args.out, Chain(body=body, head=head))
     accuracy = flux.accuracy(flux.predict(head, held_out[0]), held_out[1])
     print(f"test accuracy: {accuracy:.4f}")
 

@@ -52,11 +52,13 @@ def test_the_full_batch_recipe_gives_the_accuracy_that_flux_jl_does():
     assert 0.915 <= accuracy_in(done.stdout) <= 0.935
 
 
-def test_lenet_learns_the_sample_in_one_epoch():
-    done = run_python(MLP.with_name("mnist_conv.py"), "--epochs", 1, FLUX_DATA="")
+def test_lenet_learns_the_sample_in_one_epoch(tmp_path):
+    done = run_python(MLP.with_name("mnist_conv.py"), "--epochs", 1, cwd=tmp_path, FLUX_DATA="")
+    assert "epoch 1/1: loss" in done.stdout
     assert accuracy_in(done.stdout) >= 0.8
+    assert (tmp_path / "mnist_conv.h5").is_file()
 
 
 @needs_full_mnist
-def test_lenet_learns_full_mnist():
-    assert accuracy_in(run_python(MLP.with_name("mnist_conv.py")).stdout) >= 0.98
+def test_lenet_learns_full_mnist(tmp_path):
+    assert accuracy_in(run_python(MLP.with_name("mnist_conv.py"), cwd=tmp_path).stdout) >= 0.98

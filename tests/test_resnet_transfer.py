@@ -92,7 +92,9 @@ def folder(tmp_path):
 def test_a_new_head_is_trained_on_a_folder_of_images(script, untrained, folder):
     flags = "--size", 32, "--batch-size", 10, "--out", folder / "tuned.h5"
     done = run_python(SCRIPT, "--data", folder, "--weights", untrained, *flags)
-    assert done.stdout.splitlines() == ["20 images of dark, light", "test accuracy: 1.0000"]
+    first, *progress, last = done.stdout.splitlines()
+    assert (first, last) == ("20 images of dark, light", "test accuracy: 1.0000")
+    assert float(progress[-1].split()[-1]) < float(progress[0].split()[-1])
     tuned = flux.load(
         folder / "tuned.h5", flux.Chain(body=script["resnet18"]()[:-1], head=flux.Dense(512, 2))
     )

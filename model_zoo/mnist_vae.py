@@ -1,0 +1,76 @@
+"""Draw handwritten digits with a variational autoencoder (Kingma and Welling 2014).
+
+Needs the zoo extra: pip install ".[zoo]"
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+import flux
+from flux import Chain, Dense, relu
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--epochs", type=int, help="by default, enough to see 600,000 images")
+parser.add_argument("--batch-size", type=int, default=100)
+parser.add_argument("--device", help="where to train; by default the best device present")
+parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--data", help="a folder that holds MNIST's four files")
+parser.add_argument("--download", action="store_true", help="fetch MNIST if it is not on disk")
+parser.add_argument("--out", type=Path, default="mnist_vae.png", help="the picture's file")
+args = parser.parse_args()
+if args.epochs is not None and args.epochs < 1:
+    parser.error("--epochs must be at least 1.")
+if args.out.suffix != ".png":
+    parser.error("--out must end in .png. The checkpoint goes beside it, as .h5.")
+args.out.parent.mkdir(parents=True, exist_ok=True)
+
+try:
+    (x, _), (x_test, _) = flux.data.mnist(args.data, download=args.download)
+except FileNotFoundError as error:
+    if args.data:
+        parser.error(str(error))
+    print("Using the MNIST sample that ships with flux. --download fetches the rest.")
+    (x, _), (x_test, _) = flux.data.mnist_sample()
+
+LATENT = 12
+
+
+class VAE(flux.Layer):
+    def __init__(self):
+        self.encoder = Chain(flux.flatten, Dense(784, 384, relu), Dense(384, 256, relu))
+        self.mean, self.log_variance = Dense(256, LATENT), Dense(256, LATENT)
+        self.decoder = Chain(Dense(LATENT, 256, relu), Dense(256, 384, relu), Dense(384, 784))
+
+
+def loss(model, grey):
+    """The negative evidence lower bound (ELBO), in nats an image."""
+    x = (flux.rand32(*grey.shape) < grey).astype(np.float32)  # the bound is for black and white
+    hidden = model.encoder(x)
+    mean, log_variance = model.mean(hidden), model.log_variance(hidden)
+    z = mean + np.exp(log_variance / 2) * flux.randn32(*mean.shape)
+    reconstruction = 784 * flux.logitbinarycrossentropy(model.decoder(z), flux.flatten(x))
+    divergence = np.sum(mean**2 + np.exp(log_variance) - 1 - log_variance) / 2 / len(x)
+    return reconstruction + divergence
+
+
+flux.seed(args.seed)
+model = flux.gpu(VAE(), args.device)
+data = flux.DataLoader(x, args.batch_size, shuffle=True)
+test = flux.DataLoader(x_test, args.batch_size)
+epochs = args.epochs or round(600_000 / len(x))
+opt = flux.setup(flux.Adam(flux.OneCycle(epochs * len(data), 2e-3, percent_start=0.1)), model)
+
+for epoch in range(1, epochs + 1):
+    history = flux.train(loss, model, data, opt, validation=test)
+    (on_training,), (on_test,) = history["loss"], history["val_loss"]
+    flux.save(args.out.with_suffix(".h5"), model, opt)
+    print(f"epoch {epoch}/{epochs}: loss {on_training:.1f}, test loss {on_test:.1f}", flush=True)
+
+samples = flux.sigmoid(flux.predict(model.decoder, flux.randn32(200, LATENT)))
+picture = np.block([list(row) for row in samples.reshape(10, -1, 28, 28)])
+Image.fromarray(np.uint8(255 * picture)).save(args.out)
+print(f"Saved {args.out} and {args.out.with_suffix('.h5')}.")
+print(f"test negative ELBO, in nats: {on_test:.1f}")

@@ -11,6 +11,11 @@ extern const struct Index { unsigned x; } threadIdx, blockIdx;
 void __syncthreads();
 }
 
+inline long long clock64() {
+    static long long ticks;
+    return ticks += 1 << 20;
+}
+
 #define __int_as_float(x) __builtin_bit_cast(float, (int)(x))
 #define __uint_as_float(x) __builtin_bit_cast(float, (unsigned)(x))
 #define __float_as_uint(x) __builtin_bit_cast(unsigned, (float)(x))

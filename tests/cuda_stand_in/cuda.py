@@ -1,6 +1,7 @@
 """``cupy.cuda``: devices, streams, graphs, memory and modules."""
 
 import itertools
+import time
 from types import SimpleNamespace
 
 from cuda_stand_in import driver, kernels
@@ -75,7 +76,12 @@ Stream.null = Stream(null=True)
 
 
 class Event:
-    pass
+    def record(self):
+        gpu.submit("event", lambda: setattr(self, "_seconds", time.perf_counter()))
+
+
+def get_elapsed_time(start_event, end_event):
+    return 1000 * (end_event._seconds - start_event._seconds)
 
 
 class Graph:
@@ -202,5 +208,5 @@ NAMES = {
     ),
     **{each.__name__: each for each in (Device, Stream, Event, Graph, Module, Function)},
     **{each.__name__: each for each in (MemoryPointer, alloc, alloc_pinned_memory)},
-    "get_current_stream": get_current_stream,
+    **{each.__name__: each for each in (get_current_stream, get_elapsed_time)},
 }

@@ -43,7 +43,7 @@ class Gpu:
         """In bytes. A test may lower it."""
         self.used = 0
         self.log = deque(maxlen=100_000)
-        """What the host has asked for: "kernel", "gemm", "graph", "library", "send" or "wait"."""
+        """What the host has asked for: "kernel", "gemm", "graph", "send", "wait" and so on."""
         self.current = _Current()
         self.captures = {}
         """For each stream that is capturing, the work so far."""

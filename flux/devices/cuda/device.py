@@ -4,7 +4,7 @@ import ctypes
 import math
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -37,6 +37,9 @@ _OUT_OF_MEMORY = 2
 
 _WORTH_A_CALL = 2**27
 """Multiply-adds. A stack that cuBLAS would take in smaller calls is one launch of our own."""
+
+_PAUSE = Routine("KERNEL NAME() { for (i64 end = clock64() + 100000; clock64() < end;); }", 1)
+"""Keeps the GPU busy while the host issues a step, so that the host's time is not counted."""
 
 
 class CudaDevice(GpuDevice):
@@ -109,6 +112,18 @@ class CudaDevice(GpuDevice):
         # CuPy passes a Python integer in 64 bits, which is what every parameter has.
         addresses = [memory.ptr + offset for memory, offset in arrays]
         function((routine.groups,), (THREADS,), (*addresses, *routine.sizes))
+
+    def timed(self, steps: Sequence[Callable[[], object]]) -> list[float]:
+        pause, spans = self.functions([_PAUSE.source])[_PAUSE.source], []
+        for step in steps:
+            start, end = cupy.cuda.Event(), cupy.cuda.Event()
+            self.launch(pause, _PAUSE, ())
+            start.record()
+            step()
+            end.record()
+            spans.append((start, end))
+        cupy.cuda.Stream.null.synchronize()
+        return [cupy.cuda.get_elapsed_time(start, end) / 1000 for start, end in spans]
 
     def multiply(self, product: MatrixProduct) -> list[Launch | Task]:
         calls = list(stacked(product, 1))

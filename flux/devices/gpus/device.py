@@ -1,7 +1,7 @@
 """A device that runs our kernels. Each kind supplies memory, a compiler and a way to launch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -59,6 +59,10 @@ class GpuDevice(Device):
         raise NotImplementedError
 
     def launch(self, function: Any, routine: Routine, arrays: Sequence[Place]) -> None:
+        raise NotImplementedError
+
+    def timed(self, steps: Sequence[Callable[[], object]]) -> list[float]:
+        """Do each step, and return the seconds that the device spent on it."""
         raise NotImplementedError
 
     def multiply(self, product: MatrixProduct) -> list[Launch | Task]:

@@ -2,11 +2,13 @@
 
 import struct
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from flux.compiler.program import Home, Ref, Storage, plan_memory
+from flux.compiler.timings import Timing
 from flux.devices.device import Resident
 from flux.devices.gpus.schedule import Schedule, Task
 from flux.devices.gpus.source import FLAG, Call
@@ -72,16 +74,12 @@ class Plan:
     def run(self, arrays: Sequence[Any], numbers: Sequence[float]) -> list[Any] | None:
         """Return the outputs, or ``None`` if a check failed, in which case nothing was written."""
         device, schedule = self.device, self.schedule
-        if schedule.host_part is not None:
-            try:
-                arrays, numbers = schedule.host_part.extend(arrays, numbers)
-            except (ArithmeticError, LookupError, ValueError):  # a check, to be reported in order
-                return None
-            numbers = [_as_single(number) for number in numbers]
-        frame = self.frame.pack(*[numbers[i] for i in self.numbers])
+        try:
+            arrays, numbers = self._with_host_part(arrays, numbers)
+        except (ArithmeticError, LookupError, ValueError):  # a check, to be reported in order
+            return None
         with device.at_work:
-            inputs = [self._place(arrays[i]) for i in self.inputs]
-            outputs = [(device.allocate(ref.storage.nbytes), 0) for ref in schedule.outputs]
+            frame, inputs, outputs = self._operands(arrays, numbers)
             if not self.execute(frame, inputs, outputs):
                 return None
         return [
@@ -89,12 +87,19 @@ class Plan:
             for (memory, _), ref in zip(outputs, schedule.outputs, strict=True)
         ]
 
+    def time_steps(self, arrays: Sequence[Any], numbers: Sequence[float]) -> list[Timing]:
+        """Run once, a step at a time."""
+        with self.device.at_work:
+            bases = self._bases(*self._operands(*self._with_host_part(arrays, numbers)))
+            times = self.device.timed([partial(self.perform, step, bases) for step in self.steps])
+        return [
+            Timing.of(task.steps if isinstance(task, Call) else [task], seconds)
+            for task, seconds in zip(self.schedule.tasks, times, strict=True)
+        ]
+
     def execute(self, frame: bytes, inputs: list["Place"], outputs: list["Place"]) -> bool:
         """Do every step, and tell whether all checks passed."""
-        device = self.device
-        stored = device.store(np.frombuffer(frame, np.uint8)) if self.has_frame else None
-        arena = device.allocate(self.arena_bytes) if self.arena_bytes else None
-        bases = [(stored, 0), (arena, 0), *inputs, *outputs]
+        bases = self._bases(frame, inputs, outputs)
         for step in self.steps:
             if not self.perform(step, bases):
                 return False
@@ -112,6 +117,30 @@ class Plan:
         flag = np.empty((), np.int32)
         self.device.fetch(bases[_FRAME], flag)
         return not flag
+
+    def _with_host_part(
+        self, arrays: Sequence[Any], numbers: Sequence[float]
+    ) -> tuple[Sequence[Any], Sequence[float]]:
+        if self.schedule.host_part is None:
+            return arrays, numbers
+        arrays, numbers = self.schedule.host_part.extend(arrays, numbers)
+        return arrays, [_as_single(number) for number in numbers]
+
+    def _operands(
+        self, arrays: Sequence[Any], numbers: Sequence[float]
+    ) -> tuple[bytes, list["Place"], list["Place"]]:
+        allocate = self.device.allocate
+        return (
+            self.frame.pack(*[numbers[i] for i in self.numbers]),
+            [self._place(arrays[i]) for i in self.inputs],
+            [(allocate(ref.storage.nbytes), 0) for ref in self.schedule.outputs],
+        )
+
+    def _bases(self, frame: bytes, inputs: list["Place"], outputs: list["Place"]) -> list["Place"]:
+        device = self.device
+        stored = device.store(np.frombuffer(frame, np.uint8)) if self.has_frame else None
+        arena = device.allocate(self.arena_bytes) if self.arena_bytes else None
+        return [(stored, 0), (arena, 0), *inputs, *outputs]
 
     def _argument(self, ref: Ref) -> tuple[int, int]:
         base, offset = self._homes[ref.storage]

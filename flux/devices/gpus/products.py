@@ -37,7 +37,7 @@ def stacked(product: MatrixProduct, axes: int) -> Iterator[MatrixProduct]:
                 whole.offset + sum(i * strides[a] for i, a in zip(index, looped, strict=True)),
             )
             parts.append(ref.seen_as(layout))
-        yield MatrixProduct(product.name, (parts[0], parts[1], parts[2]))
+        yield product._replace(refs=(parts[0], parts[1], parts[2]))
 
 
 def tiled(product: MatrixProduct, hardware: Hardware) -> list[Call | Launch]:
@@ -64,12 +64,12 @@ def _tiled(product: MatrixProduct, hardware: Hardware) -> list[Call | Launch]:
     )
     strides = *a.layout.strides, *b.layout.strides, *into.layout.strides[-4:], math.prod(shape)
     sizes = rows, columns, depth, part_depth, parts, stack[1], *strides
-    call = Call(product.name, Routine(source, tiles * parts, sizes), (a, b, into))
+    call = Call(product.name, Routine(source, tiles * parts, sizes), (a, b, into), (product,))
     if parts == 1:
         return [call]
     total = Fold("", "{0} + {1}", "0", C_TYPES[c.dtype])
     kernel = join_parts(into.layout, c.dtype, Operand(c.dtype, (0, *c.layout.strides)), total)
-    return [call, Launch(f"sum of the parts of {product.name}", kernel, (into, c))]
+    return [call, Launch(f"sum of the parts of {product.name}", kernel, (into, c), product.node)]
 
 
 def _tile(

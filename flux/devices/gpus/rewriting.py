@@ -1,6 +1,7 @@
 """Replacing the nodes of a graph with others that a GPU has kernels for."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from flux.compiler.graph import Graph, Node, Write, ancestors
 from flux.ops.elementwise import Pointwise
@@ -36,7 +37,7 @@ class Spelt(Pointwise, Parametrised):
 def with_args(node: Node, args: tuple[Node, ...]) -> Node:
     if args == node.args:
         return node
-    return Node(node.primitive, args, node.shape, node.dtype, node.weak)
+    return replace(node, args=args)
 
 
 def rewritten(graph: Graph, rule: Rule) -> Graph:

@@ -24,7 +24,7 @@ def scatter_kernels(call: LibraryCall) -> list[Launch] | None:
 
     start = f"a0[o0] = {literal(fold.start(dtype))};"
     fill = Kernel(result.layout.shape, (Operand(dtype, result.layout.strides),), (), (start,))
-    launches = [Launch(f"start of {call.name}", fill.with_merged_axes(), (result,))]
+    launches = [Launch(f"start of {call.name}", fill.with_merged_axes(), (result,), call.node)]
     if 0 in shape:
         return launches
     operands = (
@@ -38,4 +38,4 @@ def scatter_kernels(call: LibraryCall) -> list[Launch] | None:
         f"ATOMICALLY({kind}, u{8 * dtype.itemsize}, a2[o2 + a1[o1] * {row_stride}], {update})",
     )
     kernel = Kernel(shape, operands, (), body, target=2).with_merged_axes()
-    return [*launches, Launch(call.name, kernel, call.refs)]
+    return [*launches, Launch(call.name, kernel, call.refs, call.node)]

@@ -89,11 +89,13 @@ def _calls(launch: Launch, hardware: Hardware, checks: bool, is_eager: bool) -> 
     routine, takes_flag, second_phase = render(kernel, style)
     flag = (FLAG,) * takes_flag
     if second_phase is None:
-        yield Call(launch.name, routine, (*flag, *refs))
+        yield Call(launch.name, routine, (*flag, *refs), (launch,))
         return
     dtype = second_phase.operands[0].dtype
     assert dtype is not None and kernel.target is not None
     parts = Ref.fresh(Home.TEMPORARY, second_phase.shape, dtype)
-    yield Call(launch.name, routine, (*flag, *refs, parts))
+    yield Call(launch.name, routine, (*flag, *refs, parts), (launch,))
     routine = render(second_phase, style._replace(is_general=True), may_split=False).routine
-    yield Call(f"second phase of {launch.name}", routine, (parts, ref_of[kernel.target]))
+    refs = parts, ref_of[kernel.target]
+    joining = Launch(f"second phase of {launch.name}", second_phase, refs, launch.node)
+    yield Call(joining.name, routine, refs, (joining,))

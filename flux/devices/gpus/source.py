@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flux.compiler.program import Home, Ref
+from flux.compiler.program import Home, Ref, Step
 
 Lines = list[str]
 
@@ -49,6 +49,8 @@ class Call(NamedTuple):
     name: str
     routine: Routine
     refs: tuple[Ref, ...]
+    steps: tuple[Step, ...] = ()
+    """What it carries out, for ``profile``."""
 
 
 class Sizes:

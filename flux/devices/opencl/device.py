@@ -5,7 +5,8 @@ import re
 import shutil
 import struct
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -89,6 +90,16 @@ class OpenClDevice(GpuDevice):
         for i, size in enumerate(routine.sizes, 2 * len(arrays)):
             set_argument(i, _as_i64(size))
         cl.enqueue_nd_range_kernel(self._queue, function, (routine.groups * THREADS,), (THREADS,))
+
+    def timed(self, steps: Sequence[Callable[[], object]]) -> list[float]:
+        times = []
+        self._queue.finish()
+        for step in steps:
+            start = time.perf_counter()
+            step()
+            self._queue.finish()
+            times.append(time.perf_counter() - start)
+        return times
 
     def _refuse_if_huge(self, nbytes: int) -> None:
         if nbytes > self._device.max_mem_alloc_size:

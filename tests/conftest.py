@@ -1,9 +1,30 @@
+from pathlib import Path
+
 import pytest
 from support import require
 
 import flux
 from flux.devices import plans
 from flux.devices.backend import native_backend
+
+CONFORMANCE = Path(__file__).parent / "conformance"
+TABLES = {CONFORMANCE / f"test_{name}.py" for name in ("layers", "numpy", "programs", "rules")}
+"""The other tests take the CPU through the same tables, so these wait for a ``--device``."""
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        help="run only the conformance suite, on cpu, cuda, cuda:N, opencl, mlx or cuda-stand-in",
+    )
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("device"):
+        is_left_out = collection_path in set(CONFORMANCE.parent.iterdir()) - {CONFORMANCE}
+    else:
+        is_left_out = collection_path in TABLES
+    return is_left_out or None
 
 
 @pytest.fixture(scope="session", autouse=True)

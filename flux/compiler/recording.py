@@ -55,6 +55,11 @@ class RecordedArray(NumpySurface):
             return self._trace.device.name  # type: ignore[no-any-return]
         return device_name(self._value)
 
+    def _lacks(self, dtype: Any) -> bool:
+        if self._value is None and self._trace.device is not None:
+            return self._trace.device.device.lacks(np.dtype(dtype))  # type: ignore[no-any-return]
+        return super()._lacks(dtype)
+
     def _unwrapped(self) -> Array:
         if self._trace.open:
             value = self._trace.value_of(self._node)

@@ -8,7 +8,7 @@ import numpy as np
 from flux.errors import ShapeError
 from flux.ops.checks import check_comparable
 from flux.ops.one_hot import OneHotArray
-from flux.ops.primitive import Box, as_array, is_differentiated
+from flux.ops.primitive import Box, as_array, fetched, is_differentiated
 from flux.tree.leaves import Array
 
 _NO_DEFAULT: Any = object()
@@ -60,7 +60,7 @@ def onecold(y: Array, labels: Iterable[Any] | None = None) -> Any:
     if y.ndim == 1:
         return names[best]
     is_plain = len(set(map(type, names))) == 1 and np.isscalar(names[0])
-    return (np.array(names) if is_plain else np.fromiter(names, object))[np.asarray(best)]
+    return (np.array(names) if is_plain else np.fromiter(names, object))[fetched(best)]
 
 
 def _counts_from_zero(labels: Any) -> bool:

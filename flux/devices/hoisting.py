@@ -59,6 +59,9 @@ def hoist(graph: Graph, device: Device) -> tuple[Prologue | None, Graph]:
 
 
 def _is_beyond(device: Device, node: Node) -> bool:
-    if any(device.lacks(each.dtype) for each in (node, *node.args) if not each.weak):
+    typed = [each for each in (node, *node.args) if not each.weak]
+    if node.dtype.kind == "b" and all(arg.weak for arg in node.args):  # numbers are compared whole
+        typed += node.args
+    if any(device.lacks(each.dtype) for each in typed):
         return True
     return not (isinstance(node.primitive, Input | Number) or device.runs(node))

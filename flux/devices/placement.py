@@ -28,7 +28,7 @@ def gpu(tree: Tree, device: str | None = None) -> Tree:
     ``"cuda:1"``, ``"opencl"``, ``"mlx"`` or ``"cpu"``. With none it uses ``$FLUX_DEVICE``, else
     the best GPU present, else the CPU, with one line that says why.
     """
-    return _moved_tree(tree, _chosen(device))
+    return _moved_tree(tree, chosen_device(device))
 
 
 def cpu(tree: Tree) -> Tree:
@@ -58,7 +58,7 @@ def _devices_of(leaf: Any) -> list[str]:
     return leaf._devices() if hasattr(leaf, "_devices") else []
 
 
-def _chosen(device: str | None) -> str:
+def chosen_device(device: str | None) -> str:
     name = os.environ.get("FLUX_DEVICE") or None if device is None else device
     if not isinstance(name, str | None):
         raise TypeError(

@@ -1,6 +1,7 @@
 """Primitives that have no kernel, in terms of those that do, for a device that has no other way."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,7 @@ from flux.compiler.rewriting import simplify
 from flux.devices.device import Device
 from flux.devices.hoisting import left_to_host
 from flux.ops.checks import INDEX
-from flux.ops.elementwise import Cast, cast, chain, where
+from flux.ops.elementwise import Cast, add, cast, chain, where
 from flux.ops.gathering import Put, gather, put
 from flux.ops.library.entrywise import Round, Sinc
 from flux.ops.library.ordering import ArgSort, Permutation, SearchSorted
@@ -29,6 +30,11 @@ from flux.tree.leaves import Array
 
 Substitute = Callable[..., Array]
 """Takes the primitive and its operands."""
+
+_ASSOCIATIVE = {
+    *("add", "multiply", "maximum", "minimum", "fmax", "fmin", "hypot", "logaddexp", "logaddexp2"),
+    *(f"{kind}_{how}" for kind in ("logical", "bitwise") for how in ("and", "or", "xor")),
+}
 
 
 def substituted(recording: Recording, graph: Graph, device: Device) -> Graph:
@@ -58,6 +64,7 @@ def _replayed(recording: Recording, graph: Graph, found: dict[Node, Substitute])
             new[node] = recording.apply(node.primitive, args)._node
         else:
             new[node] = node
+            recording.nodes.append(node)
     recording.checks = [new[node] for node in graph.checks if new[node].primitive.is_check]
     writes = tuple(tuple(Write(w.target, new[w.value]) for w in ws) for ws in graph.writes)
     return simplify(recording, tuple(new[node] for node in graph.outputs), writes)
@@ -88,8 +95,13 @@ def _without_empties(node: Node, primitive: Any, *args: Array) -> Array:
 
 
 def _scan(scan: Accumulate, x: Array) -> Array:
-    """Each round doubles how far back an entry has looked."""
+    """Each round doubles how far back an entry has looked, if the grouping makes no difference."""
     axis = scan.axis
+    if scan.combine.name == "subtract":
+        return Accumulate(add, axis)(np.concatenate([span(x, axis, 0, 1), -span(x, axis, 1)], axis))
+    if scan.combine.name not in _ASSOCIATIVE:
+        entries = (span(x, axis, i, i + 1) for i in range(x.shape[axis]))
+        return np.concatenate(list(itertools.accumulate(entries, scan.combine)), axis)
     for reach in _doublings(x.shape[axis]):
         combined = scan.combine(span(x, axis, 0, -reach), span(x, axis, reach))
         x = np.concatenate([span(x, axis, 0, reach), combined], axis)

@@ -11,6 +11,7 @@ from flux.data.loader import Cursor
 from flux.io.hdf5 import as_json, from_json
 from flux.io.matching import Damaged, Loading, Stored
 from flux.io.places import Key, Place, dotted, places
+from flux.ops.primitive import fetched
 from flux.ops.random import generator
 from flux.optim.rules import Rule
 from flux.optim.states import OptimiserState
@@ -33,7 +34,7 @@ def optimiser_entries(model: Tree, opt: OptimiserState) -> dict[Key, Array]:
         "notes": opt._notes,
         "parts": {dotted(key): r for key, (_, r) in _rules_by_key(model, opt).items() if r},
     }
-    arrays = {key: place.content for key, place in _state_places(model, opt).items()}
+    arrays = {key: fetched(place.content) for key, place in _state_places(model, opt).items()}
     return {_SETTINGS: as_json(settings), **arrays}
 
 

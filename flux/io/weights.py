@@ -24,11 +24,12 @@ def state(model: Tree, layout: str = "flux") -> Any:
     """Return the parameters and buffers of ``model`` as nested dicts and lists.
 
     The arrays are the model's own, so ``copy.deepcopy`` the result to keep it while training.
-    With ``layout="torch"`` the result is instead flat, with copies in the names and layouts of
-    PyTorch's ``state_dict``.
+    Those of a model on a GPU are copies on the host. With ``layout="torch"`` the result is instead
+    flat, with copies in the names and layouts of PyTorch's ``state_dict``.
     """
     if is_torch(layout):
-        return {name: np.array(p.content, order="C") for name, p in named(model, layout).items()}
+        entries = named(model, layout).items()
+        return {name: np.array(array_in(place.content), order="C") for name, place in entries}
     return _plain(model, set())
 
 

@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from flux.ops.checks import INDEX
 from flux.ops.elementwise import Cast, cast
 from flux.ops.functions import Version, version_of
-from flux.ops.primitive import as_array, as_operand, create, fetched
+from flux.ops.gathering import ScatterAdd
+from flux.ops.primitive import as_array, as_operand, create, fetched, widest_float
 from flux.tree.leaves import Array
 
 DEVICE_VERSIONS: dict[Any, Version] = {}
@@ -35,7 +37,7 @@ def _isclose(
 ) -> Array:
     a, b = as_operand(a), as_operand(b)
     if getattr(b, "dtype", np.dtype(float)).kind in "biu":
-        b = cast(b, np.float32 if like._lacks(np.float64) else np.float64)
+        b = cast(b, widest_float(like))
     close = ((abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b)) | (a == b)
     return close | ((a != a) & (b != b)) if equal_nan else close
 
@@ -58,6 +60,15 @@ def _array_equal(like: Array, a1: Array, a2: Array, equal_nan: bool = False) -> 
 @_serves(np.count_nonzero)
 def _count_nonzero(like: Array, a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
     return np.sum(cast(a, bool), axis, keepdims=keepdims)
+
+
+@_serves(np.bincount)
+def _bincount(like: Array, x: Array, weights: None = None, minlength: int = 0) -> Array:
+    if x.ndim != 1 or x.dtype.kind not in "iub" or minlength < 0 or (x.size and np.min(x) < 0):
+        raise ValueError("bincount needs a vector of integers and a minlength, none negative.")
+    length = max(int(np.max(x)) + 1 if x.size else 0, minlength)
+    ones = np.ones_like(x, np.int32 if x.size < 2**31 else INDEX)
+    return cast(ScatterAdd((length,))(ones, cast(x, INDEX)), INDEX)
 
 
 @_serves(np.nonzero)

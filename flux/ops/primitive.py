@@ -196,6 +196,10 @@ class Box(StandIn):
     def device(self) -> str:
         return device_name(self._value)
 
+    def _lacks(self, dtype: Any) -> bool:
+        """Tell whether its device cannot hold arrays of ``dtype``."""
+        return isinstance(self._value, Box) and self._value._lacks(dtype)
+
     def _unwrapped(self) -> Array:
         """Return what this box stands for, one level down."""
         return self._value
@@ -250,6 +254,11 @@ def fetched(x: Array) -> Array:
     """Return the numbers on the host, for when Python itself needs them. A device is waited for."""
     x = concrete(x)
     return x._fetched() if isinstance(x, OnDevice) else x
+
+
+def widest_float(x: Array) -> DType:
+    """Return float64, unless the device that holds ``x`` lacks it."""
+    return np.dtype(np.float32 if isinstance(x, Box) and x._lacks(np.float64) else np.float64)
 
 
 def is_traced(x: Any) -> bool:

@@ -11,7 +11,7 @@ from flux.ops import elementwise, numpy_math, numpy_shapes
 from flux.ops.dispatch import call_function, call_numpy, call_ufunc, store
 from flux.ops.elementwise import UFUNCS
 from flux.ops.indexing import getitem, setitem
-from flux.ops.primitive import Box, fetched
+from flux.ops.primitive import Box, fetched, is_traced
 from flux.ops.products import matmul
 from flux.ops.views import assign, exposed, is_scalar, writable
 from flux.tree.leaves import Array
@@ -44,7 +44,7 @@ def _in_place(operation: Method) -> Method:
         result = operation(self, other)
         if is_scalar(self):
             return result
-        if isinstance(result, Box) and (result.shape, result.dtype) == (self.shape, self.dtype):
+        if is_traced(result) and (result.shape, result.dtype) == (self.shape, self.dtype):
             assign(self, result)
             return self
         return store(result, self)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from flux.ops.elementwise import cast
+from flux.ops.primitive import widest_float
 from flux.optim.rules import Entry, Rule, Slots, require_rule, zeros
 from flux.tree.leaves import Array
 
@@ -107,6 +108,7 @@ class MixedPrecision(Rule):
             entries, inner, self.rule.apply_all(inner), strict=True
         ):
             master = wide.x - step
-            rounded = cast(cast(master, entry.x.dtype), np.promote_types(master.dtype, np.float64))
+            exact = np.promote_types(master.dtype, widest_float(entry.x))
+            rounded = cast(cast(master, entry.x.dtype), exact)
             results.append(((master, *kept), entry.x - rounded))
         return results

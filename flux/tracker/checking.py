@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from flux.ops.primitive import as_array
+from flux.ops.primitive import as_array, concrete, fetched
 from flux.ops.random import generator
+from flux.ops.views import writable
 from flux.tracker.gradients import Function, Watched, gradient
 from flux.tracker.tape import Tape
 from flux.tree.buffer import Transaction
@@ -40,7 +41,7 @@ def gradcheck(
     if not places:
         raise TypeError("gradcheck needs a number, a float array or a model with parameters.")
     names = [name for name, _ in places.values()]
-    point = [np.array(box, np.promote_types(box.dtype, np.float64)) for _, box in places.values()]
+    point = [writable(_widened(concrete(box)[...])) for _, box in places.values()]
     random_state = generator().bit_generator.state
 
     def objective(*arrays: Array) -> Array:
@@ -73,13 +74,15 @@ def _compare(
     f: Function, point: list[Array], names: list[str], degree: int, rtol: float, atol: float
 ) -> None:
     grads = gradient(f, *point)
-    rounding = 100 * np.finfo(float).eps * abs(f(*point))
+    rounding = 100 * np.finfo(float).eps * abs(fetched(f(*point)))
     for i, (name, x, g) in enumerate(zip(names, point, grads, strict=True)):
+        x, g = fetched(x), fetched(g)
         for place, direction in _directions(x):
             step = _STEP * max(1, np.abs(x * direction).max())
 
             def moved(distance: float, i: int = i, direction: Array = direction) -> Any:
-                return f(*point[:i], np.asarray(point[i] + distance * direction), *point[i + 1 :])
+                nudged = writable(as_array(point[i] + distance * direction))
+                return fetched(f(*point[:i], nudged, *point[i + 1 :]))
 
             expected = (moved(step) - moved(-step)) / (2 * step)
             found = np.vdot(g, direction).real

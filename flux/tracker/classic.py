@@ -92,7 +92,7 @@ def back(loss: TrackedArray, seed: Array | None = None) -> None:
             "add the losses before calling back, or flux.detach what is carried over."
         )
     handed_out: set[int] = set()
-    for node, g in backpropagate(history, {loss._node: as_seed(seed, loss)}).items():
+    for node, g in backpropagate(history, {loss._node: as_seed(seed, loss._value)}).items():
         if isinstance(node, _Param):
             node.grad = owned(g, handed_out) if node.grad is None else node.grad + g
 

@@ -19,7 +19,7 @@ from flux.tracker.tape import Node, Tape
 from flux.tree.buffer import Buffer, Transaction
 from flux.tree.hidden import hidden_layer, refuse_hidden_layers
 from flux.tree.layer import Layer
-from flux.tree.leaves import Array, OnDevice, Tree, is_array
+from flux.tree.leaves import Array, OnDevice, Tree, device_name, is_array
 from flux.tree.parameters import LayerShapeError, map_parameters
 from flux.tree.walking import Owner, layers_of, map_leaves, walk
 
@@ -275,7 +275,10 @@ def as_seed(seed: Any, output: Array) -> Array:
     seed = seed._snapshot() if isinstance(seed, Box) else capture(seed)
     if seed.shape != output.shape:
         raise ShapeError(f"The seed has shape {seed.shape} but the result has {output.shape}.")
-    return cast(seed, output.dtype)
+    seed = cast(seed, output.dtype)
+    if device_name(seed) == "cpu" != device_name(output):  # or a gradient might never leave it
+        return seed * create(output, Cast(seed.dtype), 1.0)
+    return seed
 
 
 def unwrap(tape: Tape, result: Any) -> Any:

@@ -10,6 +10,7 @@ from flux.data.encoding import onecold
 from flux.errors import ShapeError
 from flux.ops.checks import CheckIndex, Require
 from flux.ops.one_hot import OneHotArray
+from flux.ops.primitive import widest_float
 from flux.tree.leaves import Array, is_array
 
 Metric = Callable[[Any, Any], Any]
@@ -43,12 +44,12 @@ def accuracy(prediction: Array, target: Array, threshold: float | None = None) -
         target = target[..., None]
     if threshold is not None:
         _require_shape(prediction, target, prediction.shape)
-        return np.mean((prediction > threshold) == (target > 0.5))
+        return _share((prediction > threshold) == (target > 0.5))
     if target.shape != prediction.shape:
         _require_shape(prediction, target, prediction.shape[:-1])
         if target.dtype.kind in "iu":
             target = CheckIndex(prediction.shape[-1], labels=True)(target)
-        return np.mean(onecold(prediction) == target)
+        return _share(onecold(prediction) == target)
     has_classes = prediction.ndim > 1 and prediction.shape[-1] > 1
     is_one_hot = isinstance(target, OneHotArray)
     if prediction.dtype.kind != "f" and not (
@@ -62,17 +63,21 @@ def accuracy(prediction: Array, target: Array, threshold: float | None = None) -
         if has_classes and target.dtype.kind in "biuf":
             is_binary = np.all((target == 0) | (target == 1))
             _require_labels(~(is_binary & np.all(np.sum(target, axis=-1) == 1)))
-        return np.mean(prediction == target)
+        return _share(prediction == target)
     if has_classes:
         if not is_one_hot:
             _require_one_class((np.sum(target > 0.5, axis=-1) <= 1) & ~np.all(target <= 0, axis=-1))
-        return np.mean(onecold(prediction) == onecold(target))
+        return _share(onecold(prediction) == onecold(target))
     if not np.all((prediction >= 0) & (prediction <= 1)):
         raise ValueError(
             "accuracy reads a single output as a probability, but these are not all in [0, 1]. "
             "For logits pass threshold=0, as in functools.partial(flux.accuracy, threshold=0)."
         )
     return accuracy(prediction, target, 0.5)
+
+
+def _share(is_right: Array) -> Array:
+    return np.mean(is_right, dtype=widest_float(is_right))
 
 
 def named_metrics(metrics: Any) -> dict[str, Metric]:

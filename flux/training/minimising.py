@@ -5,12 +5,14 @@ from typing import Any
 import numpy as np
 
 from flux.devices import compiling
+from flux.devices.placement import delivered
 from flux.errors import NonFiniteError
+from flux.ops.primitive import is_traced
 from flux.tracker.gradients import Function, loss_in, withgradient
 from flux.tracker.matrices import hessian, hvp
 from flux.tree.flat import destructure
 from flux.tree.layer import Layer
-from flux.tree.leaves import Array, Tree
+from flux.tree.leaves import Array, Tree, device_name
 from flux.tree.modes import evaluating
 from flux.tree.parameters import params, path_to
 from flux.tree.walking import walk
@@ -48,6 +50,10 @@ def minimize(
         raise ImportError("flux.minimize needs SciPy: pip install scipy") from None
     _check(model)
     start, rebuild = destructure(model)
+    device = device_name(start)
+    start = delivered(start, "cpu")
+    if device != "cpu":  # once, and not on every call
+        args = delivered(args, device)
 
     def value(flat: Array, *args: Any) -> Array:
         return loss_in(loss(rebuild(flat), *args)).reshape(())
@@ -56,10 +62,18 @@ def minimize(
         number, (slope,) = withgradient(lambda vector: value(vector.flat, *args), _Vector(flat))
         return number, slope.flat
 
+    def whole_hessian(flat: Array, *args: Any) -> Array:
+        return hessian(lambda flat: value(flat, *args), flat)
+
     def times_hessian(flat: Array, v: Array, *args: Any) -> Array:
         return hvp(lambda flat: value(flat, *args), flat, v)
 
-    staged = compiling.compile if compile else lambda f: f
+    def for_scipy(f: Function) -> Function:
+        return lambda *args: delivered(f(*delivered(args, device)), "cpu")
+
+    def staged(f: Function) -> Function:
+        return for_scipy(compiling.compile(f) if compile else f)
+
     name = method.lower() if isinstance(method, str) else method
     has_slope = name not in _WITHOUT_GRADIENT and options.get("jac", True) is True
     fun = staged(with_slope if has_slope else value)
@@ -67,7 +81,7 @@ def minimize(
     if name in _WITH_PRODUCTS:
         derivatives["hessp"] = staged(times_hessian)
     if name in _WITH_HESSIAN:
-        derivatives["hess"] = lambda flat, *args: hessian(lambda x: value(x, *args), flat)
+        derivatives["hess"] = for_scipy(whole_hessian)
     with evaluating():
         result = optimize.minimize(
             fun, start.astype(np.float64), args, method, **derivatives | options
@@ -94,7 +108,7 @@ def _check(model: Tree) -> None:
                 f"{path} is a number, which cannot be written to. Use np.array({leaf})."
             )
     for array in params(model):
-        if array.dtype.kind == "c" or not (isinstance(array, np.ndarray) and array.flags.writeable):
+        if array.dtype.kind == "c" or is_traced(array) or not array.flags.writeable:
             raise TypeError(
                 f"minimize needs real, plain, writable arrays, and {path_to(array, model)} is not "
                 "one. Keep the parts of a complex array as two real ones."

@@ -72,10 +72,6 @@ class OnDevice(StandIn):
     def _shares_memory(self, other: Any) -> bool:
         raise NotImplementedError
 
-    def _lacks(self, dtype: Any) -> bool:
-        """Tell whether its device cannot hold arrays of ``dtype``."""
-        raise NotImplementedError
-
 
 def device_name(x: Array) -> str:
     return getattr(x, "device", "cpu")

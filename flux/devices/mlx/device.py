@@ -34,8 +34,11 @@ class MlxDevice(Device):
         return has_operation(node)
 
     def upload(self, array: Array) -> Resident:
+        # MLX refuses a negative stride even along an axis of one, which NumPy counts as dense.
+        is_reversed = min(array.strides, default=0) < 0
+        dense = np.array(array, order="C", copy=is_reversed or None)
         with reporting_memory():
-            moved = mx.array(np.asarray(array, order="C"), mlx_type(array.dtype))
+            moved = mx.array(dense, mlx_type(array.dtype))
         return Resident(self, Cell(moved), array.dtype, Layout.dense(array.shape))
 
     def download(self, resident: Resident) -> Array:

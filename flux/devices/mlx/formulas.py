@@ -16,8 +16,30 @@ def _if_float(f: Callable[[Value], Value]) -> Callable[[Value], Value]:
     return lambda x: f(x) if _is_float(x) else x
 
 
+def _bits(x: Value) -> Value:
+    return x.view(mx.int32 if x.dtype == mx.float32 else mx.int16)
+
+
 def _signbit(x: Value) -> Value:
-    return x.view(mx.int32 if x.dtype == mx.float32 else mx.int16) < 0
+    return _bits(x) < 0
+
+
+def _nextafter(x: Value, y: Value) -> Value:
+    """Floats of one sign are in the order of their bits."""
+    start = mx.where(x == 0, mx.where(y < 0, -mx.abs(x), mx.abs(x)), x)
+    step = mx.where((x == 0) | ((y > x) == (x > 0)), 1, -1).astype(_bits(x).dtype)
+    moved = (_bits(start) + step).view(x.dtype)
+    return mx.where(mx.isnan(x) | mx.isnan(y), math.nan, mx.where(x == y, y, moved))
+
+
+def _spacing(x: Value) -> Value:
+    is_down = (x < 0) & (x.dtype == mx.float32)  # NumPy's float16 always looks upwards
+    beyond = _nextafter(x, mx.where(is_down, -math.inf, math.inf).astype(x.dtype))
+    return mx.where(mx.isinf(x), math.nan, beyond - x)
+
+
+def _times_log(log: Callable[[Value], Value]) -> Callable[[Value, Value], Value]:
+    return lambda x, y: mx.where((x == 0) & ~mx.isnan(y), 0, x * log(y))
 
 
 def _remainder(x: Value, y: Value) -> Value:
@@ -67,7 +89,7 @@ _SAME_NAME = """
     exp expm1 log log2 log10 log1p sin cos tan arcsin arccos arctan arctan2 sinh cosh tanh
     arcsinh arccosh arctanh equal not_equal less less_equal greater greater_equal
     isnan isinf isfinite logical_and logical_or logical_not bitwise_and bitwise_or bitwise_xor
-    left_shift right_shift
+    left_shift right_shift erf
 """
 
 FORMULAS: dict[str, Callable[..., Value]] = {name: getattr(mx, name) for name in _SAME_NAME.split()}
@@ -79,6 +101,8 @@ FORMULAS |= {
     "imag": mx.zeros_like,
     "sign": _sign,
     "signbit": _signbit,
+    "nextafter": _nextafter,
+    "spacing": _spacing,
     "copysign": lambda x, y: mx.where(_signbit(y), -mx.abs(x), mx.abs(x)),
     "heaviside": lambda x, y: mx.where(x == 0, y, mx.maximum(_sign(x), 0)),
     "remainder": _remainder,
@@ -100,7 +124,11 @@ FORMULAS |= {
     "invert": lambda x: ~x,
     "chain": lambda g, slope: mx.where((g == 0) | (slope == 0), 0, g * slope),
     "relu": lambda x: mx.maximum(x, 0),
-    "sigmoid": _sigmoid,
+    **dict.fromkeys(("sigmoid", "expit"), _sigmoid),
+    "log_expit": lambda x: mx.minimum(x, 0) - mx.log1p(mx.exp(-mx.abs(x))),
+    "logit": lambda x: mx.log(x / (1 - x)),
+    "xlogy": _times_log(mx.log),
+    "xlog1py": _times_log(mx.log1p),
     "softplus": lambda x: mx.maximum(x, 0) + mx.log1p(mx.exp(-mx.abs(x))),
     "shift": lambda x, peak: mx.where(x == math.inf, 0, x - peak),
 }

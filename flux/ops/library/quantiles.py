@@ -10,7 +10,7 @@ from flux.ops.elementwise import cast, copy
 from flux.ops.functions import Unsupported, implements, only_defaults
 from flux.ops.library.ordering import ArgSort, as_lanes
 from flux.ops.numpy_math import Axis, axes_of, inexact
-from flux.ops.primitive import Box, as_array
+from flux.ops.primitive import Box, as_array, widest_float
 from flux.ops.reductions import Sum
 from flux.ops.shapes import move_axes, reshape
 from flux.tree.leaves import Array, Shape
@@ -119,6 +119,8 @@ def _enter_quantile(original: Any, whole: int, skips_nan: bool) -> None:
 
 
 def _at_fractions(sample: Sample, q: Array, method: str, dtype: Any) -> Array:
+    if q.dtype == np.float64 and isinstance(sample.count, Box):  # so the ranks are on its device
+        q = cast(q, widest_float(sample.count))
     count = cast(sample.count, q.dtype if q.dtype.itemsize > 2 else np.float32)
     rank = _RANKS[method](count, q)
     rank = np.where(rank >= 0, np.where(rank < count - 1, rank, count - 1), 0)

@@ -1,0 +1,1 @@
+"""What every device must do as the CPU does. Choose one with ``pytest --device NAME``."""

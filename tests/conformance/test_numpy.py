@@ -1,0 +1,33 @@
+"""NumPy's functions, operators and methods on device arrays, with their gradients."""
+
+import numpy as np
+import pytest
+from numpy_cases import X, Y
+from test_numpy_functions import CASES, UFUNC_CASES
+
+import flux
+from conformance.comparing import assert_agrees, lacks, with_gradients
+from conformance.lacking import lacking
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_call_agrees_with_numpy_or_says_that_the_device_lacks_it(name, device, compiled, staged):
+    x, y = X.astype(np.float32), Y.astype(np.float32)
+    if name in lacking(device, compiled):
+        with pytest.raises(flux.DeviceError, match=rf"{device}.* (lacks|has no|cannot) "):
+            staged(with_gradients(CASES[name]))(*flux.gpu((x, y), device))
+    else:
+        assert_agrees(device, staged, with_gradients(CASES[name]), x, y)
+
+
+def test_every_ufunc_keeps_the_digits_of_float64(device):
+    names = [name for name in CASES if CASES[name] in UFUNC_CASES.values()]
+
+    def every_ufunc(x, y):
+        return {name: CASES[name](x, y) for name in names if name not in lacking(device, True)}
+
+    if lacks(device, np.float64):
+        with pytest.raises(flux.DeviceError, match=r"float64.*flux\.f32"):
+            flux.gpu(X, device)
+    else:
+        assert_agrees(device, flux.compile, every_ufunc, X, Y)

@@ -100,12 +100,12 @@ def _moved_tree(tree: Tree, name: str) -> Tree:
 def moved(x: Array, name: str) -> Array:
     """Return a copy of one array on the device of this name."""
     x = as_array(x) if is_cuda_array(x) else x
-    if device_name(x) == name or x.dtype.kind not in "fiubc":  # text stays on the host
-        return copy.deepcopy(x)
     if is_param(x):
         twin = param(moved(x._value, name))
         twin.grad = None if x.grad is None else moved(x.grad, name)
         return twin
+    if device_name(x) == name or x.dtype.kind not in "fiubc":  # text stays on the host
+        return copy.deepcopy(x)
     if is_differentiated(x):
         return _transferred(x, name, device_name(x))
     plain = concrete(x)

@@ -14,6 +14,7 @@
 #define MOST_THREADS 256
 #define SPIN_NS 100000   /* covers the Python between two steps */
 #define YIELD_NS 2000000 /* after this long without work, a worker sleeps */
+#define STACK_BYTES (8 << 20) /* glibc's usual; macOS gives a thread 512 KiB, and musl 128 */
 #define OWN_LINE _Alignas(128)
 
 typedef int (*kernel_fn)(char **args, int64_t task, char *scratch);
@@ -128,10 +129,14 @@ static void start_workers(const struct frame *frame) {
     pool.threads = frame->threads < MOST_THREADS ? frame->threads : MOST_THREADS;
     pool.scratch_bytes = frame->scratch_bytes;
     pthread_t thread;
+    pthread_attr_t roomy;
+    pthread_attr_init(&roomy);
+    pthread_attr_setstacksize(&roomy, STACK_BYTES);
     for (pool.size = 1; pool.size < pool.threads; pool.size++) {
-        if (pthread_create(&thread, NULL, worker, (void *)(intptr_t)pool.size)) break;
+        if (pthread_create(&thread, &roomy, worker, (void *)(intptr_t)pool.size)) break;
         pthread_detach(thread);
     }
+    pthread_attr_destroy(&roomy);
 }
 
 static int run_shared(const struct step *step, char **args, const struct frame *frame) {

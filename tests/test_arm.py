@@ -1,0 +1,47 @@
+"""The generated C is right for 64-bit Arm: it is cross-compiled, and run under qemu.
+
+Debian's packages are qemu-user and libc6-arm64-cross. It takes a minute or so, and runs only with
+FLUX_TEST_ARM=1.
+"""
+
+import os
+import shlex
+import shutil
+import sys
+
+import pytest
+from on_arm import SYSROOT
+from support import ROOT, optional, require, run_python
+
+# Zig would spend most of a minute building a runtime library of its own, which nothing needs.
+CROSS_COMPILER = "-m ziglang cc -g0 -target aarch64-linux-gnu -rtlib=none"
+
+pytestmark = pytest.mark.skipif(not os.environ.get("FLUX_TEST_ARM"), reason="needs FLUX_TEST_ARM=1")
+
+
+def check_on(processor, *checks):
+    optional("ziglang")
+    require(shutil.which("qemu-aarch64"), "qemu-user")
+    require((SYSROOT / "lib/ld-linux-aarch64.so.1").exists(), "libc6-arm64-cross")
+    done = run_python(
+        *("-m", "on_arm", *checks),
+        cwd=ROOT / "tests",
+        PYTHONPATH=ROOT,
+        FLUX_CC=shlex.join([sys.executable, *CROSS_COMPILER.split()]),
+        FLUX_CFLAGS=f"-mcpu={processor}",
+    )
+    assert done.stderr == ""  # else it fell back on NumPy
+    assert done.stdout.strip() == "Target(vector_bytes=16, registers=32)"
+
+
+@pytest.mark.parametrize(
+    "checks",
+    ["mlp convnet attention", "bands products one_kernel", "programs curves integers indices"],
+)
+def test_code_for_apple_silicon(checks):
+    check_on("apple_m1", *checks.split())
+
+
+@pytest.mark.parametrize("processor", ["baseline", "neoverse_v1"], ids=["armv8.0", "sve"])
+def test_code_for_other_processors(processor):
+    check_on(processor, "mlp", "curves", "integers", "one_kernel")

@@ -118,6 +118,7 @@ from flux.optim.limits import ClipGlobalNorm, ClipGrad, ClipNorm, SignDecay, Wei
 from flux.optim.schedules import CosAnneal, Exp, OneCycle, Step, Warmup
 from flux.optim.states import adjust, setup
 from flux.optim.updating import update
+from flux.ranks import process_rank
 from flux.tracker.batching import vmap
 from flux.tracker.checking import gradcheck
 from flux.tracker.classic import back, param
@@ -332,6 +333,7 @@ __all__ = [
     "plateau",
     "poisson_loss",
     "predict",
+    "process_rank",
     "profile",
     "pullback",
     "rand32",

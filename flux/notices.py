@@ -1,7 +1,10 @@
 """The few lines that flux says unasked. They go to the ``flux`` logger."""
 
+from flux.ranks import local_rank
+
 
 def notify(message: str) -> None:
     import logging
 
-    logging.getLogger("flux").warning("flux: %s", message)
+    level = logging.INFO if local_rank() else logging.WARNING  # one rank speaks for each machine
+    logging.getLogger("flux").log(level, "flux: %s", message)

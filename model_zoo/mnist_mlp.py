@@ -12,14 +12,17 @@ parser.add_argument("--device", help="where to train; by default the best device
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--data", help="a folder that holds MNIST's four files")
 parser.add_argument("--download", action="store_true", help="fetch MNIST if it is not on disk")
+parser.add_argument("--distributed", action="store_true", help="share the work, under mpiexec")
 args = parser.parse_args()
+is_first = flux.process_rank() == 0  # mpiexec runs the whole script in each process
 
 try:
     (x, labels), (x_test, labels_test) = flux.data.mnist(args.data, download=args.download)
 except FileNotFoundError as error:
     if args.data:
         parser.error(str(error))
-    print("Using the MNIST sample that ships with flux. --download fetches the rest.")
+    if is_first:
+        print("Using the MNIST sample that ships with flux. --download fetches the rest.")
     (x, labels), (x_test, labels_test) = flux.data.mnist_sample()
 
 flux.seed(args.seed)
@@ -35,8 +38,10 @@ y = flux.onehotbatch(labels, range(10))
 data = flux.DataLoader((x, y), batch_size=args.batch_size, shuffle=True)
 opt = flux.setup(flux.Adam(), model)
 
-print(f"Training {model} on {len(x):,} images.")
-flux.train(loss, model, data, opt, epochs=args.epochs)
+if is_first:
+    print(f"Training {model} on {len(x):,} images.")
+flux.train(loss, model, data, opt, epochs=args.epochs, distributed=args.distributed)
 
-digits = flux.onecold(flux.predict(model, x_test))
-print(f"test accuracy: {(digits == labels_test).mean():.4f}")
+if is_first:
+    digits = flux.onecold(flux.predict(model, x_test))
+    print(f"test accuracy: {(digits == labels_test).mean():.4f}")

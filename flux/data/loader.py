@@ -134,7 +134,11 @@ class DataLoader:
 
     def _batches(self, cursor: Cursor, guard: Guard | None = None) -> Generator[Tree, None, None]:
         """Go on from ``cursor``, and apply ``guard`` to each array that is a view of the data."""
-        read = functools.partial(self._read, guard)
+        return self._batches_by(functools.partial(self._read, guard), cursor)
+
+    def _batches_by(
+        self, read: Callable[[Rows], Any], cursor: Cursor
+    ) -> Generator[Any, None, None]:
         size = self.batch_size
         starts = range(cursor.done * size, len(self) * size, size)
         keys: Iterator[Rows] = (slice(start, start + size) for start in starts)

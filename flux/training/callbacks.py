@@ -28,6 +28,8 @@ class Run:
     _is_stopped: bool = False
     _is_resumed: bool = False
     """Whether this call goes on from ``flux.load``."""
+    _writes_files: bool = True
+    """False on every rank but the first."""
     _met: list[Any] = field(default_factory=list)
     _saves: list[Callable[[], Any]] = field(default_factory=list)
     """What to call once every callback has counted this epoch, so that files hold their counts."""

@@ -1,5 +1,6 @@
 """A training step as one plan."""
 
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from flux.ops.checks import NonFinite
 from flux.ops.primitive import is_differentiated
 from flux.optim.states import OptimiserState
 from flux.optim.updating import (
+    Gradients,
     feed_state,
     not_differentiable,
     not_finite,
@@ -56,12 +58,7 @@ class CompiledStep:
                 result = map_leaves(_as_output, result)
             if recording.device is not None:
                 require_device(recording.device.name, model, self.parameters, self.trained)
-            try:
-                self._run()
-            except NonFinite as failure:
-                raise not_finite(failure, self.opt, model, self.parameters) from None
-            if not recording.is_rehearsal:
-                self.opt._advance(self.trained)
+            self._finish(model)
         return _plain(result) if result is value else map_leaves(_plain, result)
 
     def _borrow(self, array: Array, frozen: bool) -> Array:
@@ -78,26 +75,38 @@ class CompiledStep:
         self.sources.append(node)
         return RecordedArray(array, node, self.recording)
 
-    def _run(self) -> None:
+    def _finish(self, model: Tree) -> None:
+        """Run the forward pass that has been recorded, with the backward pass and the update."""
+        opt = self.opt
+        self.feed = feed_state(self.recording, opt, self.trained)
+        label = self.loss._node, opt._form, self.feed, *self.sources
+        try:
+            self._run(label, self._backward_and_update)
+        except NonFinite as failure:
+            raise not_finite(failure, opt, model, self.parameters) from None
+        if not self.recording.is_rehearsal:
+            opt._advance(self.trained)
+
+    def _run(self, label: Hashable, record: Callable[[], Writes]) -> None:
         recording = self.recording
-        self.feed = feed_state(recording, self.opt, self.trained)
         if recording.rules:  # a user's derivative is Python, and so must run on every step
-            writes = self._backward_and_update()
+            writes = record()
             recording.rules.clear()
             self.site.run(recording, writes, lambda: writes)
         else:
-            label = self.loss._node, self.opt._form, self.feed, *self.sources
-            self.site.run(recording, label, self._backward_and_update)
+            self.site.run(recording, label, record)
 
-    def _backward_and_update(self) -> Writes:
+    def _backward(self) -> Gradients:
         found = differentiate(self.recording, self.loss._node, self.sources)
         if all(g is None for g in found):
             raise unreached()
-        targets = dict(zip(self.trained, self.sources, strict=True))
-        grads = {
-            i: np.zeros_like(self.recording.box(targets[i])) if g is None else g
-            for i, g in zip(targets, found, strict=True)
+        return {
+            i: np.zeros_like(self.recording.box(source)) if g is None else g
+            for i, source, g in zip(self.trained, self.sources, found, strict=True)
         }
+
+    def _backward_and_update(self) -> Writes:
+        targets, grads = dict(zip(self.trained, self.sources, strict=True)), self._backward()
         return record_update(self.recording, self.opt, self.feed, targets, grads, self.loss)
 
 

@@ -15,23 +15,23 @@ class Epoch:
     def __init__(self, data: Iterable[Any], opt: OptimiserState) -> None:
         self._data, self._opt = data, opt
         self._loader: Any = data if is_plain_loader(data) else None  # whose order we can repeat
-        self._start = self._first_cursor(opt._cursor if opt._resumes else None)
-        opt._cursor, opt._resumes = self._start, False
-        self.done = self._start.done if self._start else 0
+        self.start = self._first_cursor(opt._cursor if opt._resumes else None)
+        opt._cursor, opt._resumes = self.start, False
+        self.done = self.start.done if self.start else 0
         self.means = Means(opt._notes.get("sums") if self.done else None)
         opt._notes["sums"] = self.means.sums
 
     def batches(self) -> Generator[Any, None, None]:
-        if self._start is None:
+        if self.start is None:
             return (batch for batch in self._data)
         # Views of the data are safe unguarded, as a step only lends them out.
-        return self._loader._batches(self._start)  # type: ignore[no-any-return]
+        return self._loader._batches(self.start)  # type: ignore[no-any-return]
 
     def advance(self) -> None:
         """Count a batch as trained on. The loader cannot, as it may be reading ahead."""
         self.done += 1
-        if self._start is not None:
-            self._opt._cursor = self._loader._cursor(self._start.seed, self.done)
+        if self.start is not None:
+            self._opt._cursor = self._loader._cursor(self.start.seed, self.done)
 
     def _first_cursor(self, saved: Cursor | None) -> Cursor | None:
         loader: DataLoader | None = self._loader

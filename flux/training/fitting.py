@@ -38,6 +38,7 @@ def fit(
     callbacks: Any = (),
     progress: bool | None = None,
     compile: bool = True,
+    distributed: bool = False,
 ) -> History:
     """Train ``model`` to lower ``loss(model(x), y)``, in shuffled batches of 32 by default.
 
@@ -59,7 +60,8 @@ def fit(
         if is_pair and not all(isinstance(part, tuple) for part in validation):
             validation = _paired(*validation)
         validation = _loader("validation", validation, loader.batch_size)
-    return train(objective, model, loader, opt, epochs, validation, callbacks, progress, compile)
+    options = epochs, validation, callbacks, progress, compile, distributed
+    return train(objective, model, loader, opt, *options)
 
 
 def evaluate(

@@ -1,6 +1,6 @@
 """The figures that training reports."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +47,19 @@ class Means:
             total, count = self.sums.get(name, (0.0, 0))
             self.sums[name] = total + figure * weight, count + weight
         return figures["loss"]
+
+    def merge(self, sums: Mapping[str, tuple[float, int]]) -> None:
+        """Count what another has counted."""
+        for name, (their_total, their_count) in sums.items():
+            total, count = self.sums.get(name, (0.0, 0))
+            self.sums[name] = total + their_total, count + their_count
+
+    @classmethod
+    def joined(cls, parts: Iterable[Mapping[str, tuple[float, int]]]) -> "Means":
+        means = cls()
+        for sums in parts:
+            means.merge(sums)
+        return means
 
     def values(self, prefix: str = "") -> dict[str, float]:
         return {prefix + name: total / count for name, (total, count) in self.sums.items()}

@@ -4,7 +4,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
 from flux.interrupts import uninterrupted
@@ -13,10 +13,9 @@ from flux.optim.rules import Rule
 from flux.optim.states import OptimiserState, setup
 from flux.tracker.gradients import Function
 from flux.training.callbacks import Run, hooks
-from flux.training.epochs import Epoch, unreported_epoch
+from flux.training.epochs import unreported_epoch
 from flux.training.history import History, Means
-from flux.training.inference import mean_results
-from flux.training.step import take_step
+from flux.training.worker import Worker
 from flux.tree.leaves import Tree, is_array
 
 
@@ -30,6 +29,7 @@ def train(
     callbacks: Any = (),
     progress: bool | None = None,
     compile: bool = True,
+    distributed: bool = False,
 ) -> History:
     """Take a ``train_step`` on each batch of ``data``, ``epochs`` times over.
 
@@ -40,32 +40,51 @@ def train(
     bar; by default it does so on a terminal.
 
     After ``flux.load(path, model, opt)``, the first epoch is the rest of the one that was saved.
+
+    With ``distributed``, the processes that ``mpiexec`` started split each batch between them and
+    train one model. Give each the whole data, and a loss that is a mean over its batch.
     """
+    with _world(distributed) as world:
+        if operator.index(epochs) < 0:
+            raise ValueError(f"epochs must not be negative but is {epochs}.")
+        _check_batches("data", data, epochs)
+        _check_batches("validation", [] if validation is None else validation, epochs)
+        job = loss, model, data, _as_state(opt, model), epochs, validation, compile
+        if world is None:
+            return _run(Worker(*job), callbacks, progress)
+        from flux.training.distributed.worker import Rank
+
+        return _run(Rank(*job, world), callbacks, progress)
+
+
+def _world(distributed: bool) -> AbstractContextManager[Any]:
+    """Return the ranks that train together, or nothing for a process that is alone."""
+    if not distributed:
+        return nullcontext()
+    from flux.training.distributed.world import join
+
+    return world if (world := join()).size > 1 else nullcontext()
+
+
+def _run(worker: Worker, callbacks: Any, progress: bool | None) -> History:
     from tqdm import tqdm
 
-    if operator.index(epochs) < 0:
-        raise ValueError(f"epochs must not be negative but is {epochs}.")
-    _check_batches("data", data, epochs)
-    _check_batches("validation", [] if validation is None else validation, epochs)
-    opt = _as_state(opt, model)
     on_step, on_epoch = hooks(callbacks)
-    run = Run(model, opt, History(), _is_resumed=opt._resumes)
+    worker.begin()
+    data, opt, epochs = worker.data, worker.opt, worker.epochs
+    run = Run(worker.model, opt, History(), _is_resumed=opt._resumes, _writes_files=worker.is_first)
     run.history.opt = opt
     if not run._is_resumed:
         opt._notes.pop("patience", None)
     is_shown = sys.stderr is not None and sys.stderr.isatty() if progress is None else progress
+    is_shown = is_shown and worker.is_first
     steps = epochs * len(data) if isinstance(data, Sized) else None
     figures: dict[str, float] = {}
 
-    def step(batch: Any, epoch: Epoch) -> Any:
-        result = take_step(loss, model, batch, run.opt, compile)
-        epoch.advance()
-        return result
-
     def scores(means: Means) -> dict[str, float]:
         found = _figures("data", means, run.epoch)
-        if validation is not None:
-            validated = _validated(loss, model, validation, opt, compile)
+        if worker.validation is not None:
+            validated = _validated(worker, worker.validation)
             found |= _figures("validation", validated, run.epoch, prefix="val_")
         return found
 
@@ -73,27 +92,28 @@ def train(
         _end_epoch(run, scores(unreported), on_epoch)
         run.history.clear()  # it has a value for each epoch of this call
     with tqdm(total=steps, unit="step", disable=not is_shown, dynamic_ncols=True) as bar:
-        while run.epoch < epochs and not run._is_stopped:
+        while run.epoch < epochs and not worker.stops(run._is_stopped):
             run.epoch += 1
-            epoch = uninterrupted(Epoch, data, opt)
+            epoch = worker.begin_epoch()
             bar.set_description(f"epoch {run.epoch}/{epochs}", refresh=False)
             bar.update(epoch.done)
-            with closing(epoch.batches()) as batches:
+            with closing(worker.batches(epoch)) as batches:
                 for batch in batches:
-                    run.loss = epoch.means.add(uninterrupted(step, batch, epoch), batch)
+                    run.loss = worker.step(batch, epoch)
                     run.step += 1
                     if is_shown:
                         bar.set_postfix_str(_summary(epoch.means.values()), refresh=False)
                         bar.update()
                     for hook in on_step:
                         hook(run)
-                    if run._is_stopped:
+                    if worker.stops(run._is_stopped):
                         break
             figures = dict.fromkeys(figures, math.nan) | scores(epoch.means)
             bar.set_postfix_str(_summary(figures), refresh=False)
             _end_epoch(run, figures, on_epoch)
     for finish in run._at_end:
         uninterrupted(finish)
+    worker.finish()
     return run.history
 
 
@@ -123,14 +143,12 @@ def _end_epoch(run: Run, figures: dict[str, float], on_epoch: list[Callable[[Run
             run._saves.pop(0)()
 
 
-def _validated(
-    loss: Function, model: Tree, data: Iterable[Any], opt: OptimiserState, compile: bool
-) -> Means:
+def _validated(worker: Worker, batches: Iterable[Any]) -> Means:
     """Validate without moving the random stream, which a resumed run could not repeat."""
     stream = generator().bit_generator
     state = stream.state
     try:
-        return mean_results(loss, model, data, opt, compile)
+        return worker.validate(batches)
     finally:
         stream.state = state
 

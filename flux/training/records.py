@@ -68,7 +68,8 @@ class Checkpoint:
         return improves
 
     def _save(self, run: Run, path: Path) -> None:
-        save(path, run.model, None if path.suffix == WEIGHTS_ONLY else run.opt)
+        if run._writes_files:
+            save(path, run.model, None if path.suffix == WEIGHTS_ONLY else run.opt)
 
     def _filled(self, **fields: Any) -> Path:
         try:
@@ -93,6 +94,8 @@ class CSVLogger:
             raise IsADirectoryError(f"{path} is a folder. Name a file in it, such as 'log.csv'.")
 
     def on_epoch(self, run: Run) -> None:
+        if not run._writes_files:
+            return
         if run._meets(self):
             appends = self._appends or run._is_resumed
             self._columns, self._rows = self._read() if appends else ([], [])

@@ -11,10 +11,8 @@ from flux.devices.rehearsing import SELF_COMPILING
 from flux.interrupts import allow_interrupts, uninterrupted
 from flux.ops.capture import Loan, is_lendable
 from flux.ops.one_hot import OneHotArray
-from flux.optim.states import OptimiserState, require_state
-from flux.optim.updating import (
-    apply_gradients,
-)
+from flux.optim.states import OptimiserState, Parameters, require_state
+from flux.optim.updating import Gradients, apply_gradients
 from flux.tracker.gradients import (
     Function,
     Watched,
@@ -28,7 +26,7 @@ from flux.tracker.tape import Tape
 from flux.training.compiled_step import CompiledStep
 from flux.tree.buffer import Transaction
 from flux.tree.containers import CONTAINERS
-from flux.tree.leaves import Tree
+from flux.tree.leaves import Array, Tree
 from flux.tree.walking import map_leaves
 
 allow_interrupts(call_clearly, backward_from, differentiate, presses=2)  # the user's code may hang
@@ -83,6 +81,15 @@ def lent(loan: Loan, batch: Tree) -> Tree:
 
 
 def _eager_step(loss: Function, model: Tree, batch: tuple[Any, ...], opt: OptimiserState) -> Any:
+    result, parameters, grads, value = eager_gradients(loss, model, batch, opt)
+    apply_gradients(opt, model, parameters, grads, value)
+    return result
+
+
+def eager_gradients(
+    loss: Function, model: Tree, batch: tuple[Any, ...], opt: OptimiserState
+) -> tuple[Any, Parameters, Gradients, Array]:
+    """Return what ``loss`` returned, the parameters, their gradients and the loss alone."""
     tape = Tape()
     try:
         with Loan() as loan:
@@ -101,5 +108,4 @@ def _eager_step(loss: Function, model: Tree, batch: tuple[Any, ...], opt: Optimi
         result = unwrap(tape, result)  # before the update, as it may hold a view of a weight
     finally:
         tape.release()
-    apply_gradients(opt, model, watched.parameters, grads, value._value)
-    return result
+    return result, watched.parameters, grads, value._value

@@ -52,25 +52,25 @@ def _own(array: Array) -> Array:
 class Transaction:
     """Within this block, writes to buffers stand only if the block ends without an error."""
 
-    __slots__ = ("_before", "_token")
+    __slots__ = ("_token", "before")
 
     def __enter__(self) -> "Transaction":
-        self._before: dict[Buffer, Array] = {}
-        self._token = _journal.set(self._before)
+        self.before: dict[Buffer, Array] = {}  # of each buffer that was read or written
+        self._token = _journal.set(self.before)
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: Any) -> None:
         _journal.reset(self._token)
         if failure is not None:
             self.undo()
-        for buffer, before in self._before.items():
+        for buffer, before in self.before.items():
             if (enclosing := _journal.get()) is not None:
                 enclosing.setdefault(buffer, before)
             elif isinstance(buffer._value, StandIn):
                 buffer._value = _own(buffer._value)
 
     def undo(self) -> None:
-        for buffer, before in self._before.items():
+        for buffer, before in self.before.items():
             if self._takes_back(buffer._value):
                 buffer._value = before
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from flux.notices import notify
+from flux.ranks import own_share
 
 _FLAGS = (
     *("-O2", "-fPIC", "-shared", "-pipe", "-w", "-fopenmp-simd", "-fno-strict-aliasing"),
@@ -70,11 +71,11 @@ def find_toolchain() -> Toolchain | None:
 
 
 def thread_count() -> int:
-    """Return how many cores this process may use, or fewer if ``OMP_NUM_THREADS`` says so."""
+    """Return this process's share of the cores, or as many as ``OMP_NUM_THREADS`` says."""
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
     wanted = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return min(int(wanted), cores) or cores if wanted.isdecimal() else cores
+    return min(int(wanted), cores) or cores if wanted.isdecimal() else own_share(cores)
 
 
 def _candidates() -> Iterator[list[str]]:

@@ -1,0 +1,55 @@
+"""Giving every rank the state of the first."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from flux.io.places import array_in, array_places, store_in
+from flux.optim.states import OptimiserState
+from flux.training.distributed.world import Occasion, World
+from flux.tree.leaves import Tree
+
+
+def align_model(world: World, occasion: Occasion, model: Tree) -> None:
+    """Broadcast the parameters and buffers."""
+    places = [place for place in array_places(model).values() if place.content is not None]
+    world.require_same(occasion, {place.path: _kind_of(place.content) for place in places})
+    _align_arrays(world, occasion, [place.content for place in places])
+
+
+def align_optimiser(world: World, occasion: Occasion, opt: OptimiserState) -> None:
+    """Broadcast all that a checkpoint holds, so that only the first rank needs to have read it."""
+    facts = {"the optimiser": opt._form, "the rule of each parameter": opt._rule_of}
+    schedules = [callable(setting) for setting in opt._settings]
+    world.require_same(occasion, facts | {"the use of schedules": schedules})
+    _align_arrays(world, occasion, [slot for slots in opt._slots for slot in slots])
+    numbers = [setting for setting in opt._settings if not callable(setting)]
+    state = numbers, opt.step, opt._counts, opt._cursor, opt._resumes, opt._notes
+    first, opt.step, opt._counts, opt._cursor, opt._resumes, opt._notes = world.from_first(
+        occasion, state
+    )
+    if first != numbers:
+        settings = (s if callable(s) else first.pop(0) for s in opt._settings)
+        opt._set_rules(opt._rules_with(settings))
+
+
+def align_generators(
+    world: World, occasion: Occasion, generators: Sequence["np.random.Generator"]
+) -> None:
+    states = world.from_first(occasion, [rng.bit_generator.state for rng in generators])
+    for rng, state in zip(generators, states, strict=True):
+        rng.bit_generator.state = state
+
+
+def _align_arrays(world: World, occasion: Occasion, held: Iterable[Any]) -> None:
+    for content in held:  # one at a time, as a message has a limit to its size
+        ours = array_in(content)
+        first = world.from_first(occasion, ours)
+        if not np.array_equal(first, np.asarray(ours), equal_nan=True):  # ours may be read-only
+            store_in(content, first)
+
+
+def _kind_of(content: Any) -> str:
+    array = getattr(content, "value", content)
+    return f"{array.dtype} {array.shape}"

@@ -1,0 +1,33 @@
+"""The one array that the ranks add up in each step."""
+
+import itertools
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from flux.optim.states import working_dtype
+from flux.tree.leaves import Array
+
+_ALIGNMENT = 16
+"""In numbers, so that each part begins a cache line."""
+
+
+class Flat:
+    """Room on the host for an array like each of ``models``, by the same key, all in ``memory``."""
+
+    def __init__(self, models: Mapping[Any, Array]) -> None:
+        self.layout = self.layout_of(models)
+        dtypes = [working_dtype(x) for x in models.values()]
+        real = np.result_type(np.float32, *(np.finfo(dtype).dtype for dtype in dtypes))
+        sizes = [x.size * (2 if x.dtype.kind == "c" else 1) for x in models.values()]
+        starts = list(itertools.accumulate((n + -n % _ALIGNMENT for n in sizes), initial=0))
+        self.memory = np.zeros(starts[-1], real)
+        self.parts: dict[Any, Array] = {}
+        for (key, x), start, size in zip(models.items(), starts, sizes, strict=False):
+            dtype = np.result_type(real, np.complex64) if x.dtype.kind == "c" else real
+            self.parts[key] = self.memory[start : start + size].view(dtype).reshape(x.shape)
+
+    @staticmethod
+    def layout_of(models: Mapping[Any, Array]) -> list[Hashable]:
+        return [(key, x.shape, x.dtype, x.device) for key, x in models.items()]

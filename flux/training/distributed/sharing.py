@@ -1,0 +1,149 @@
+"""Each rank's rows of each batch."""
+
+import zlib
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flux.data.loader import Cursor, DataLoader, is_plain_loader
+from flux.data.observations import Rows, observation, positions, select
+from flux.devices.placement import delivered, device_of
+from flux.errors import ShapeError
+from flux.notices import notify
+from flux.ops.one_hot import OneHotArray
+from flux.ops.primitive import fetched
+from flux.ops.random import generator
+from flux.training.distributed.world import Occasion, World, refuse_differences
+from flux.tree.leaves import Tree, is_array
+from flux.tree.walking import map_leaves, walk
+
+_PROBED_OBSERVATIONS = 16
+_PROBED_NUMBERS = 1024
+"""How much of a data set, and of an array, the ranks compare."""
+
+
+class Share(NamedTuple):
+    batch: Tree
+    """This rank's rows, or ``None`` if there are too few for it to get any."""
+    weight: float
+    """Their fraction of the whole batch."""
+
+
+class Sharing:
+    """Splits the batches of ``data``, which all ranks go through together."""
+
+    def __init__(self, world: World, name: str, data: Iterable[Any], fewest: int) -> None:
+        """A rank gets ``fewest`` rows or more, or none, unless the whole batch is smaller."""
+        self._world, self._name, self._fewest = world, name, fewest
+        self._has_noticed = False
+        world.require_same(Occasion.START_OF_TRAINING, _settings(name, data))
+        is_common = is_plain_loader(data) and self._is_common(data)
+        self.loader: DataLoader | None = data if is_common else None  # type: ignore[assignment]
+        """``data``, if each rank can read its own rows from it and no others."""
+
+    def read(self, loader: DataLoader, start: Cursor) -> Generator[Share, None, None]:
+        def read_share(rows: Rows) -> Share:
+            whole = len(positions(rows, loader._count))
+            own = self._rows_of(whole)
+            if isinstance(rows, slice):
+                rows = slice(rows.start + own.start, rows.start + own.stop)
+            else:
+                rows = rows[own.start : own.stop]
+            return Share(loader._read(None, rows) if own else None, len(own) / whole)
+
+        return loader._batches_by(read_share, start)
+
+    def split(self, batches: Generator[Any, None, None]) -> Generator[Share, None, None]:
+        """Cut whole batches, once it is certain that all ranks hold the same."""
+        with closing(batches):
+            done = 0
+            for done, batch in enumerate(batches, 1):
+                yield self._cut(self._agreed(batch, done))
+        self._compare({f"batch {done + 1} of {self._name}": "missing"}, [])
+
+    def _agreed(self, batch: Tree, number: int) -> Tree:
+        if self._compare({f"batch {number} of {self._name}": _shapes(batch)}, _digest(batch)):
+            return batch
+        if not self._has_noticed:
+            self._has_noticed = True
+            notify(
+                f"the ranks hold different numbers in {self._name}, so the first sends its batches "
+                "to the others, which is slower. Seed whatever makes, splits or shuffles it."
+            )
+        first = self._world.from_first(Occasion.NEXT_BATCH, delivered(batch, "cpu"))
+        devices = {device_of(x) for _, x in _arrays(batch)}
+        return delivered(first, devices.pop()) if len(devices) == 1 else first
+
+    def _compare(self, facts: dict[str, str], digest: list[int]) -> bool:
+        """Insist that all ranks have the same facts, and tell whether their digests match too."""
+        found = self._world.gather(Occasion.NEXT_BATCH, (facts, digest))
+        refuse_differences([theirs for theirs, _ in found])
+        return all(theirs == digest for _, theirs in found)
+
+    def _cut(self, batch: Tree) -> Share:
+        lengths = {len(x) for _, x in _arrays(batch)}
+        if len(lengths) != 1 or 0 in lengths:
+            raise ShapeError(
+                "distributed=True splits a batch along the first axis of its arrays, which must "
+                f"all have a row for each example, but {self._name} gave {_shapes(batch)}. Let "
+                "the loss close over what all examples share, or use a DataLoader with collate=."
+            )
+        own = self._rows_of(whole := lengths.pop())
+        rows = slice(own.start, own.stop)
+        cut = map_leaves(lambda x: select(x, rows) if _has_rows(x) else x, batch) if own else None
+        return Share(cut, len(own) / whole)
+
+    def _rows_of(self, whole: int) -> range:
+        rank, busy = self._world.rank, max(1, min(self._world.size, whole // self._fewest))
+        each, extra = divmod(whole, busy)
+        start = rank * each + min(rank, extra)
+        return range(start, start + each + (rank < extra)) if rank < busy else range(0)
+
+    def _is_common(self, loader: DataLoader) -> bool:
+        """Tell whether the ranks hold the same observations, as an unseeded split would not."""
+        digest = _probe(loader)
+        if _probe(loader) != digest:  # each reading is new, as with augmentation
+            digest = []
+        found = self._world.gather(Occasion.START_OF_TRAINING, digest)
+        return not all(found) or all(theirs == digest for theirs in found)
+
+
+def _settings(name: str, data: Any) -> dict[str, Any]:
+    if not is_plain_loader(data):
+        return {name: "not a DataLoader"}
+    return {name: f"{data!r} with {'no' if data._rng is None else 'an'} rng"}
+
+
+def _probe(loader: DataLoader) -> list[int]:
+    stream = generator().bit_generator
+    state = stream.state
+    rows = range(0, loader._count, loader._count // _PROBED_OBSERVATIONS or 1)
+    digest = _digest([observation(loader.data, i) for i in rows])
+    stream.state = state
+    return digest
+
+
+def _has_rows(x: Any) -> bool:
+    return (is_array(x) or hasattr(x, "__array__")) and np.ndim(x) > 0
+
+
+def _arrays(batch: Tree) -> Iterator[tuple[str, Any]]:
+    return ((path, x) for path, x, _ in walk(batch, "batch") if _has_rows(x))
+
+
+def _shapes(batch: Tree) -> str:
+    return ", ".join(str(tuple(np.shape(x))) for _, x in _arrays(batch)) or "no arrays"
+
+
+def _digest(tree: Tree) -> list[int]:
+    """Return a checksum for each text, number and array, from a sample if that is large."""
+    digest = []
+    for _, x, _ in walk(tree):
+        if is_array(x) or hasattr(x, "__array__") or isinstance(x, str | bytes | int | float):
+            x = np.asarray(fetched(x.indices if isinstance(x, OneHotArray) else x))
+            sample = x.flat[:: x.size // _PROBED_NUMBERS | 1]
+            content = repr(sample.tolist()).encode() if x.dtype.hasobject else sample.tobytes()
+            digest.append(zlib.crc32(content, zlib.crc32(repr(x.shape).encode())))
+    return digest

@@ -1,0 +1,101 @@
+"""One training step that all ranks take together, or none does."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flux.devices.placement import moved
+from flux.ops.checks import NonFinite
+from flux.ops.primitive import fetched
+from flux.optim.states import OptimiserState, working_dtype
+from flux.optim.updating import Gradients, not_finite
+from flux.tracker.gradients import Function
+from flux.training.distributed.buffers import Buffers, Changes
+from flux.training.distributed.draws import Draws
+from flux.training.distributed.flat import Flat
+from flux.training.distributed.plans import update_with, write_gradients
+from flux.training.distributed.sharing import Share
+from flux.training.distributed.world import Occasion, World, refuse_differences
+from flux.training.history import Means
+from flux.tree.buffer import Transaction
+from flux.tree.leaves import Array, Tree
+from flux.tree.parameters import all_parameters
+
+
+class _Report(NamedTuple):
+    """What a rank tells the others of its rows, before their gradients are added up."""
+
+    facts: dict[str, Any]
+    """What a callback could have changed on one rank alone."""
+    sums: dict[str, tuple[float, int]]
+    changes: Changes
+    drew_from: list[int]
+
+
+class SharedStep:
+    def __init__(
+        self, world: World, loss: Function, model: Tree, opt: OptimiserState, compile: bool
+    ) -> None:
+        self._world, self._loss, self._model, self._opt = world, loss, model, opt
+        self._compile = compile
+        self.draws = Draws(model, world.rank)
+        self._buffers = Buffers(model)
+        self._flat = Flat({})
+        self._places: Gradients = {}
+        """Where each gradient is written: in the flat array, or on its parameter's device."""
+
+    def take(self, share: Share) -> Means:
+        """Update the model by the gradient of the whole batch, and return that batch's figures."""
+        model, opt = self._model, self._opt
+        parameters = all_parameters(model)
+        trained = {i: parameters[i][0] for i in opt._trained_in(model, parameters)}
+        self._make_room(trained)
+        with Transaction() as writes:
+            own = self._differentiate(share)
+            facts = {
+                "the list of parameters that are not frozen": list(trained),
+                "the list of the optimiser's numbers": opt._numbers(),
+            }
+            report = _Report(facts, own.sums, self._buffers.changes(writes.before), self.draws.used)
+            reports: list[_Report] = self._world.gather(Occasion.END_OF_A_STEP, report)
+            refuse_differences([report.facts for report in reports])
+            self._world.add_up(self._flat.memory)
+            self._buffers.merge(self._world, (report.changes for report in reports), share.weight)
+            self.draws.advance({i for report in reports for i in report.drew_from})
+            means = Means.joined(report.sums for report in reports)
+            if not math.isfinite(means.sums["loss"][0]):
+                raise not_finite(NonFinite(None), opt, model, parameters)
+            update_with(self._averaged(), model, parameters, opt, self._compile)
+        return means
+
+    def _make_room(self, trained: dict[int, Array]) -> None:
+        if Flat.layout_of(trained) != self._flat.layout:
+            self._flat = Flat(trained)
+            self._places = self._flat.parts | {
+                i: moved(np.zeros(x.shape, working_dtype(x)), x.device)
+                for i, x in trained.items()
+                if x.device != "cpu"
+            }
+
+    def _differentiate(self, share: Share) -> Means:
+        """Fill the flat array with this rank's part of the batch's gradient."""
+        means = Means()
+        if share.batch is None:
+            self._flat.memory.fill(0)
+            self.draws.used = []
+            return means
+        with self.draws.own():
+            arguments = self._loss, self._model, share.batch, self._opt, self._compile
+            means.add(write_gradients(*arguments, share.weight, self._places), share.batch)
+        for i, place in self._places.items():
+            if place.device != "cpu":
+                self._flat.parts[i][...] = fetched(place)
+        return means
+
+    def _averaged(self) -> Gradients:
+        grads = dict(self._flat.parts)
+        for i, place in self._places.items():
+            if place.device != "cpu":
+                grads[i] = moved(grads[i].astype(place.dtype, copy=False), place.device)
+        return grads

@@ -1,0 +1,84 @@
+"""A process that trains with others."""
+
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from flux.data.loader import borrowed_batches, is_plain_loader
+from flux.interrupts import uninterrupted
+from flux.layers.norms import BatchNorm
+from flux.training.distributed.aligning import align_generators, align_model, align_optimiser
+from flux.training.distributed.sharing import Share, Sharing
+from flux.training.distributed.step import SharedStep
+from flux.training.distributed.world import Occasion, World
+from flux.training.epochs import Epoch
+from flux.training.history import Means
+from flux.training.worker import Worker
+from flux.tree.walking import layers_of
+
+
+@dataclass(eq=False)
+class Rank(Worker):
+    """It goes through the same loop as the others, on its own rows of each batch."""
+
+    world: World
+
+    @property
+    def is_first(self) -> bool:
+        return self.world.rank == 0
+
+    def begin(self) -> None:
+        world, start = self.world, Occasion.START_OF_TRAINING
+        self._shared_step = SharedStep(world, self.loss, self.model, self.opt, self.compile)
+        self._generators = self._shared_step.draws.generators + [
+            batches._rng
+            for batches in (self.data, self.validation)
+            if is_plain_loader(batches) and batches._rng is not None
+        ]
+        facts = {"epochs": self.epochs, "validation": self.validation is not None and "given"}
+        world.require_same(start, facts)
+        fewest = 2 if any(isinstance(layer, BatchNorm) for layer in layers_of(self.model)) else 1
+        self._training = Sharing(world, "data", self.data, fewest)
+        if self.validation is not None:
+            self._validating = Sharing(world, "validation", self.validation, fewest)
+        align_model(world, start, self.model)
+        align_optimiser(world, start, self.opt)
+        align_generators(world, start, self._generators)
+
+    def begin_epoch(self) -> Epoch:
+        # A callback may have drawn numbers on one rank alone.
+        align_generators(self.world, Occasion.START_OF_AN_EPOCH, self._generators)
+        return super().begin_epoch()
+
+    def batches(self, epoch: Epoch) -> Generator[Share, None, None]:
+        loader = self._training.loader
+        if loader is None or epoch.start is None:
+            return self._training.split(epoch.batches())
+        return self._training.read(loader, epoch.start)
+
+    def step(self, batch: Share, epoch: Epoch) -> float:
+        return uninterrupted(self._step, batch, epoch)
+
+    def validate(self, batches: Iterable[Any]) -> Means:
+        align_generators(self.world, Occasion.START_OF_VALIDATION, self._generators)
+        if (loader := self._validating.loader) is not None:
+            shares = self._validating.read(loader, loader._start())
+        else:
+            shares = self._validating.split(batch for batch in borrowed_batches(batches))
+        with self._shared_step.draws.own():
+            own = super().validate(share.batch for share in shares if share.weight)
+        return Means.joined(self.world.gather(Occasion.END_OF_VALIDATION, own.sums))
+
+    def stops(self, is_asked: bool) -> bool:
+        return any(self.world.gather(Occasion.END_OF_THE_CALLBACKS, is_asked or None))
+
+    def finish(self) -> None:
+        """Leave with one model, even if a callback restored the best on the first rank alone."""
+        align_model(self.world, Occasion.END_OF_TRAINING, self.model)
+        self.world.gather(Occasion.END_OF_TRAINING)
+
+    def _step(self, batch: Share, epoch: Epoch) -> float:
+        means = self._shared_step.take(batch)
+        epoch.advance()
+        epoch.means.merge(means.sums)
+        return means.values()["loss"]

@@ -1,0 +1,198 @@
+"""Talking to the other ranks, so that none waits for one that has failed or left.
+
+Every exchange begins with the same collective call, in which each rank says why it has come. So a
+rank that fails or exits can tell the others at whichever exchange is their next.
+"""
+
+import atexit
+import functools
+import math
+import os
+import pickle
+import sys
+import time
+import traceback
+from collections.abc import Mapping
+from contextlib import suppress
+from enum import IntEnum, auto
+from typing import Any, NoReturn
+
+import numpy as np
+
+from flux.devices.cpu.toolchain import thread_count
+from flux.interrupts import uninterrupted
+from flux.ranks import process_count
+from flux.tree.leaves import Array
+
+PATIENCE = 30.0
+"""Seconds that a failed rank waits to tell the others, before it has MPI end them."""
+
+_BUSY_WAIT = 0.05
+"""Seconds after which a rank that waits for others sleeps between its looks."""
+
+_let_others_run = getattr(os, "sched_yield", lambda: time.sleep(0))
+
+
+class Occasion(IntEnum):
+    """Why a rank has come to an exchange. Errors spell these names."""
+
+    START_OF_TRAINING = auto()
+    START_OF_AN_EPOCH = auto()
+    NEXT_BATCH = auto()
+    END_OF_A_STEP = auto()
+    START_OF_VALIDATION = auto()
+    END_OF_VALIDATION = auto()
+    END_OF_THE_CALLBACKS = auto()
+    END_OF_TRAINING = auto()
+    FAILURE = auto()
+    EXIT = auto()
+
+
+class World:
+    """All the ranks. An error that leaves a ``with`` block on one is raised on the others too."""
+
+    def __init__(self, mpi: Any) -> None:
+        self._mpi, self._ranks = mpi, mpi.COMM_WORLD.Dup()  # apart from the script's own messages
+        self.rank: int = self._ranks.rank
+        self.size: int = self._ranks.size
+        self._all_know_of_failure = False
+
+    def __enter__(self) -> "World":
+        self._all_know_of_failure = False
+        return self
+
+    def __exit__(self, _: Any, error: BaseException | None, *__: Any) -> None:
+        if error is not None and not self._all_know_of_failure:
+            uninterrupted(self._exchange, Occasion.FAILURE, self._for_others(error), error)
+
+    def gather(self, occasion: Occasion, message: Any = None) -> list[Any]:
+        """Return the message of each rank, once all have come for the same reason."""
+        return uninterrupted(self._gather, occasion, message)
+
+    def from_first(self, occasion: Occasion, message: Any) -> Any:
+        return self.gather(occasion, None if self.rank else message)[0]
+
+    def require_same(self, occasion: Occasion, facts: Mapping[str, Any]) -> None:
+        refuse_differences(self.gather(occasion, facts))
+
+    def add_up(self, flat: Array) -> None:
+        """Replace ``flat`` with its sum over the ranks. Nothing may fail since the last gather."""
+        self._complete(self._ranks.Iallreduce(self._mpi.IN_PLACE, flat), busy_wait=math.inf)
+
+    def leave(self) -> None:
+        """Wait for all ranks to exit. One that comes to train instead is told that it cannot."""
+        error = getattr(sys, "last_value", None)
+        while not self._mpi.Is_finalized():
+            occasions, _ = uninterrupted(self._exchange, Occasion.EXIT, None, error)
+            if set(occasions) == {Occasion.EXIT}:
+                return
+
+    def _gather(self, occasion: Occasion, message: Any) -> list[Any]:
+        occasions, messages = self._exchange(occasion, message)
+        if occasions.count(occasion) == self.size:
+            return messages
+        self._all_know_of_failure = True
+        if Occasion.FAILURE in occasions:
+            raise messages[occasions.index(Occasion.FAILURE)]
+        if Occasion.EXIT in occasions:
+            raise RuntimeError(
+                f"Rank {occasions.index(Occasion.EXIT)} has exited, so training cannot go on. "
+                "Every rank must make each call that has distributed=True."
+            )
+        other = next(rank for rank, its in enumerate(occasions) if its != occasion)
+        ours, theirs = (Occasion(o).name.lower() for o in (occasion, occasions[other]))
+        raise RuntimeError(
+            f"Rank {self.rank} is at the {ours} but rank {other} at the {theirs}. ".replace(
+                "_", " "
+            )
+            + "Every rank must make the same calls of train, with the same arguments."
+        )
+
+    def _exchange(
+        self, occasion: Occasion, message: Any, error: BaseException | None = None
+    ) -> tuple[list[int], list[Any]]:
+        sent = b"" if message is None else pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        head, heads = np.array([occasion, len(sent)], np.int64), np.empty((self.size, 2), np.int64)
+        self._complete(self._ranks.Iallgather(head, heads), _BUSY_WAIT, error)
+        occasions, sizes = heads.T.tolist()
+        if not any(sizes):
+            return occasions, [None] * self.size
+        received = memoryview(bytearray(sum(sizes)))
+        self._complete(self._ranks.Iallgatherv(sent, [received, sizes]), busy_wait=math.inf)
+        messages = []
+        for size in sizes:
+            messages.append(pickle.loads(received[:size]) if size else None)
+            received = received[size:]
+        return occasions, messages
+
+    def _complete(self, request: Any, busy_wait: float, error: BaseException | None = None) -> None:
+        """Wait, but unlike MPI leave the core to others. With an ``error``, not for ever."""
+        start = time.monotonic()
+        try:
+            while not request.Test():
+                waited = time.monotonic() - start
+                if error is not None and waited > PATIENCE:
+                    self._abort(error)
+                elif waited > busy_wait:
+                    time.sleep(0.001)
+                else:
+                    _let_others_run()
+        except BaseException as interruption:  # by a signal's handler, in a call past recall
+            self._abort(interruption)
+
+    def _abort(self, error: BaseException) -> NoReturn:
+        try:
+            traceback.print_exception(error)
+            print(f"flux: rank {self.rank} ends the job, for the reason above.", file=sys.stderr)
+            sys.stderr.flush()
+            sys.stdout.flush()
+            time.sleep(0.5)  # the launcher drops what it has not passed on yet
+            self._mpi.COMM_WORLD.Abort(1)
+        finally:
+            os._exit(1)
+
+    def _for_others(self, error: BaseException) -> BaseException:
+        """Return a copy that can be sent, of the same type if it can, for ``except`` to agree."""
+        twin: BaseException = RuntimeError(f"Rank {self.rank} stopped with {error!r}.")
+        if not isinstance(error, SystemExit):
+            with suppress(Exception):
+                twin = pickle.loads(pickle.dumps(error))
+        frames = "".join(traceback.format_tb(error.__traceback__)[-3:])
+        twin.add_note(f"This happened on rank {self.rank}, in:\n{frames.rstrip()}")
+        return twin
+
+
+def refuse_differences(facts: list[Mapping[str, Any]]) -> None:
+    """Raise unless each rank's facts, by what they describe, are those of the first."""
+    for rank, theirs in enumerate(facts):
+        for what in {**facts[0], **theirs} if theirs != facts[0] else ():
+            first, other = facts[0].get(what, "absent"), theirs.get(what, "absent")
+            if first != other:
+                raise ValueError(
+                    f"The ranks differ: {what} is {first} on rank 0 but {other} on rank {rank}. "
+                    "Give every rank the same model, optimiser and whole data; flux splits each "
+                    "batch itself."
+                )
+
+
+@functools.cache
+def join() -> World:
+    """Start MPI, once, and keep NumPy's BLAS to this rank's share of the cores."""
+    try:
+        from mpi4py import MPI
+        from threadpoolctl import ThreadpoolController
+    except (ImportError, RuntimeError) as error:  # mpi4py raises the second if it finds no MPI
+        raise ImportError(
+            f"distributed=True needs MPI ({str(error).splitlines()[0]}): pip install 'flux-nn[mpi]'"
+        ) from error
+    if MPI.COMM_WORLD.size == 1 < process_count():
+        raise RuntimeError(
+            f"{process_count()} processes were started, but MPI has not connected them, so each "
+            "would train alone. Use the mpiexec of the MPI library that mpi4py loads: "
+            f"{MPI.get_vendor()[0]}."
+        )
+    world = World(MPI)
+    atexit.register(world.leave)
+    for library in ThreadpoolController().select(user_api="blas").lib_controllers:
+        library.set_num_threads(min(library.num_threads, thread_count()))
+    return world

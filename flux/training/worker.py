@@ -1,0 +1,60 @@
+"""The parts of the training loop that differ when several processes share it."""
+
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from flux.interrupts import uninterrupted
+from flux.optim.states import OptimiserState
+from flux.tracker.gradients import Function
+from flux.training.epochs import Epoch
+from flux.training.history import Means
+from flux.training.inference import mean_results
+from flux.training.step import take_step
+from flux.tree.leaves import Tree
+
+
+@dataclass(eq=False)
+class Worker:
+    """A process that trains alone."""
+
+    loss: Function
+    model: Tree
+    data: Iterable[Any]
+    opt: OptimiserState
+    epochs: int
+    validation: Iterable[Any] | None
+    compile: bool
+
+    @property
+    def is_first(self) -> bool:
+        """Whether it is the one that prints and saves."""
+        return True
+
+    def begin(self) -> None:
+        """Get ready, before the optimiser's state is first read."""
+
+    def begin_epoch(self) -> Epoch:
+        return uninterrupted(Epoch, self.data, self.opt)
+
+    def batches(self, epoch: Epoch) -> Generator[Any, None, None]:
+        return epoch.batches()
+
+    def step(self, batch: Any, epoch: Epoch) -> float:
+        """Train on one of ``batches``, count it in ``epoch``, and return its loss."""
+        return epoch.means.add(uninterrupted(self._step, batch, epoch), batch)
+
+    def validate(self, batches: Iterable[Any]) -> Means:
+        return mean_results(self.loss, self.model, batches, self.opt, self.compile)
+
+    def stops(self, is_asked: bool) -> bool:
+        """Tell whether training ends here, given whether a callback has asked for that."""
+        return is_asked
+
+    def finish(self) -> None:
+        """Wind up, once the last callback has run."""
+
+    def _step(self, batch: Any, epoch: Epoch) -> Any:
+        result = take_step(self.loss, self.model, batch, self.opt, self.compile)
+        epoch.advance()
+        return result

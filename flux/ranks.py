@@ -4,8 +4,13 @@ It comes from the launcher's environment, because a script picks its device, and
 it calls ``train``.
 """
 
+import atexit
 import os
 import re
+import signal
+import stat
+import sys
+from contextlib import suppress
 
 
 def process_rank() -> int:
@@ -37,7 +42,27 @@ def own_share(cores: int) -> int:
     return max(1, min(cores, shared // ranks))
 
 
+def end_job_after_error() -> None:
+    """Die by a signal, after an uncaught error in a process that MPICH's ``mpiexec`` started.
+
+    It takes no other exit for a failure until MPI has begun, and leaves the other ranks waiting.
+    """
+    with suppress(OSError, ValueError):
+        # A rank's own children inherit the variable, but not the launcher's socket.
+        if hasattr(sys, "last_value") and stat.S_ISSOCK(
+            os.fstat(int(os.environ["PMI_FD"])).st_mode
+        ):
+            sys.stdout.flush()
+            sys.stderr.flush()
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
+
+
 def _told(*variables: str) -> int | None:
     """Read the first that is set, of MPICH's, Open MPI's and Slurm's, which may be ``4(x2)``."""
     numbers = (re.match(r"[0-9]+", os.environ.get(name, "")) for name in variables)
     return next((int(number[0]) for number in numbers if number), None)
+
+
+if "PMI_FD" in os.environ and process_count() > 1:
+    atexit.register(end_job_after_error)

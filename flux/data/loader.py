@@ -176,7 +176,7 @@ def is_plain_loader(data: Any) -> TypeGuard[DataLoader]:
 
 def borrowed_batches(data: Iterable[Any]) -> Iterable[Any]:
     """Iterate for a caller that only reads: a loader lends adjacent rows, and copies none."""
-    return data._batches(data._start(), _read_only) if is_plain_loader(data) else data
+    return data._batches(data._start(), read_only) if is_plain_loader(data) else data
 
 
 def _delivered(batches: Generator[Tree, None, None], device: str) -> Generator[Tree, None, None]:
@@ -185,7 +185,7 @@ def _delivered(batches: Generator[Tree, None, None], device: str) -> Generator[T
             yield delivered(batch, device)
 
 
-def _read_only(array: Array) -> Array:
+def read_only(array: Array) -> Array:
     if isinstance(array, OnDevice):
         return array._read_only()
     view = array.view()

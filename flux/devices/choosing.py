@@ -11,6 +11,7 @@ from flux.devices.device import Device
 from flux.devices.running import DeviceTrace
 from flux.errors import DeviceError
 from flux.notices import notify
+from flux.ranks import local_rank
 
 
 class Kind(NamedTuple):
@@ -51,6 +52,17 @@ def make_device(name: str) -> Device:
         raise DeviceError(f"{name} could not be loaded ({error}): {kind.install}") from error
 
 
+def own_name(name: str) -> str:
+    """Under ``mpiexec``, the ranks of a machine take its CUDA GPUs in turn."""
+    if name != "cuda" or not local_rank():
+        return name
+    try:
+        ordinal = local_rank() % importlib.import_module("cupy").cuda.runtime.getDeviceCount()
+    except (ImportError, RuntimeError, ZeroDivisionError):  # opening it will say what is wrong
+        return name
+    return f"cuda:{ordinal}" if ordinal else name
+
+
 def is_installed(family: str) -> bool:
     try:
         return importlib.util.find_spec(KINDS[family].library) is not None
@@ -61,7 +73,7 @@ def is_installed(family: str) -> bool:
 @functools.cache
 def best_device() -> str:
     reasons = []
-    for name in filter(is_installed, KINDS):
+    for name in map(own_name, filter(is_installed, KINDS)):
         try:
             device = opened[name].device if name in opened else make_device(name)
         except DeviceError as error:

@@ -26,7 +26,8 @@ def gpu(tree: Tree, device: str | None = None) -> Tree:
 
     It takes arrays, one-hot arrays, models, optimiser state and loaders. A device is ``"cuda"``,
     ``"cuda:1"``, ``"opencl"``, ``"mlx"`` or ``"cpu"``. With none it uses ``$FLUX_DEVICE``, else
-    the best GPU present, else the CPU, with one line that says why.
+    the best GPU present, else the CPU, with one line that says why. Under ``mpiexec``, ``"cuda"``
+    is this rank's own GPU.
     """
     return _moved_tree(tree, chosen_device(device))
 
@@ -67,10 +68,10 @@ def chosen_device(device: str | None) -> str:
         )
     if name == "cpu":
         return name
-    from flux.devices.choosing import best_device, trace_of
+    from flux.devices.choosing import best_device, own_name, trace_of
 
     try:
-        return best_device() if name is None else trace_of(name).name
+        return best_device() if name is None else trace_of(own_name(name)).name
     except (DeviceError, ValueError) as error:
         if device is None:
             error.args = (f"{error} (The name is from FLUX_DEVICE.)",)

@@ -61,7 +61,7 @@ def _world(distributed: bool) -> AbstractContextManager[Any]:
     """Return the ranks that train together, or nothing for a process that is alone."""
     if not distributed:
         return nullcontext()
-    from flux.training.distributed.world import join
+    from flux.training.distributed.joining import join
 
     return world if (world := join()).size > 1 else nullcontext()
 

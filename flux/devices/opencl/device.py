@@ -16,6 +16,7 @@ import pyopencl.tools
 from flux.devices.gpus.device import GpuDevice, Place
 from flux.devices.gpus.source import THREADS, Hardware, Routine, module, symbol, template
 from flux.errors import DeviceError
+from flux.ranks import local_rank
 from flux.tree.leaves import Array
 
 _LONG_LONG = re.compile(r"\b((?:0x[0-9A-F]+|\d+)U?L)L\b")
@@ -143,7 +144,10 @@ def _chosen_device() -> Any:
             "No OpenCL device was found. Install your GPU's OpenCL driver, or, to run on the "
             "CPU, pip install 'pyopencl[pocl]'."
         )
-    return max(
-        devices,
-        key=lambda d: (bool(d.type & cl.device_type.GPU), d.max_compute_units, d.driver_version),
-    )
+    best = max(map(_merit, devices))
+    equals = [device for device in devices if _merit(device) == best]
+    return equals[local_rank() % len(equals)]  # under mpiexec, the ranks take them in turn
+
+
+def _merit(device: Any) -> tuple[bool, int, str]:
+    return bool(device.type & cl.device_type.GPU), device.max_compute_units, device.driver_version

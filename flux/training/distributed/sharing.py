@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flux.data.loader import Cursor, DataLoader, is_plain_loader
+from flux.data.loader import Cursor, DataLoader, is_plain_loader, read_only
 from flux.data.observations import Rows, observation, positions, select
 from flux.devices.placement import delivered, device_of
 from flux.errors import ShapeError
@@ -51,7 +51,7 @@ class Sharing:
                 rows = slice(rows.start + own.start, rows.start + own.stop)
             else:
                 rows = rows[own.start : own.stop]
-            return Share(loader._read(None, rows) if own else None, len(own) / whole)
+            return Share(loader._read(read_only, rows) if own else None, len(own) / whole)
 
         return loader._batches_by(read_share, start)
 

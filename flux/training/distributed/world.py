@@ -4,8 +4,6 @@ Every exchange begins with the same collective call, in which each rank says why
 rank that fails or exits can tell the others at whichever exchange is their next.
 """
 
-import atexit
-import functools
 import math
 import os
 import pickle
@@ -19,9 +17,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from flux.devices.cpu.toolchain import thread_count
 from flux.interrupts import uninterrupted
-from flux.ranks import process_count
 from flux.tree.leaves import Array
 
 PATIENCE = 30.0
@@ -173,26 +169,3 @@ def refuse_differences(facts: list[Mapping[str, Any]]) -> None:
                     "Give every rank the same model, optimiser and whole data; flux splits each "
                     "batch itself."
                 )
-
-
-@functools.cache
-def join() -> World:
-    """Start MPI, once, and keep NumPy's BLAS to this rank's share of the cores."""
-    try:
-        from mpi4py import MPI
-        from threadpoolctl import ThreadpoolController
-    except (ImportError, RuntimeError) as error:  # mpi4py raises the second if it finds no MPI
-        raise ImportError(
-            f"distributed=True needs MPI ({str(error).splitlines()[0]}): pip install 'flux-nn[mpi]'"
-        ) from error
-    if MPI.COMM_WORLD.size == 1 < process_count():
-        raise RuntimeError(
-            f"{process_count()} processes were started, but MPI has not connected them, so each "
-            "would train alone. Use the mpiexec of the MPI library that mpi4py loads: "
-            f"{MPI.get_vendor()[0]}."
-        )
-    world = World(MPI)
-    atexit.register(world.leave)
-    for library in ThreadpoolController().select(user_api="blas").lib_controllers:
-        library.set_num_threads(min(library.num_threads, thread_count()))
-    return world

@@ -1,0 +1,441 @@
+"""What each rank runs for test_distributed.py: python distributed_cases.py FOLDER CASE...
+
+Starting MPI is slow, so one job takes many cases. Each rank writes how each of them went.
+"""
+
+import copy
+import json
+import logging
+import os
+import sys
+import traceback
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import flux
+from flux import BatchNorm, Chain, Dense, Dropout
+
+RANK = flux.process_rank()
+CASES = {}
+
+
+def case(f):
+    CASES[f.__name__] = f
+    return f
+
+
+def gathered(value):
+    from mpi4py import MPI
+
+    return MPI.COMM_WORLD.allgather(value)
+
+
+def assert_same_on_all(*values):
+    for theirs in gathered(values):
+        np.testing.assert_equal(theirs, values)
+
+
+def arrays(model):
+    from flux.io.places import array_in, array_places
+
+    return [array_in(place.content).copy() for place in array_places(model).values()]
+
+
+def assert_close(model, expected, tolerance=1e-12):
+    for ours, theirs in zip(arrays(model), arrays(expected), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance)
+
+
+def data(count=15):
+    rng = np.random.default_rng(0)
+    return rng.normal(size=(count, 3)), rng.normal(size=(count, 2))
+
+
+def network(*middle, seed=0):
+    flux.seed(seed)
+    return flux.f64(Chain(Dense(3, 4, np.tanh), *middle, Dense(4, 2)))
+
+
+def loss(model, x, y):
+    return flux.mse(model(x), y)
+
+
+def train(model, batches, rule=flux.Adam(0.05), f=loss, **options):  # noqa: B008
+    return flux.train(f, model, batches, rule, **{"compile": False, "distributed": True} | options)
+
+
+def compare(run, make=network, tolerance=1e-12):
+    """``run(model, distributed)`` must do together what it does alone. Return the history."""
+    alone = make()
+    expected = run(alone, False)
+    together = make()
+    history = run(together, True)
+    assert_close(together, alone, tolerance)
+    assert not np.allclose(arrays(together)[-1], arrays(make())[-1])
+    assert list(history) == list(expected)
+    for name in expected:
+        np.testing.assert_allclose(history[name], expected[name], rtol=tolerance)
+    assert_same_on_all(arrays(together), dict(history))
+    return history
+
+
+@contextmanager
+def notices():
+    said, handler, logger = [], logging.Handler(), logging.getLogger("flux")
+    handler.emit = lambda record: said.append(record.getMessage())
+    logger.addHandler(handler)
+    yield said
+    logger.removeHandler(handler)
+
+
+def fit_with_everything(model, distributed, compile=False, dtype=np.float64):
+    """The batches have 7, 7 and 1 rows, so they split unevenly and the last leaves ranks idle."""
+    x, y = (part.astype(dtype) for part in data(20))
+    rule = flux.OptimiserChain(flux.ClipGlobalNorm(0.1), flux.Momentum(flux.Exp(0.5, 0.9)))
+    options = {"epochs": 3, "batch_size": 7, "validation": 0.25, "metrics": [flux.mae]}
+    return flux.fit(
+        model, x, y, flux.mse, rule, **options, compile=compile, distributed=distributed
+    )
+
+
+@case
+def ranks_end_with_the_weights_and_history_of_one_process():
+    history = compare(fit_with_everything)
+    assert list(history) == ["loss", "mae", "val_loss", "val_mae"]
+
+
+@case
+def the_compiled_step_does_too():
+    from flux.devices import plans
+
+    def run(model, distributed):
+        batches = flux.DataLoader(data(14), 7, shuffle=True)
+        rule = flux.OptimiserChain(flux.ClipGlobalNorm(0.1), flux.Adam(0.05))
+        return train(model, batches, rule, epochs=3, compile=distributed, distributed=distributed)
+
+    opt = compare(run).opt
+    for purpose in "differentiate", "apply":
+        (plan,) = plans._sites[id(opt), purpose].plans.values()
+        assert plan.executable is not None
+
+
+@case
+def batches_of_any_iterable_are_split():
+    x, y = data()
+    batches = [{"x": x[a:b], "y": y[a:b], "gain": 2.0} for a, b in [(0, 8), (8, 10), (10, 11)]]
+    rows = []
+
+    def run(model, distributed):
+        def scaled(model, batch):
+            rows.extend(batch["x"][:, 0].tolist() if distributed else [])
+            return batch["gain"] * loss(model, batch["x"], batch["y"])
+
+        return train(model, batches, f=scaled, validation=iter(batches), distributed=distributed)
+
+    compare(run)
+    assert sorted(row for theirs in gathered(rows) for row in theirs) == sorted([*x[:11, 0]] * 2)
+
+
+@case
+def a_loader_reads_only_the_rows_of_its_rank():
+    x, y = data(12)
+    read = []
+
+    def collate(observations):
+        read.extend(row[0] for row, _ in observations)
+        return flux.batch(observations)
+
+    train(network(), flux.DataLoader((x, y), 6, shuffle=True, collate=collate, num_workers=1))
+    assert len(read) == 12 // len(gathered(None))
+    assert sorted(row for theirs in gathered(read) for row in theirs) == sorted(x[:, 0])
+
+
+@case
+def tied_frozen_complex_and_narrow_parameters_are_averaged():
+    def make():
+        model, wave = network(), np.array([1 + 1j, 2 - 1j], np.complex64)
+        flux.freeze(model[0])
+        return {"net": model, "tied": model[1], "half": np.ones(3, np.float16), "wave": wave}
+
+    def f(model, x, y):
+        output = model["net"](x * model["half"]) + model["tied"](np.ones(4))
+        return np.mean(np.abs(output * model["wave"] - y) ** 2)
+
+    batches = flux.DataLoader(data(), 7)
+    compare(lambda m, d: train(m, batches, flux.Descent(0.02), f, distributed=d), make, 2e-3)
+
+
+@case
+def the_first_rank_gives_its_weights_optimiser_and_shuffles():
+    def run(distributed):
+        seed = RANK if distributed else 0
+        model = network(seed=seed)
+        model[0].table = flux.Buffer(np.full(2, seed + 0.1))
+        opt = flux.setup(flux.Adam(0.05 + seed), model)
+        for _ in range(seed + 1):
+            flux.train_step(loss, model, data(), opt, compile=False)
+        for rng in None, seed:
+            batches = flux.DataLoader(data(), 4, shuffle=True, rng=rng)
+            train(model, batches, opt, epochs=2, distributed=distributed)
+        return model
+
+    assert_close(together := run(True), run(False))
+    assert together[0].table.value.tolist() == [0.1, 0.1]
+
+
+@case
+def data_that_was_shuffled_with_no_seed_is_taken_from_the_first_rank():
+    for batched in lambda d: flux.DataLoader(d, 4, shuffle=True), lambda d: flux.chunk(d, size=4):
+
+        def run(model, distributed, batched=batched):
+            order = np.random.default_rng(RANK if distributed else 0).permutation(15)
+            x, y = (part[order] for part in data())
+            batches = [batched((x[rows], y[rows])) for rows in (slice(10), slice(10, None))]
+            if isinstance(batches[0], list):
+                batches = [[tuple(part[:] for part in b) for b in each] for each in batches]
+            return train(model, batches[0], validation=batches[1], distributed=distributed)
+
+        with notices() as said:
+            compare(run)
+        assert len(said) == (0 if RANK else 2)
+        assert all("hold different numbers" in line for line in said)
+
+
+@case
+def random_augmentation_is_not_taken_for_other_data():
+    noise = np.random.default_rng()
+    x, y = data()
+    noisy = flux.mapobs(lambda row: row + noise.normal(size=3), x)
+    with notices() as said:
+        train(model := network(), flux.DataLoader((noisy, y), 5))
+    assert not said
+    assert_same_on_all(arrays(model))
+
+
+@case
+def ranks_that_differ_are_refused():
+    x, y = data()
+    odd = RANK == 1
+    batch, wide = (x, y), flux.f64(Chain(Dense(3, 5), Dense(5, 2)))
+    for complaint, model, batches, options in [
+        (
+            "15 observations.* rank 0 but .*14 obs",
+            network(),
+            flux.DataLoader(data(15 - odd), 5),
+            {},
+        ),
+        ("batch_size=5.* but .*batch_size=4", network(), flux.DataLoader(batch, 5 - odd), {}),
+        ("batch 2 of data is .* but absent|batch 2 .* missing", network(), [batch] * (2 - odd), {}),
+        (r"batch 1 of data is \(15, 3\).* but \(14, 3\)", network(), [data(15 - odd)], {}),
+        ("not a DataLoader", network(), flux.DataLoader(batch, 5) if odd else [batch], {}),
+        (r"model\[0\].weight is float64", wide if odd else network(), [batch], {}),
+        ("the optimiser is", network(), [batch], {"rule": flux.Descent()} if odd else {}),
+        ("epochs is 1 on rank 0 but 2 on rank 1", network(), [batch], {"epochs": 1 + odd}),
+        ("validation is", network(), [batch], {"validation": [batch] if odd else None}),
+    ]:
+        with pytest.raises(ValueError, match=f"The ranks differ: .*({complaint})"):
+            train(model, batches, **options)
+
+
+@case
+def a_rate_that_changes_on_one_rank_is_refused():
+    def lower(run):
+        flux.adjust(run.opt, lr=0.01)
+
+    with pytest.raises(ValueError, match="optimiser's numbers is"):
+        train(network(), [data()] * 2, callbacks=[lower] if RANK == 0 else [])
+
+
+@case
+def a_batch_with_no_one_number_of_rows_is_refused():
+    x, y = data()
+    with pytest.raises(flux.ShapeError, match=r"splits a batch .* \(15, 3\), \(4, 2\)"):
+        train(network(), [(x, y[:4])])
+
+
+@case
+def batchnorm_uses_its_own_rows_and_averages_its_statistics():
+    x, y = data(10)
+    model = flux.f64(Chain(BatchNorm(3, momentum=1), Dense(3, 2)))
+    model.steps = flux.Buffer(np.array(0))
+
+    def counting(model, x, y):
+        model.steps.value = model.steps.value + 1
+        return loss(model, x, y)
+
+    train(model, [(x[:7], y[:7])], f=counting)
+    shares = np.array_split(x[:7], len(gathered(None)))
+    variance = sum(share.var(0, ddof=1) * len(share) / 7 for share in shares)
+    np.testing.assert_allclose(model[0].mean.value, x[:7].mean(0), rtol=1e-12)
+    np.testing.assert_allclose(model[0].variance.value, variance, rtol=1e-12)
+
+    seen = []
+    train(model, [(x[7:], y[7:])], f=counting, callbacks=lambda run: seen.append(arrays(model)))
+    np.testing.assert_allclose(model[0].variance.value, x[7:].var(0, ddof=1), rtol=1e-12)
+    assert model.steps.value == 2
+    assert_same_on_all(seen)
+
+
+@case
+def each_rank_and_step_has_its_own_dropout_mask():
+    for rng in None, 5, np.random.Generator(np.random.MT19937(5)):
+        masks = []
+
+        def f(model, x, y, masks=masks):
+            masks.append(np.asarray(model[1](np.ones(200))).tobytes())
+            return loss(model, x, y)
+
+        model = network(Dropout(0.5, rng=rng))
+        for _ in range(2):
+            train(model, [data()] * 2, f=f)
+        every = [mask for theirs in gathered(masks) for mask in theirs]
+        assert len(set(every)) == len(every) >= 8
+        assert_same_on_all(arrays(model), flux.rand32(3))
+
+
+@case
+def a_stop_on_one_rank_stops_all():
+    class AfterEpoch:
+        def on_epoch(self, run):
+            run.stop()
+
+    for callback, steps in (lambda run: run.step == 2 and run.stop(), 2), (AfterEpoch(), 3):
+        history = train(network(), [data()] * 3, epochs=4, callbacks=[callback] * (RANK == 1))
+        assert (history.opt.step, len(history["loss"])) == (steps, 1)
+
+
+@case
+def early_stopping_agrees_with_one_process():
+    x, y = data()
+
+    def run(model, distributed):
+        stopping = [flux.EarlyStopping(patience=2)] * (RANK == 0 or not distributed)
+        options = {"validation": [(x, -y)], "callbacks": stopping, "distributed": distributed}
+        return train(model, [(x, y)], epochs=50, **options)
+
+    assert len(compare(run)["loss"]) < 50
+
+
+@case
+def only_the_first_rank_saves():
+    folder = Path(f"rank{RANK}")
+    callbacks = [flux.Checkpoint(folder / "last.h5", steps=1), flux.CSVLogger(folder / "log.csv")]
+    train(model := network(), [data()], epochs=2, callbacks=callbacks)
+    assert folder.exists() == (RANK == 0)
+    assert len(Path("rank0/log.csv").read_text().splitlines()) == 3
+    assert_close(flux.load("rank0/last.h5", network(seed=1)), model, 0)
+
+
+@case
+def what_is_not_finite_on_one_rank_writes_nothing_anywhere():
+    x, y = data(12)
+    bad = y.copy()
+    bad[-1] = np.nan
+
+    def steep(model, x, y):
+        output = model(x)[:, 0]
+        return np.mean(np.sqrt(output - flux.detach(output) + (x[:, 0] != 7)))
+
+    marked = x.copy()
+    marked[-1, 0] = 7
+    for what, f, batch in ("The loss", loss, (x, bad)), ("The gradient", steep, (marked, y)):
+        model, seen = network(BatchNorm(4)), []
+        opt = flux.setup(flux.Adam(), model)
+
+        def note(run, seen=seen):
+            seen.append(copy.deepcopy((arrays(run.model), run.opt._slots, run.opt.step)))
+
+        complaint = pytest.raises(flux.NonFiniteError, match=f"{what}.* at step 2")
+        with np.errstate(all="ignore"), complaint:
+            train(model, [(x, y), batch], opt, f, callbacks=note)
+        np.testing.assert_equal([(arrays(model), opt._slots, opt.step)], seen)
+
+
+@case
+def an_error_on_one_rank_is_raised_on_all_and_they_can_go_on():
+    class Local(Exception):
+        """Cannot be pickled."""
+
+    def fail(error):
+        if RANK == 1:
+            raise error
+
+    def failing_loss(model, x, y):
+        fail(KeyError("in the loss"))
+        return loss(model, x, y)
+
+    def batches():
+        yield data()
+        fail(OSError("in the data"))
+        yield data()
+
+    model = network(BatchNorm(4))
+    before = arrays(model)
+    with pytest.raises(KeyError, match="in the loss") as caught:
+        train(model, [data()], f=failing_loss)
+    assert RANK == 1 or "This happened on rank 1" in caught.value.__notes__[-1]
+    np.testing.assert_equal(arrays(model), before)
+    with pytest.raises(OSError, match="in the data"):
+        train(model, batches())
+    with pytest.raises(KeyboardInterrupt):
+        train(model, [data()], callbacks=lambda run: fail(KeyboardInterrupt()))
+    with pytest.raises(Local if RANK == 1 else RuntimeError, match="in a callback"):
+        train(model, [data()], callbacks=lambda run: fail(Local("in a callback")))
+    with pytest.raises(TypeError, match="opt must be a rule"):
+        train(model, [data()], None if RANK == 1 else flux.Adam())
+    compare(fit_with_everything)
+
+
+@case
+def ranks_share_the_cores():
+    from threadpoolctl import threadpool_info
+
+    from flux.devices.cpu.toolchain import thread_count
+
+    train(network(), [data()])
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    share = max(1, cores // len(gathered(None)))
+    assert thread_count() == share
+    assert all(library["num_threads"] <= share for library in threadpool_info())
+
+
+def on_device(name):
+    """A case for each device. Gradients and buffers go through the host."""
+
+    def run(model, distributed):
+        x, y = (part.astype(np.float32) for part in data(14))
+        batches = flux.DataLoader((x, y), 6, shuffle=True)
+        batches = flux.gpu(batches, name) if distributed else batches
+        rule = flux.Momentum(0.1)
+        history = train(
+            model, batches, rule, epochs=2, compile=distributed, distributed=distributed
+        )
+        assert flux.device_of((model, history.opt)) == (name if distributed else "cpu")
+        return history
+
+    places = iter(["cpu", name, "cpu"])
+    compare(run, lambda: flux.gpu(flux.f32(network()), next(places)), 1e-5)
+
+    model = flux.gpu(flux.f32(network(BatchNorm(4), seed=RANK)), name)
+    seen = []
+    train(model, [flux.f32(data(8))], compile=True, callbacks=lambda _: seen.append(arrays(model)))
+    assert flux.device_of(model) == name
+    assert flux.cpu(model[1].mean.value).any()
+    assert_same_on_all(seen)
+
+
+if __name__ == "__main__":
+    os.chdir(sys.argv[1])
+    outcomes = {}
+    for name in sys.argv[2:]:
+        try:
+            CASES[name]() if name in CASES else on_device(name)
+            outcomes[name] = "passed"
+        except BaseException:
+            outcomes[name] = traceback.format_exc()
+            raise  # the ranks may be out of step now
+        finally:
+            Path(f"{RANK}.json").write_text(json.dumps(outcomes))

@@ -1,7 +1,9 @@
 import pytest
 
 import flux
+from conformance.building_ahead import Builder
 from flux.devices.choosing import trace_of
+from flux.devices.gpus.device import GpuDevice
 
 
 @pytest.fixture(scope="session")
@@ -15,6 +17,19 @@ def device(request, private_cache):
             yield "cuda"
     else:
         yield flux.device_of(flux.gpu(flux.zeros32(1), name))
+
+
+@pytest.fixture(scope="session")
+def builder(request, device):
+    hardware = None if device == "cpu" else trace_of(device).device
+    return Builder(hardware, request.session.items) if isinstance(hardware, GpuDevice) else None
+
+
+@pytest.fixture(autouse=True)
+def seeded(request, builder):
+    if builder:
+        builder.prepare(request.node)
+    flux.seed(0)
 
 
 @pytest.fixture

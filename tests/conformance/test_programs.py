@@ -1,5 +1,6 @@
 """Random programs, in every dtype and layout, and kernels of sizes that fill a device."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -29,16 +30,21 @@ def fits(program, device):
     return not any(lacks(device, dtype) for dtype in dtypes)
 
 
+@functools.cache
+def featuring(feature, device):
+    candidates = map(random_program, itertools.count(feature, len(OPERATIONS)))
+    return next((p for p in itertools.islice(candidates, 30) if fits(p, device)), None)
+
+
 @pytest.mark.parametrize("feature", range(len(OPERATIONS)))
 def test_a_random_program(feature, device, move, staged):
-    candidates = map(random_program, itertools.count(feature, len(OPERATIONS)))
-    program = next((p for p in itertools.islice(candidates, 30) if fits(p, device)), None)
+    program = featuring(feature, device)
     if program is None:
         pytest.skip(f"{OPERATIONS[feature].template} needs a dtype that {device} lacks")
+    found = [flux.cpu(y) for y in staged(program.__call__)(move(program.inputs))]
     expected = program(program.inputs)
     with np.errstate(all="ignore"):
         noise = rounding_noise(program, expected)
-    found = map(flux.cpu, staged(program.__call__)(move(program.inputs)))
     for name, got, want, slack in zip(program.outputs, found, expected, noise, strict=True):
         assert (got.shape, got.dtype) == (want.shape, want.dtype), f"{name} of {program}"
         wrong = distance(np.asarray(got), want) > 8 * slack

@@ -330,6 +330,19 @@ def only_the_first_rank_saves():
 
 
 @case
+def the_first_rank_alone_may_load_the_checkpoint():
+    batches = flux.DataLoader(data(), 4, shuffle=True)
+    whole = network(Dropout(0.5))
+    expected = train(whole, batches, epochs=2, callbacks=flux.Checkpoint("{step}.h5", steps=1))
+    model = network(Dropout(0.5), seed=1)
+    opt = flux.setup(flux.Adam(0.9), model)
+    if RANK == 0:
+        flux.load("2.h5", model, opt)
+    assert train(model, batches, opt, epochs=2) == expected
+    assert_close(model, whole, 0)
+
+
+@case
 def what_is_not_finite_on_one_rank_writes_nothing_anywhere():
     x, y = data(12)
     bad = y.copy()
@@ -352,6 +365,11 @@ def what_is_not_finite_on_one_rank_writes_nothing_anywhere():
         with np.errstate(all="ignore"), complaint:
             train(model, [(x, y), batch], opt, f, callbacks=note)
         np.testing.assert_equal([(arrays(model), opt._slots, opt.step)], seen)
+
+    options = {"metrics": [flux.accuracy], "compile": False, "distributed": True}
+    inputs = np.where(np.isnan(bad[:, :1]), np.nan, x)
+    with pytest.raises(flux.NonFiniteError, match="The loss"):
+        flux.fit(network(), inputs, np.arange(12) % 2, flux.logitcrossentropy, **options)
 
 
 @case

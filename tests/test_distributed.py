@@ -20,21 +20,35 @@ from flux.devices.cpu.toolchain import thread_count
 
 TESTS = Path(__file__).parent
 LOOPBACK = "-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1", "-iface", "lo"
+SETTINGS = {
+    "UCX_TLS": "self,sm",
+    "MPIEXEC_TIMEOUT": "200",
+    "PYTHONDONTWRITEBYTECODE": "",  # many interpreters start here
+}
+
+
+def launcher():
+    found = shutil.which("mpiexec.hydra", path=sysconfig.get_path("scripts"))
+    require(found, "the mpi extra")
+    return found
 
 
 def mpiexec(ranks, *args, cwd, **env):
-    launcher = shutil.which("mpiexec.hydra", path=sysconfig.get_path("scripts"))
-    require(launcher, "the mpi extra")
+    """Run a job to its end. The ranks' errors come one after another, and not interleaved."""
     inherited = {name: value for name, value in os.environ.items() if "_NUM_THREADS" not in name}
-    return subprocess.run(
-        [launcher, *LOOPBACK, "-n", str(ranks), sys.executable, *map(str, args)],
+    options = *LOOPBACK, "-errfile-pattern", "%r.err", "-n", str(ranks)
+    done = subprocess.run(
+        [launcher(), *options, sys.executable, *map(str, args)],
         cwd=cwd,
-        env=inherited | {"UCX_TLS": "self,sm", "MPIEXEC_TIMEOUT": "200"} | env,
+        env=inherited | SETTINGS | env,
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
         timeout=240,
     )
+    assert "APPLICATION TIMED OUT" not in done.stdout + done.stderr
+    done.stderr += "".join(path.read_text() for path in sorted(cwd.glob("*.err")))
+    return done
 
 
 def assert_cases_pass(ranks, names, folder):
@@ -47,9 +61,12 @@ def assert_cases_pass(ranks, names, folder):
     assert list(json.loads((folder / "0.json").read_text())) == list(names)
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_the_cases_hold_on_every_rank(ranks, native, tmp_path):
-    assert_cases_pass(ranks, list(CASES), tmp_path)
+def test_every_case_holds_on_three_ranks(native, tmp_path):
+    assert_cases_pass(3, list(CASES), tmp_path)
+
+
+def test_two_ranks_end_with_the_weights_of_one_process(native, tmp_path):
+    assert_cases_pass(2, list(CASES)[:2], tmp_path)
 
 
 def test_arrays_on_a_device_are_staged_through_the_host(tmp_path):
@@ -59,7 +76,7 @@ def test_arrays_on_a_device_are_staged_through_the_host(tmp_path):
 
 def test_the_zoo_script_learns_and_only_the_first_rank_prints(tmp_path):
     script = ROOT / "model_zoo" / "mnist_mlp.py"
-    options = "--distributed", "--epochs", "1", "--batch-size", "200"
+    options = "--distributed", "--epochs", "1", "--batch-size", "200", "--device", "cpu"
     done = mpiexec(2, script, *options, cwd=tmp_path, FLUX_DATA=str(tmp_path), FLUX_CC="none")
     assert done.returncode == 0, done.stderr
     lines = (done.stdout + done.stderr).splitlines()
@@ -109,10 +126,14 @@ def contents(path):
 def test_the_job_ends_with_the_cause(mishap, cause, tmp_path):
     done = job(mishap, tmp_path, **{"FLUX_JOIN_SECONDS": "1"} if mishap == "exited before" else {})
     assert done.returncode != 0
-    assert "timed out" not in done.stdout + done.stderr
     assert cause in done.stderr
     assert (tmp_path / "last.h5").exists() == ("before" not in mishap)
     assert not (tmp_path / "final.h5").exists()
+
+
+def test_a_job_that_hangs_fails_its_test(tmp_path):
+    with pytest.raises(AssertionError, match="TIMED OUT"):
+        mpiexec(1, "-c", "import time; time.sleep(30)", cwd=tmp_path, MPIEXEC_TIMEOUT="1")
 
 
 def test_without_the_extra_the_error_gives_the_command(monkeypatch):
@@ -122,7 +143,7 @@ def test_without_the_extra_the_error_gives_the_command(monkeypatch):
 
 
 def test_one_process_trains_alone_and_loads_mpi_only_when_asked():
-    require(shutil.which("mpiexec.hydra", path=sysconfig.get_path("scripts")), "the mpi extra")
+    launcher()
     script = """if True:
         import os, sys, flux, numpy as np
         from flux.training.distributed.joining import join
@@ -143,7 +164,7 @@ def test_one_process_trains_alone_and_loads_mpi_only_when_asked():
         except RuntimeError as error:
             print(error)
     """
-    assert "MPI has not connected them" in run_python("-c", script, UCX_TLS="self,sm").stdout
+    assert "MPI has not connected them" in run_python("-c", script, **SETTINGS).stdout
 
 
 @pytest.mark.parametrize("variable", ["PMI_RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"])

@@ -43,7 +43,7 @@ class Buffers:
             if Flat.layout_of(averaged) != self._flat.layout:
                 self._flat = Flat(averaged)
             for i, part in self._flat.parts.items():
-                np.multiply(averaged[i], weight, out=part, dtype=part.dtype)
+                part[...] = averaged[i].astype(part.dtype) * weight if weight else 0
             world.add_up(self._flat.memory)
             merged |= {i: part.astype(averaged[i].dtype) for i, part in self._flat.parts.items()}
         for i, value in merged.items():

@@ -87,7 +87,10 @@ class SharedStep:
             return means
         with self.draws.own():
             arguments = self._loss, self._model, share.batch, self._opt, self._compile
-            means.add(write_gradients(*arguments, share.weight, self._places), share.batch)
+            result = write_gradients(*arguments, share.weight, self._places)
+            loss = result[0] if isinstance(result, tuple) else result
+            # A metric might raise on such predictions, and hide the error that names the step.
+            means.add(result if np.isfinite(fetched(loss)).all() else loss, share.batch)
         for i, place in self._places.items():
             if place.device != "cpu":
                 self._flat.parts[i][...] = fetched(place)

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from distributed_cases import CASES, data, network, train
 from support import ROOT, require, run_python
+from test_docs import EXAMPLE
 
 import flux
 from flux.devices.choosing import is_installed
@@ -82,6 +83,13 @@ def test_the_zoo_script_learns_and_only_the_first_rank_prints(tmp_path):
     lines = (done.stdout + done.stderr).splitlines()
     assert len(lines) == len(set(lines))
     assert float(done.stdout.split()[-1]) > 0.6
+
+
+def test_the_script_in_the_manual_runs_on_two_ranks(tmp_path):
+    (script,) = EXAMPLE.findall((ROOT / "docs" / "distributed.md").read_text())
+    done = mpiexec(2, "-c", script, "--distributed", cwd=tmp_path, FLUX_CC="none")
+    assert done.returncode == 0, done.stderr
+    assert float(done.stdout) > 0.9
 
 
 def job(mishap, folder, **env):

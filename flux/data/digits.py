@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from flux.data.download import fetch
 from flux.data.idx import damaged, read_idx, unpack
-from flux.folders import cache_root
+from flux.folders import data_folders
 
 __all__ = ["mnist", "mnist_sample"]
 
@@ -44,7 +44,7 @@ def mnist(
     Raises FileNotFoundError for absent files, ValueError for a damaged one, and
     ConnectionError when no mirror delivers.
     """
-    roots = _default_roots() if path is None else [Path(path).expanduser()]
+    roots = data_folders("mnist") if path is None else [Path(path).expanduser()]
     folders = [_fullest_folder(root) for root in roots]
     for folder in folders:
         if not _missing(folder):
@@ -62,11 +62,6 @@ def mnist_sample() -> tuple[Split, Split]:
     Christopher Burges.
     """
     return mnist(Path(__file__).with_name("sample"))
-
-
-def _default_roots() -> list[Path]:
-    parents = [os.environ.get("FLUX_DATA"), cache_root() / "data"]
-    return [Path(parent, "mnist").expanduser() for parent in parents if parent]
 
 
 def _fullest_folder(root: Path) -> Path:

@@ -1,0 +1,152 @@
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from support import optional
+from zoo import Script
+
+import flux
+
+
+def houses(count=120):
+    """The price follows from the area and the town, and the size from the area."""
+    rng, rows = np.random.default_rng(0), ["town,area,price,size"]
+    for town, area in zip(rng.integers(3, size=count), rng.uniform(30, 150, count), strict=True):
+        price = 1000 + 20 * area + 900 * town
+        name, size = ["Aix", "Besançon", "Caen"][town], "large" if area > 90 else "small"
+        rows.append(f"{name},{area:.1f},{price:.2f},{size}")
+    return "\n".join(rows) + "\n"
+
+
+CLEAN = houses()
+HEADER, FIRST, *REST = CLEAN.splitlines()
+EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+def with_first(row):
+    return "\n".join([HEADER, row, *REST])
+
+
+def flags_for(content, target="price"):
+    Path("houses.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return "--data", "houses.csv", "--target", target
+
+
+@pytest.fixture
+def script(tmp_path, monkeypatch, capsys):
+    optional("pandas")
+    return Script("tabular", tmp_path, monkeypatch, capsys)
+
+
+@pytest.fixture
+def untrained(script, monkeypatch):
+    """For what depends only on how the file is read."""
+    monkeypatch.setattr(flux, "fit", lambda *_, **__: None)
+    monkeypatch.setenv("FLUX_CC", "none")
+    return script
+
+
+def test_it_learns_a_number_and_saves_what_new_rows_need(script):
+    done = script.run(*flags_for(CLEAN), "--epochs", 60, "--out", "houses.h5")
+    prices = np.array([float(row.split(",")[2]) for row in [FIRST, *REST]])
+    baseline = np.sqrt(np.mean((prices[done.test] - prices[done.train].mean()) ** 2))
+    assert f"always the mean: {baseline:.4g}" in done.printed
+    assert done.figure < 0.2 * baseline
+    assert sorted([*done.train, *done.validation, *done.test]) == list(range(120))
+    with h5py.File("houses.h5") as file:
+        assert file["model/scaling/price"][0] == pytest.approx(prices[done.train].mean())
+        assert file["model/inputs/area"][()] == 0
+
+
+def test_it_learns_a_class(script):
+    done = script.run(*flags_for(CLEAN, "size"), "--epochs", 40)
+    assert list(done.inputs) == ["area", "price", "town = Aix", "town = Besançon", "town = Caen"]
+    assert done.baseline < 0.65
+    assert done.figure > 0.9
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        pytest.param(CLEAN.replace(",", ";"), id="semicolons"),
+        pytest.param(CLEAN.replace(",", "\t"), id="tabs"),
+        pytest.param(EUROPEAN, id="decimal commas"),
+        pytest.param(EUROPEAN.encode("utf-8-sig"), id="byte-order mark"),
+        pytest.param('"Sales; by price, 2024"\nprice,,,\n\n' + CLEAN, id="title rows"),
+        pytest.param(CLEAN.replace("\n", ",\r\n") + ",,,,\r\n", id="empty edges"),
+        pytest.param(CLEAN.replace(",", " , ").replace("price", "PRICE"), id="spaces and case"),
+        pytest.param(CLEAN.replace("ç", "c\N{COMBINING CEDILLA}", 3), id="loose accents"),
+    ],
+)
+def test_other_spellings_give_the_clean_files_data(untrained, content):
+    clean, other = untrained.run(*flags_for(CLEAN)), untrained.run(*flags_for(content))
+    np.testing.assert_array_equal(other.x, clean.x)
+    np.testing.assert_array_equal(other.y, clean.y)
+    assert other.printed == clean.printed
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "no header has 'price'"),
+        (HEADER, "at least 20 values"),
+        (CLEAN.replace("price", "cost"), "town,area,cost,size"),
+        (CLEAN.replace("area", "town"), "two columns are called 'town'"),
+        (CLEAN.encode("cp1252"), "--encoding"),
+        (CLEAN.encode("utf-16"), "--encoding"),
+        ("Title\n" + with_first("Aix,50,5,2010,small"), "line 3"),
+        ("Title\n" + with_first("Aix,50 m2,2010,small"), "row 3: '50 m2' in 'area'"),
+        (with_first('Aix,"50,5",2010,small'), "row 2: '50,5' in 'area'"),
+        (with_first("Aix,inf,2010,small"), "row 2: 'inf' in 'area'"),
+        (with_first("Aix,1e300,2010,small"), "row 2: '1e300' in 'area'"),
+        (CLEAN + "Total,9000,400000,\n", "row 122 holds totals"),
+    ],
+    ids=lambda value: repr(value[:24]),
+)
+def test_a_file_that_cannot_be_read_is_named_with_the_cause(untrained, content, message):
+    error = untrained.error(*flags_for(content))
+    assert error.startswith("houses.csv")
+    assert message in error
+
+
+def test_a_mark_that_may_group_thousands_is_not_guessed(untrained):
+    flags = flags_for("rooms;price\n" + "".join(f"{i % 5};1.{100 + i}\n" for i in range(30)))
+    assert "row 2: '1.100' in 'price' can be read in two ways" in untrained.error(*flags)
+    assert untrained.run(*flags, "--decimal", ",").answers.iloc[0] == 1100
+    assert untrained.run(*flags, "--decimal", ".").answers.iloc[0] == 1.1
+
+
+def test_gaps_are_reported_and_marked(untrained):
+    done = untrained.run(*flags_for(with_first("NA,,2010,small\nAix,50,?,small")))
+    for line in "price: 1 gap(s), whose rows", "area: 1 gap(s)", "town: 1 gap(s)":
+        assert line in done.printed
+    assert len(done.x) == 120
+    first = done.inputs.iloc[0]
+    assert list(first[first != 0].index) == ["area is missing", "size = small", "town is missing"]
+
+
+def test_names_make_no_inputs_and_codes_can_be_categories(untrained):
+    rows = "".join(f"house {i},{i},{i % 2},{i % 3}\n" for i in range(30))
+    flags = flags_for("name,id,zone,price\n" + rows)
+    done = untrained.run(*flags)
+    assert (done.task, list(done.inputs)) == ("classification", ["id", "zone"])
+    assert "name: ignoring 30 rare" in done.warned
+    assert "id: it counts the rows" in done.warned
+    done = untrained.run(*flags, "--drop", "id", "--text", "zone", "--task", "regression")
+    assert (done.task, list(done.inputs)) == ("regression", ["zone = 0", "zone = 1"])
+    assert "no column to learn" in untrained.error(*flags, "--drop", "id", "zone")
+    assert "'zoen' must be one of" in untrained.error(*flags, "--drop", "zoen")
+    assert "too many" in untrained.error(*flags, "--target", "name")
+    assert "needs numbers" in untrained.error(*flags, "--target", "name", "--task", "regression")
+
+
+def test_classes_that_may_be_slips_are_pointed_out(untrained):
+    warned = untrained.run(*flags_for(with_first("Aix,50,2010,Small"), "size")).warned
+    assert "differ only in case stay apart: ['Small', 'small']" in warned
+    assert "'Small' occurs only in row 2" in warned
+
+
+def test_a_table_of_text_alone(untrained):
+    done = untrained.run(*flags_for(CLEAN, "size"), "--drop", "area", "price")
+    assert done.x.sum(axis=1).tolist() == [1] * 120

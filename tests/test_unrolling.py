@@ -148,6 +148,17 @@ def test_what_cannot_be_unrolled_is_compiled_as_usual(f):
     assert_same(flux.compile(f)(points), f(points))
 
 
+def test_long_rows_are_left_to_the_usual_kernels():
+    f = flux.vmap(lambda x: np.sum(x * np.max(x)))
+    assert is_unrolled(f, flux.randn32(50, 99))
+    assert not is_unrolled(f, flux.randn32(50, 100))
+
+
+def test_a_profile_counts_every_element_that_an_example_touches():
+    (step,) = flux.profile(per_example(FUNCTIONS["dihedral"]), examples(37)).kernels
+    assert step.nbytes == 37 * (12 + 1 + 12) * 8
+
+
 def test_ordinary_and_large_models_are_declined_without_a_look_at_their_elements(monkeypatch):
     monkeypatch.delattr(unrolling, "_Unroller")
     x = flux.randn32(64, 3)

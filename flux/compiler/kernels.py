@@ -93,6 +93,10 @@ class Kernel(NamedTuple):
     is_unrolled: bool = False
     """Whether its one axis counts examples, each of which has many elements of an operand."""
 
+    def accesses(self, operand: int) -> int:
+        """Return how many lines of the body read or write an operand."""
+        return sum(f"a{operand}[" in line for line in self.body)
+
     def runs(self) -> list[list[tuple[int, int]]]:
         """Return, for each operand, the length and stride of every axis that it is read along."""
         runs = [list(zip(self.shape, operand.strides, strict=True)) for operand in self.operands]
@@ -107,7 +111,8 @@ class Kernel(NamedTuple):
         for i, (operand, own) in enumerate(zip(self.operands, self.runs(), strict=True)):
             count = math.prod(size for size, step in own if step)
             span = 1 + sum((size - 1) * abs(step) for size, step in own)  # less if windows overlap
-            elements = math.prod(self.shape) if i in self.tables else min(count, span)
+            is_table = i in self.tables
+            elements = math.prod(self.shape) * self.accesses(i) if is_table else min(count, span)
             total += 0 if operand.dtype is None else elements * operand.dtype.itemsize
         return total
 

@@ -37,6 +37,8 @@ from flux.tree.leaves import Shape
 
 _MOST_OPERATIONS = 3000
 """For one example. It bounds the time that the C compiler takes."""
+_MOST_ACCESSES = 100
+"""Of memory, by one example. Longer rows fill vectors by themselves, and run faster as usual."""
 _MOST_READS = 8 * _MOST_OPERATIONS
 """Those through views included. It bounds the time lost on a graph that proves too large."""
 _MOST_TERMS = 256
@@ -71,6 +73,8 @@ def _is_promising(graph: Graph) -> bool:
     if not examples or graph.writes or any(_size(node) % examples for node in graph.outputs):
         return False
     operations = sum(map(_size, graph.outputs)) // examples
+    if operations > _MOST_ACCESSES:
+        return False
     for node in graph.nodes:
         if node.dtype not in C_TYPES:
             return False
@@ -101,13 +105,15 @@ class _Unroller:
         values: dict[Element, Value] = {}
         for element, (reads, make) in reversed(self.recipes(shares).items()):
             values[element] = make([values[read] for read in reads])
-        if len(writer.setup) + len(writer.body) > _MOST_OPERATIONS:
-            raise _TooLarge
         outputs = [Ref.fresh(Home.OUTPUT, n.shape, n.dtype, i) for i, n in enumerate(graph.outputs)]
         for node, output in zip(graph.outputs, outputs, strict=True):
             for position in shares[node]:
                 writer.put(output, offset_of(position, output.layout), values[node, position])
-        return Program([writer.launch(graph.nodes[-1])], outputs)
+        launch = writer.launch(graph.nodes[-1])
+        is_long = len(writer.setup) + len(writer.body) > _MOST_OPERATIONS
+        if is_long or sum(map(launch.kernel.accesses, writer.tables)) > _MOST_ACCESSES:
+            raise _TooLarge
+        return Program([launch], outputs)
 
     def share(self, node: Node) -> list[Position]:
         """Return the positions that fall to an example: an equal part of them, or else all."""

@@ -1,5 +1,6 @@
 """A graph as a function of MLX arrays."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,10 +9,18 @@ import numpy as np
 
 from flux.compiler.graph import Graph, Input, Node, evaluate
 from flux.devices.device import Device, Resident
-from flux.devices.mlx.memory import Cell, Value, mlx_type, read, reporting_memory, written
+from flux.devices.mlx.memory import (
+    Cell,
+    Value,
+    mlx_type,
+    read,
+    refuse_if_huge,
+    reporting_memory,
+    written,
+)
 from flux.devices.mlx.operations import failure, operand_types, operation
 from flux.ops.primitive import DType
-from flux.ops.shapes import Layout
+from flux.ops.shapes import Layout, View
 
 RUNS_BEFORE_COMPILING = 8
 """Only a plan that is used again and again repays ``mx.compile``, and only on a GPU: MLX's CPU
@@ -27,6 +36,9 @@ class Executable:
         # Python numbers are float64 or int64, so their own arithmetic stays on the host.
         self._on_host = [node for node in graph.nodes if node.weak]
         steps = [node for node in graph.nodes if not node.weak and node not in self._inputs]
+        made = (node for node in steps if not isinstance(node.primitive, View))
+        sizes = (math.prod(node.shape) * node.dtype.itemsize for node in (*made, *graph.outputs))
+        refuse_if_huge(max(sizes, default=0))
         self._steps = [(node, operation(node), operand_types(node)) for node in steps]
         self._writes = [write for bundle in graph.writes for write in bundle]
         self._results = [*graph.outputs, *(write.value for write in self._writes)]

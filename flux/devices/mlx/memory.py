@@ -1,5 +1,6 @@
 """Strided, writable memory, out of MLX's arrays, which are values."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -49,9 +50,20 @@ def reporting_memory() -> Iterator[None]:
         if isinstance(error, RuntimeError) and not any(map(str(error).__contains__, _SIGNS)):
             raise
         mx.clear_cache()
-        raise DeviceError(
-            f"mlx is out of memory, and nothing was changed. Use a smaller batch. ({error})"
-        ) from None
+        raise _out_of_memory(error) from None
+
+
+def refuse_if_huge(nbytes: int) -> None:
+    """MLX's CPU build crashes when it gets no memory. A Mac's GPU shares the machine's."""
+    most = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if nbytes > most:
+        raise _out_of_memory(f"{nbytes:,} bytes in one piece, where the machine has {most:,}")
+
+
+def _out_of_memory(detail: object) -> DeviceError:
+    return DeviceError(
+        f"mlx is out of memory, and nothing was changed. Use a smaller batch. ({detail})"
+    )
 
 
 _SIGNS = ("malloc]", "Insufficient Memory")

@@ -1,7 +1,8 @@
 """Recurrent cells: one step, from an input and a state to an output and the next state."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,33 @@ from flux.tree.parameters import LayerShapeError
 
 Step = Callable[[Array, Tree], tuple[Array, Tree]]
 """Takes an input and a state; returns the output and the next state."""
+
+
+class PureStep(NamedTuple):
+    """A step with none of the user's Python in it, so that a whole loop is recorded only once."""
+
+    rule: Callable[..., tuple[Array, Tree]]
+    weights: tuple[Array | None, ...]
+
+    def __call__(self, x: Array, state: Tree) -> tuple[Array, Tree]:
+        return self.rule(x, state, *self.weights)
+
+    def outputs(self, sequences: Array, state: Tree) -> Array:
+        h, c = state if isinstance(state, tuple) else (state, None)
+        return _loop_of(self.rule)(sequences, h, c, *self.weights)
+
+
+@functools.cache
+def _loop_of(rule: Callable[..., tuple[Array, Tree]]) -> Callable[..., Array]:
+    @pure
+    def loop(x: Array, h: Array, c: Array | None, *weights: Array | None) -> Array:
+        state, outputs = h if c is None else (h, c), []
+        for t in range(x.shape[-2]):
+            output, state = rule(x[:, t] if x.ndim > 2 else x[t], state, *weights)
+            outputs.append(output)
+        return np.stack(outputs, x.ndim - 2)
+
+    return loop
 
 
 class Cell(Layer):
@@ -135,14 +163,7 @@ class LSTMCell(Cell):
     _blocks = 4
 
     def _stepper(self) -> Step:
-        def step(x: Array, state: Tree) -> tuple[Array, Tree]:
-            h, c = state
-            gates = _affine(h, self.recurrent_weight, x)
-            c = _lstm_memory(gates, c)
-            h = _lstm_output(gates, c)
-            return h, (h, c)
-
-        return step
+        return PureStep(_lstm_step, (self.recurrent_weight,))
 
     def _start(self, caller: Layer, state: Tree, batch: Shape) -> Tree:
         h, c = pair_of_states(caller, state, "(h, c)")
@@ -185,11 +206,7 @@ class GRUCell(Cell):
         self.recurrent_bias = bias_for(self, recurrent_bias, self.input_weight.dtype, 3 * outputs)
 
     def _stepper(self) -> Step:
-        def step(x: Array, h: Array) -> tuple[Array, Array]:
-            h = _gru(x, h, self.recurrent_weight, self.recurrent_bias)
-            return h, h
-
-        return step
+        return PureStep(_gru_step, (self.recurrent_weight, self.recurrent_bias))
 
     def _options(self) -> dict[str, tuple[Any, Any]]:
         return super()._options() | {"recurrent_bias": (self.recurrent_bias is not None, False)}
@@ -210,12 +227,25 @@ class GRUv3Cell(Cell):
 
     def _stepper(self) -> Step:
         weights = np.split(self.recurrent_weight, [2 * len(self.recurrent_weight)], axis=1)
+        return PureStep(_gru_v3_step, tuple(weights))
 
-        def step(x: Array, h: Array) -> tuple[Array, Array]:
-            h = _gru_v3(x, h, *weights)
-            return h, h
 
-        return step
+def _lstm_step(x: Array, state: Tree, weight: Array) -> tuple[Array, Tree]:
+    h, c = state
+    gates = _affine(h, weight, x)
+    c = _lstm_memory(gates, c)
+    h = _lstm_output(gates, c)
+    return h, (h, c)
+
+
+def _gru_step(x: Array, h: Array, weight: Array, bias: Array | None) -> tuple[Array, Array]:
+    h = _gru(x, h, weight, bias)
+    return h, h
+
+
+def _gru_v3_step(x: Array, h: Array, *weights: Array) -> tuple[Array, Array]:
+    h = _gru_v3(x, h, *weights)
+    return h, h
 
 
 @fused

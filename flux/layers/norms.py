@@ -243,7 +243,9 @@ class _TrackingNorm(_ChannelNorm):
     def _blend(self, running: Buffer, measured: Array) -> None:
         if measured.size:
             old, new = running.value, np.mean(measured.reshape(-1, self.channels), axis=0)
-            blend = (1 - self.momentum) * widened(old) + self.momentum * new
+            wide = widened(old)
+            # A plain number times the old array would be a launch outside a compiled step's plan.
+            blend = np.full_like(new, 1 - self.momentum, wide.dtype) * wide + self.momentum * new
             running.value = cast(blend, old.dtype)
 
     def _spelled_with(self, default: bool) -> str:

@@ -12,6 +12,7 @@ from flux.layers.cells import (
     GRUCell,
     GRUv3Cell,
     LSTMCell,
+    PureStep,
     RNNCell,
     Step,
     holds_arrays,
@@ -57,6 +58,8 @@ class Recurrence(Layer):
             # Before any product, since even a gradient of zero would pass a NaN on.
             x = x if isinstance(x, OneHotArray) else _choose(real, x, None)
         step, x, state = self._prepare(x, state)
+        if isinstance(step, PureStep) and real is None and not self.return_state:
+            return step.outputs(x, state)
         outputs = []
         for t in range(x.shape[time]):
             output, new = step(x[:, t] if batch else x[t], state)

@@ -216,8 +216,8 @@ def test_work_is_right_under_another_stream(cupy):
 @pytest.mark.parametrize("flips_b", [False, True])
 @pytest.mark.parametrize("stacks", [((), ()), ((3,), (3,)), ((1,), (3,))], ids=str)
 def test_products_go_to_cublas_without_copies(flips_a, flips_b, stacks):
-    a = rng.standard_normal((*stacks[0], *((130, 70) if flips_a else (70, 130))))
-    b = rng.standard_normal((*stacks[1], *((90, 130) if flips_b else (130, 90))))
+    a = rng.standard_normal((*stacks[0], *((130, 370) if flips_a else (370, 130))))
+    b = rng.standard_normal((*stacks[1], *((390, 130) if flips_b else (130, 390))))
 
     def f(a, b):
         return (a.mT if flips_a else a) @ (b.mT if flips_b else b)
@@ -227,11 +227,35 @@ def test_products_go_to_cublas_without_copies(flips_a, flips_b, stacks):
     np.testing.assert_allclose(flux.cpu(f(*cuda((a, b)))), f(a, b), atol=1e-12)
 
 
+@pytest.mark.parametrize(("dtype", "depth"), [("f4", 17), ("f4", 100), ("f4", 600), ("f8", 300)])
+def test_small_products_use_a_kernel_of_ours(dtype, depth):
+    a, b = (rng.integers(-9, 9, shape).astype(dtype) for shape in ((19, depth), (35, depth)))
+    flips = depth == 100
+
+    def f(a, b):
+        return (a.T if flips else a)[::-1] @ (b if flips else b.T)
+
+    operands = (a.T.copy(), b.T.copy()) if flips else (a, b)
+    assert not flux.explain(f, *cuda(operands)).library_calls
+    np.testing.assert_array_equal(flux.cpu(f(*cuda(operands))), a[::-1] @ b.T)
+
+
+def test_independent_small_kernels_share_a_launch_and_dependent_ones_do_not():
+    def f(x):
+        for _ in range(6):
+            x = np.concatenate([x[:, 3:] + 1, x[::-1, :2] * 2, -x[:, 2:3]], axis=1)
+        return x
+
+    x = rng.integers(9, size=(300, 7))
+    assert len(flux.explain(f, cuda(x)).kernels) == 6
+    np.testing.assert_array_equal(flux.cpu(flux.compile(f)(cuda(x))), f(x))
+
+
 @pytest.mark.parametrize(("setting", "errors"), [("", (0, 1e-6)), ("1", (1e-5, 1e-3))])
 @pytest.mark.parametrize("stack", [(), (2,)], ids=str)
 def test_tf32_is_an_option(reopened, monkeypatch, setting, errors, stack):
     monkeypatch.setenv("FLUX_TF32", setting)
-    a, b = rng.standard_normal((2, *stack, 256, 256), np.float32)
+    a, b = rng.standard_normal((2, *stack, 384, 384), np.float32)
     exact = a.astype(float) @ b
     error = np.linalg.norm(flux.cpu(cuda(a) @ cuda(b)) - exact) / np.linalg.norm(exact)
     assert errors[0] < error < errors[1]
@@ -248,7 +272,7 @@ def test_without_cublas_products_use_our_kernel(reopened, monkeypatch, caplog):
         raise OSError
 
     monkeypatch.setattr("flux.devices.cuda.cublas.load_library", missing)
-    a, b = rng.standard_normal((2, 150, 150))
+    a, b = rng.standard_normal((2, 300, 300))
     np.testing.assert_allclose(flux.cpu(cuda(a) @ cuda(b)), a @ b, atol=1e-12)
     assert "cuBLAS was not found" in caplog.text
 

@@ -16,8 +16,10 @@ from flux.compiler.program import Launch, LibraryCall, MatrixProduct
 from flux.devices.backend import Backend
 from flux.devices.cuda import cublas
 from flux.devices.cuda.building import build
+from flux.devices.cuda.bundles import bundled
 from flux.devices.cuda.library import version_of, view
 from flux.devices.cuda.replay import CudaBackend
+from flux.devices.cuda.small_products import small_product
 from flux.devices.device import Resident
 from flux.devices.gpus.device import GpuDevice, Place
 from flux.devices.gpus.products import stacked
@@ -126,6 +128,8 @@ class CudaDevice(GpuDevice):
         return [cupy.cuda.get_elapsed_time(start, end) / 1000 for start, end in spans]
 
     def multiply(self, product: MatrixProduct) -> list[Launch | Task]:
+        if small := small_product(product, self.hardware):
+            return [small]
         calls = list(stacked(product, 1))
         a, _, c = calls[0].refs
         is_worthwhile = (
@@ -134,6 +138,9 @@ class CudaDevice(GpuDevice):
         if is_worthwhile and cublas.Gemm.of(calls[0]) and self._has_cublas():
             return [*calls]
         return super().multiply(product)
+
+    def arranged(self, tasks: list[Task]) -> list[Task]:
+        return bundled(tasks, self.hardware)
 
     def cublas(self) -> cublas.Cublas:
         assert self._cublas is not None

@@ -68,6 +68,10 @@ class GpuDevice(Device):
     def multiply(self, product: MatrixProduct) -> list[Launch | Task]:
         return [*tiled(product, self.hardware)]
 
+    def arranged(self, tasks: list[Task]) -> list[Task]:
+        """Return tasks that have the same effect, in the form that suits the device."""
+        return tasks
+
     def library_call(self, call: LibraryCall) -> LibraryCall:
         """Return ``call`` with the device's own function in place of NumPy's."""
         raise self.lacking(call)

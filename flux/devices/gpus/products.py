@@ -1,16 +1,14 @@
 """Matrix products as launches of ``matmul.c``."""
 
-import functools
 import math
 from collections.abc import Iterator
-from string import Template
 
 import numpy as np
 
 from flux.compiler.kernels import C_TYPES, Fold, Kernel, Operand
 from flux.compiler.program import Home, Launch, MatrixProduct, Ref
 from flux.devices.gpus.loops import join_parts
-from flux.devices.gpus.source import Call, Hardware, Routine, ceil_div, template
+from flux.devices.gpus.source import Call, Hardware, Routine, ceil_div, filled
 from flux.devices.gpus.spans import needs_wide_offsets
 from flux.ops.shapes import Layout
 
@@ -54,13 +52,14 @@ def _tiled(product: MatrixProduct, hardware: Hardware) -> list[Call | Launch]:
     parts = ceil_div(depth, part_depth)
     into = c if parts == 1 else Ref.fresh(Home.TEMPORARY, (parts, *shape), c.dtype)
 
-    source = _source(
+    source = filled(
+        "matmul.c",
+        __file__,
         T=C_TYPES[c.dtype],
         place="i64" if needs_wide_offsets((a, b, into)) else "i32",
         rows=high,
         columns=wide,
-        a_along_terms=int(abs(a.layout.strides[-1]) <= abs(a.layout.strides[-2])),
-        b_along_terms=int(abs(b.layout.strides[-2]) < abs(b.layout.strides[-1])),
+        **along_terms(product),
     )
     strides = *a.layout.strides, *b.layout.strides, *into.layout.strides[-4:], math.prod(shape)
     sizes = rows, columns, depth, part_depth, parts, stack[1], *strides
@@ -84,6 +83,10 @@ def _tile(
     return high, wide, tiles
 
 
-@functools.cache
-def _source(**words: object) -> str:
-    return Template(template("matmul.c")).safe_substitute(words)
+def along_terms(product: MatrixProduct) -> dict[str, int]:
+    """Tell a template, for each operand, whether its terms are what lies closer in memory."""
+    a, b, _ = (ref.layout.strides for ref in product.refs)
+    return {
+        "a_along_terms": int(abs(a[-1]) <= abs(a[-2])),
+        "b_along_terms": int(abs(b[-2]) < abs(b[-1])),
+    }

@@ -57,7 +57,7 @@ def schedule(graph: Graph, device: "GpuDevice") -> Schedule:
     given = {node: node.primitive for node in graph.nodes if isinstance(node.primitive, Input)}
     inputs = {i.ordinal: (Layout(node.shape, i.strides), node.dtype) for node, i in given.items()}
     written = [given[write.target].ordinal for bundle in graph.writes for write in bundle]
-    return Schedule(tasks, inputs, outputs, written, checks, host_part)
+    return Schedule(device.arranged(tasks), inputs, outputs, written, checks, host_part)
 
 
 def _expanded(step: Step, device: "GpuDevice") -> list[Launch | Task]:

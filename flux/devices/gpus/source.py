@@ -5,6 +5,7 @@ import hashlib
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from string import Template
 from typing import NamedTuple
 
 import numpy as np
@@ -103,6 +104,11 @@ def power_of_two(least: int) -> int:
 @functools.cache
 def template(name: str, beside: str = __file__) -> str:
     return Path(beside).with_name(name).read_text()
+
+
+@functools.cache
+def filled(name: str, beside: str, **words: object) -> str:
+    return Template(template(name, beside)).safe_substitute(words)
 
 
 @functools.lru_cache(maxsize=4096)

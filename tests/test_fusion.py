@@ -55,6 +55,33 @@ def test_a_convolution_with_its_bias_and_activation_is_one_kernel(options):
     assert name.startswith("matmul, add, relu over")
 
 
+@pytest.mark.parametrize("kernel", [(5,), (3, 4), (2, 2, 3)])
+@pytest.mark.parametrize(("dilation", "padding"), [(1, 0), (2, 3), (1, "same")])
+def test_a_narrow_convolution_equals_part_of_a_wide_one(staged, kernel, dilation, padding):
+    x, weight = normal(2, *[9] * len(kernel), 16), normal(*kernel, 16, 12)
+
+    def first_three(x, weight):
+        return np.sum(flux.conv(x, weight, padding=padding, dilation=dilation)[..., :3] ** 2)
+
+    narrow = staged(flux.withgradient)(first_three, x, weight[..., :3])
+    value, (dx, dw) = flux.withgradient(first_three, x, weight)
+    for got, wanted in zip([narrow[0], *narrow[1]], [value, dx, dw[..., :3]], strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-5 * np.abs(wanted).max())
+
+
+@pytest.mark.parametrize("width", [4, 6, 13, 37, 100, 130])
+def test_ragged_rows_are_computed_and_updated_once(width):
+    def step(w, x):
+        w -= 0.5 * x.sum((0, 2))
+        return np.maximum(x @ np.eye(width, dtype=x.dtype), w[:, None]), x.max(2)
+
+    w, x = normal(3, width), normal(40, 3, 6, width)
+    expected_w = w.copy()
+    for got, wanted in zip(flux.compile(step)(w, x), step(expected_w, x), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=2e-5)
+    np.testing.assert_allclose(w, expected_w, atol=2e-5)
+
+
 @pytest.mark.parametrize("layer", [Conv, flux.ConvTranspose, flux.DepthwiseConv])
 @pytest.mark.parametrize("stride", [1, 2])
 def test_no_pass_of_a_convolution_copies_its_windows(arena_bytes, layer, stride):

@@ -143,7 +143,8 @@ def test_address_sanitizer_catches_a_kernel_that_overruns(sanitised, f):
 import numpy as np, flux
 from flux.devices.cpu.loops import _Nest
 
-_Nest._lanes = lambda nest: f"const i64 lanes = {{nest.width + 1}};"
+indices = _Nest._indices
+_Nest._indices = lambda nest: [i.replace("lane", "lane + 1") for i in indices(nest)]
 flux.compile({f})(np.ones((5, 7)))
 """
     with pytest.raises(AssertionError, match=r"AddressSanitizer: \w+-buffer-overflow"):

@@ -17,9 +17,10 @@ class Abode(NamedTuple):
 
 
 def find_homes(groups: list[Group], stored: set[Node], graph: Graph) -> dict[Node, Abode]:
-    """Place the operands of assemblies in their results, and transposes ready for reshapes."""
+    """Place the operands of assemblies in their results, and others as their reshapes need."""
     anchors = {g.anchor for g in groups if g.anchor and not g.is_library_call}
     movable = stored | anchors
+    outputs = set(graph.outputs)
     homes: dict[Node, Abode] = {}
     depths: dict[Node, int] = {}
 
@@ -37,14 +38,22 @@ def find_homes(groups: list[Group], stored: set[Node], graph: Graph) -> dict[Nod
             for piece in primitive.pieces(node.shape):
                 if piece.operand is not None:
                     settle(node.args[piece.operand], node, (Slice(piece.place),), is_dense)
-        elif isinstance(primitive, Reshape) and node not in movable and _copies_rows(node):
-            settle(node, node, ())
+        elif isinstance(primitive, Reshape) and node not in movable:
+            is_returned = node in outputs and _is_only_reshaped(node, movable)
+            if is_returned or _copies_rows(node):
+                settle(node, node, ())
     return homes
 
 
 def _inverse(node: Node) -> View:
     view = node.primitive
     return view.inverse if isinstance(view, Transpose) else Reshape(node.args[0].shape)
+
+
+def _is_only_reshaped(node: Node, movable: set[Node]) -> bool:
+    while node not in movable and isinstance(node.primitive, Reshape):
+        node = node.args[0]
+    return node in movable
 
 
 def _copies_rows(reshape: Node) -> bool:

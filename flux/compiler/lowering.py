@@ -48,7 +48,7 @@ class _Lowering:
                     self.kernel(group, KernelWriter(group.shape, self.locate, self.inline))
                 )
         for node, output in zip(self.graph.outputs, self.outputs, strict=True):
-            if (place := self.locate(node)) != output:
+            if not (place := self.locate(node)).is_same_as(output):
                 self.steps += self.copy(place, output)
         targets = {self.locate(w.target).storage for bundle in self.graph.writes for w in bundle}
         # Writing these may add steps that save old values, and those must run before any write.

@@ -31,6 +31,8 @@ class Convolve(Parametrised):
 
     def value(self, x: Array, weight: Array) -> Array:
         *_, per_group, outputs = weight.shape
+        if self._is_narrow(weight.shape):
+            return self._tap_by_tap(x, weight)
         windows = self._windows(x, weight.shape)
         result = (*windows.shape[: x.ndim - 1], outputs)
         if self._is_direct(weight.shape):
@@ -57,7 +59,9 @@ class Convolve(Parametrised):
         if self._is_direct(weight.shape):
             positions, taps = g.shape[:-1], (1,) * (x.ndim - 2)
             split = reshape(g, (*positions, *taps, self.groups, 1, g.shape[-1] // self.groups))
-            total = Sum(tuple(range(x.ndim - 1)))(self._split(windows, per_group) * split)
+            # Row by row first, since a short sum needs no wider accumulator.
+            rows = Sum((x.ndim - 2,))(self._split(windows, per_group) * split)
+            total = Sum(tuple(range(x.ndim - 2)))(rows)
             return reshape(move_axes(total, (x.ndim - 2,), x.ndim - 1), weight.shape)
         total = product(self._columns(windows, per_group).mT, self._stacked(g))
         return reshape(total if self.groups == 1 else move_axes(total, (0,), 1), weight.shape)
@@ -103,6 +107,25 @@ class Convolve(Parametrised):
         """Tell whether a register tile would be mostly empty, as in a depthwise convolution."""
         outputs = weight[-1] // self.groups
         return outputs == 1 or (self.groups > 1 and weight[-2] == 1 and outputs < 4)
+
+    def _is_narrow(self, weight: Shape) -> bool:
+        """Tell whether the outputs fill at most half a vector, and each has many terms."""
+        *others, taps, inputs, outputs = weight
+        is_plain = self.groups == 1 and self.stride[-1] == 1 and taps > 1
+        is_lean = taps * outputs <= min(32, 2 * inputs)  # or the shares would outgrow the input
+        return is_plain and is_lean and outputs <= 8 and math.prod(others) * inputs >= 16
+
+    def _tap_by_tap(self, x: Array, weight: Array) -> Array:
+        """Give each tap of the last axis outputs of its own, and then add them up, shifted."""
+        *others, taps, inputs, outputs = weight.shape
+        rank, last = x.ndim - 2, self.margins[-1]
+        wide = reshape(move_axes(weight, (rank - 1,), rank), (*others, 1, inputs, taps * outputs))
+        shares = Convolve(self.stride, self.dilation, (*self.margins[:-1], (0, 0)), 1)(x, wide)
+        shares = _with_margins(shares, (*[(0, 0)] * (rank - 1), last))
+        *leading, cells, _ = shares.shape
+        rows = reshape(shares, (math.prod(leading), cells * taps, outputs))
+        y = Sum((2,))(Windows((taps,), (taps,), (self.dilation[-1] * taps + 1,))(rows))
+        return reshape(y, (*leading, *y.shape[1:]))
 
     def _windows(self, x: Array, weight: Shape) -> Array:
         return Windows(weight[:-2], self.stride, self.dilation)(_with_margins(x, self.margins))

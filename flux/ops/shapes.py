@@ -221,9 +221,13 @@ class Unslice(Assembly, Parametrised):
     places: tuple[Index, ...]
 
     def value(self, *patches: Array) -> Array:
-        total = np.zeros(self.shape, patches[0].dtype)
-        for place, patch in zip(self.places, patches, strict=True):
-            total[numpy_key(place)] += patch
+        total = np.empty(self.shape, patches[0].dtype)
+        for piece in self.pieces(self.shape):
+            patch = 0 if piece.operand is None else patches[piece.operand]
+            if piece.adds:
+                total[numpy_key(piece.place)] += patch
+            else:
+                total[numpy_key(piece.place)] = patch
         return total
 
     def infer(self, *args: Typed) -> tuple[Shape, DType]:

@@ -12,7 +12,6 @@ from typing import NamedTuple
 from flux.compiler.program import Home, Launch, LibraryCall, Ref, Step, Storage, plan_memory
 from flux.devices.cpu.chunks import (
     Chunk,
-    Reach,
     chunk_of,
     finest_cut,
     folds_across_chunks,
@@ -63,6 +62,27 @@ def with_bands(steps: list[Step | Pack]) -> list[CpuStep]:
     return result + band.finish(uses)
 
 
+class _Span(NamedTuple):
+    """The bytes of a storage that the first chunk of a band touches, and the step to the next."""
+
+    start: int
+    stop: int
+    stride: int | None
+    """``None`` if the kernels differ."""
+    shared: int
+    """The bytes that every chunk touches."""
+
+    @property
+    def is_confined(self) -> bool:
+        """Whether no two chunks touch the same bytes."""
+        return self.stride is not None and self.stop - self.start <= self.stride
+
+    def joined(self, other: "_Span") -> "_Span":
+        stride = self.stride if self.stride == other.stride else None
+        shared = max(self.shared, other.shared)
+        return _Span(min(self.start, other.start), max(self.stop, other.stop), stride, shared)
+
+
 class _Builder:
     def __init__(self) -> None:
         self.launches: list[Launch] = []
@@ -70,6 +90,7 @@ class _Builder:
         self.after: list[Step | Pack] = []
         """With ``before``: small steps that came in between, and stand aside."""
         self.finest, self.most = 0, math.inf
+        self.spans: dict[Storage, _Span] = {}
         self.written: set[Storage] = set()
         self.later: set[Storage] = set()
         """Storages that are not complete until the band is over."""
@@ -101,12 +122,13 @@ class _Builder:
         if folds_across_chunks(kernel):
             joined = {launch.refs[in_memory(kernel).index(kernel.target or 0)].storage}
         written = self.written | (stores - joined)
-        spans = _spans([*self.launches, launch], finest)
-        if joined & written or not all(_is_confined(spans[storage]) for storage in written):
+        known = self.spans if finest == self.finest else _spans(self.launches, finest, {})
+        spans = _spans([launch], finest, known)
+        if joined & written or not all(spans[storage].is_confined for storage in written):
             return False
-        shared = ([r.stop - r.start for r in found if not r.stride] for found in spans.values())
-        if sum(max(sizes, default=0) for sizes in shared) > _SHARED_BYTES:
+        if sum(span.shared for span in spans.values()) > _SHARED_BYTES:
             return False
+        self.spans = spans
         self.launches.append(launch)
         self.finest, self.most, self.written = finest, most, written
         self.later |= joined
@@ -129,13 +151,13 @@ class _Builder:
         enough = _counts(self.finest, wanted, self.most)
         count = (enough or _counts(self.finest, _FEWEST_CHUNKS, self.most)[::-1])[0]
         inside = Counter(storage for launch in self.launches for storage in _storages(launch))
-        spans = _spans(self.launches, count)
+        spans = _spans(self.launches, count, {})
         private = [s for s in self.written if s.home is Home.TEMPORARY and inside[s] == uses[s]]
-        small = {s: Storage(Home.TEMPORARY, nbytes=spans[s][0].stride) for s in private}
+        small = {s: Storage(Home.TEMPORARY, nbytes=spans[s].stride or 0) for s in private}
         offsets, size = plan_memory(
             [[small[r.storage] for r in each.refs if r.storage in small] for each in self.launches]
         )
-        starts = {s: offsets[small[s]] - min(reach.start for reach in spans[s]) for s in private}
+        starts = {s: offsets[small[s]] - spans[s].start for s in private}
         local = starts if size <= SCRATCH_BYTES else {}
         chunks, joins = zip(*(chunk_of(launch, count) for launch in self.launches), strict=True)
         refs = tuple(r for chunk in chunks for r in chunk.launch.refs if r.storage not in local)
@@ -148,18 +170,13 @@ def _counts(finest: int, fewest: int, most: float) -> list[int]:
     return [n for n in range(fewest, int(min(most, finest, 16 * fewest)) + 1) if finest % n == 0]
 
 
-def _spans(launches: list[Launch], count: int) -> dict[Storage, list[Reach]]:
-    found: dict[Storage, list[Reach]] = {}
+def _spans(launches: list[Launch], count: int, known: dict[Storage, _Span]) -> dict[Storage, _Span]:
+    found = dict(known)
     for launch in launches:
-        for ref, reach in zip(launch.refs, reaches(launch, count), strict=True):
-            found.setdefault(ref.storage, []).append(reach)
+        for ref, (start, stop, stride) in zip(launch.refs, reaches(launch, count), strict=True):
+            span = _Span(start, stop, stride, 0 if stride else stop - start)
+            found[ref.storage] = span.joined(found.get(ref.storage, span))
     return found
-
-
-def _is_confined(spans: list[Reach]) -> bool:
-    """Tell whether no two chunks touch the same bytes of a storage."""
-    starts, stops, strides = zip(*spans, strict=True)
-    return len(set(strides)) == 1 and max(stops) - min(starts) <= strides[0]
 
 
 def _is_large(launch: Launch) -> bool:

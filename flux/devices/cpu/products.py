@@ -12,7 +12,9 @@ from flux.devices.cpu.source import (
     Routine,
     block,
     ceil_div,
+    covering_loop,
     loop,
+    may_repeat,
     offsets,
     pointers,
     round_up,
@@ -192,7 +194,10 @@ def _epilogue(kernel: Kernel, g: Blocking) -> Function:
     indices = [*(f"i{axis}" for axis in rows), "(n0 + lane)"]
     element = [f"const {real} product = c[row * {g.block_n} + lane];", *offsets(operands, indices)]
     is_even = g.n <= g.block_n or g.n % g.block_n == 0
-    lanes = vector_loop(min(g.n, g.block_n) if is_even else "columns", element, kernel.body)
+    if is_even and may_repeat(kernel):
+        lanes = covering_loop(min(g.n, g.block_n), element, kernel.body)
+    else:
+        lanes = vector_loop(min(g.n, g.block_n) if is_even else "columns", element, kernel.body)
     lines = block(
         f"int KERNEL(char **args, i64 m0, i64 n0, i64 rows, i64 columns, {real} *c)",
         ["int bad = 0;", *pointers(operands), *kernel.setup],

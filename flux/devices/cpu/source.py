@@ -4,11 +4,14 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from flux.compiler.kernels import C_TYPES, Operand
+from flux.compiler.kernels import C_TYPES, Kernel, Operand
 from flux.devices.cpu.building import Function
 
 Lines = list[str]
 
+VECTOR = 16
+"""The most elements that loops are laid out to take at once."""
+OWN_SLOT = "const i64 slot = lane;"
 MOST_TASKS = 64
 SCRATCH_BYTES = 4 * 2**20
 """What each thread may use within one task. As much again follows, for the chunks of a band."""
@@ -39,6 +42,38 @@ def vector_loop(stop: object, *parts: Sequence[str]) -> Lines:
     is_checked = any(line.startswith("bad |=") for part in parts for line in part)
     pragma = "#pragma omp simd" + (" reduction(|:bad)" if is_checked else "")
     return [pragma, *loop("lane", 0, stop, *parts)]
+
+
+def covering_loop(count: int, *parts: Sequence[str]) -> Lines:
+    """Return a loop over ``count`` lanes in whole vectors, the last of which steps back to fit.
+
+    So a ragged end costs one vector and no scalar code, but its lanes are visited twice. Each
+    visit has its own ``slot``, of ``slots(count)``.
+    """
+    width = _width_within(count)
+    if count % width == 0:
+        return vector_loop(count, [OWN_SLOT], *parts)
+    lane = f"const i64 slot = first + i, lane = least(first, {count - width}) + i;"
+    pragma = vector_loop(0, *parts)[0]
+    head = f"for (i64 first = 0; first < {count}; first += {width})"
+    unroll = ['_Pragma("GCC unroll 4")'] if count <= 4 * width else []
+    return [*unroll, *block(head, [pragma], loop("i", 0, width, [lane], *parts))]
+
+
+def slots(count: int) -> int:
+    return round_up(count, _width_within(count))
+
+
+def _width_within(count: int) -> int:
+    return count if count < 4 else min(VECTOR, 1 << count.bit_length() - 1)
+
+
+def may_repeat(kernel: Kernel) -> bool:
+    """Tell whether an element may be computed twice: nothing that it stores is also read."""
+    if kernel.target is not None and kernel.fold is None:
+        return False
+    text = "\n".join(kernel.body)
+    return all(text.count(f"a{i}[") == text.count(f"a{i}[o{i}] = ") for i in kernel.stores)
 
 
 def pointers(operands: Iterable[tuple[int, Operand]]) -> Iterator[str]:

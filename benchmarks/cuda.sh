@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# On a CUDA machine: the conformance suite, then the benchmarks. Arguments go to run.py.
+# On a CUDA machine: the tests on its GPU, then the benchmarks. Arguments go to run.py.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-python -m pytest tests/conformance --device cuda
+python -m pytest -q --device cuda tests/conformance tests/test_cuda.py
 python benchmarks/run.py --device cuda --quick "$@"

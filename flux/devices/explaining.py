@@ -13,9 +13,12 @@ from flux.tree.leaves import Array
 
 @dataclass(frozen=True)
 class ExplainedKernel:
+    """One generated kernel of a plan."""
+
     name: str
     """The operations that it fuses, and the shape that it loops over."""
     source: str
+    """Its code, in the device's dialect of C."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -23,6 +26,7 @@ class Explanation:
     """The steps of a compiled call, in order. Print it for a listing."""
 
     kernels: tuple[ExplainedKernel, ...]
+    """The generated kernels, in the order in which they run."""
     library_calls: tuple[str, ...]
     """Operations with no kernel, which NumPy or the device's library computes between kernels."""
     _listing: tuple[str, ...]

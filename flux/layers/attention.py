@@ -78,6 +78,7 @@ class MultiHeadAttention(Layer):
         bias: Array = None,
         return_weights: bool = False,
     ) -> Any:
+        """Return the output; with ``return_weights``, the weights too."""
         query = self._checked("queries", query, self.query)
         key = self._checked("keys", query if key is None else key, self.key)
         value = self._checked("values", key if value is None else value, self.value)

@@ -153,7 +153,7 @@ class RNNCell(Cell):
 class LSTMCell(Cell):
     """Long short-term memory. ``cell(x, (h, c))`` returns ``(h, (h, c))``, starting from zeros.
 
-    The weights hold four blocks of columns, in PyTorch's order::
+    The weights hold four blocks of columns, in PyTorch's order:
 
         i, f, g, o = split(x @ input_weight + bias + h @ recurrent_weight)
         c = sigmoid(f) * c + sigmoid(i) * tanh(g)
@@ -173,7 +173,7 @@ class LSTMCell(Cell):
 class GRUCell(Cell):
     """The gated recurrent unit. ``cell(x, h)`` returns ``(h, h)``, starting from zeros.
 
-    The weights hold three blocks of columns, in PyTorch's order::
+    The weights hold three blocks of columns, in PyTorch's order:
 
         xr, xz, xn = split(x @ input_weight + bias)
         hr, hz, hn = split(h @ recurrent_weight + recurrent_bias)
@@ -215,7 +215,7 @@ class GRUCell(Cell):
 class GRUv3Cell(Cell):
     """The variant of ``GRUCell`` that resets the state before its product, not after.
 
-    ``cell(x, h)`` returns ``(h, h)``, starting from zeros::
+    ``cell(x, h)`` returns ``(h, h)``, starting from zeros:
 
         xr, xz, xn = split(x @ input_weight + bias)
         Wr, Wz, Wn = split(recurrent_weight)

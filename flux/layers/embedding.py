@@ -145,6 +145,7 @@ class EmbeddingBag(_Table):
         self.reduction = reduction
 
     def __call__(self, x: Any, offsets: Array = None) -> Array:
+        """Return a vector for each bag in ``x``, or for each that starts at one of ``offsets``."""
         if offsets is None and isinstance(x, tuple) and len(x) == 2:
             x, offsets = x
         if offsets is not None:

@@ -76,6 +76,7 @@ class Bilinear(Layer):
         self.act = checked_activation(self, act)
 
     def __call__(self, x: Array, y: Array = None) -> Array:
+        """Combine ``x`` with ``y``, or by default with itself."""
         if y is None:
             x, y = x if isinstance(x, tuple) and len(x) == 2 else (x, x)
         x, y = cast_like(self.weight, x), cast_like(self.weight, y)

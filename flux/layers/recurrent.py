@@ -49,6 +49,7 @@ class Recurrence(Layer):
         self.return_state = bool(return_state)
 
     def __call__(self, x: Array, state: Tree = None, *, lengths: Array = None) -> Any:
+        """Return every step's output; with ``return_state``, the last state too."""
         x = _sequences(self, x)
         batch = _batch_of(x)
         time = len(batch)
@@ -244,6 +245,7 @@ class Bidirectional(Layer):
         self.backward = backward
 
     def __call__(self, x: Array, state: Tree = None, *, lengths: Array = None) -> Any:
+        """Return each step's forward features, and after them its backward ones."""
         x = _sequences(self, x)
         lengths = None if lengths is None else _checked(self, lengths, x)
         first, last = pair_of_states(self, state, "(forward, backward)")

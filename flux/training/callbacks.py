@@ -14,11 +14,14 @@ from flux.tree.leaves import Tree
 
 @dataclass(eq=False)
 class Run:
-    """A call of ``train`` in progress."""
+    """A call of ``train`` in progress, as its callbacks are given it."""
 
     model: Tree
+    """The model that is being trained."""
     opt: OptimiserState
+    """Its optimiser's state."""
     history: History
+    """The figures of this call's finished epochs."""
     epoch: int = 0
     """The present epoch, counted from 1."""
     step: int = 0

@@ -95,6 +95,7 @@ class EarlyStopping:
         self.best_epoch: int | None = None
 
     def on_epoch(self, run: Run) -> None:
+        """Note a new best epoch, or stop the run if patience has run out."""
         if self._monitor.begins(run):
             self.best_epoch = self._best_state = None
             run._at_end.append(lambda: self._finish(run))
@@ -152,10 +153,12 @@ class ReduceLROnPlateau:
         self._patience, self._cooldown = patience, cooldown
 
     def on_step(self, run: Run) -> None:
+        """Raise on the first step if a rate is a schedule, which cannot be lowered."""
         if run.step == 1:
             scale_rates(run.opt, 1, 0)  # refuses a schedule now, and not hours from now
 
     def on_epoch(self, run: Run) -> None:
+        """Count this epoch, and lower the rate if patience has run out."""
         self._monitor.begins(run)
         counts, epoch = self._monitor.counts, run.opt._notes["epochs"]
         if self._monitor.improves(run) or epoch <= counts.get("cool_until", 0):

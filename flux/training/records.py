@@ -47,10 +47,12 @@ class Checkpoint:
                 )
 
     def on_step(self, run: Run) -> None:
+        """Save if ``opt.step`` is a multiple of ``steps``."""
         if self._steps is not None and run.opt.step % self._steps == 0:
             self._save(run, self._filled(**_latest(run)))
 
     def on_epoch(self, run: Run) -> None:
+        """Have this epoch saved, unless ``monitor`` shows that it is not the best."""
         path = self._filled(**_latest(run))
         if self._monitor is None or self._improves(run, self._monitor, path):
             run._saves.append(lambda: self._save(run, path))
@@ -94,6 +96,7 @@ class CSVLogger:
             raise IsADirectoryError(f"{path} is a folder. Name a file in it, such as 'log.csv'.")
 
     def on_epoch(self, run: Run) -> None:
+        """Write this epoch's row."""
         if not run._writes_files:
             return
         if run._meets(self):

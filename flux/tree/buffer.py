@@ -24,6 +24,7 @@ class Buffer:
 
     @property
     def value(self) -> Array:
+        """The array. Assigning to it stores a copy, without its gradient."""
         self._remember()  # the reader may write in place
         return self._value
 

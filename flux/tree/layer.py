@@ -27,6 +27,7 @@ class Layer:
             )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the layer's output. Every subclass defines this."""
         raise NotImplementedError(f"{type(self).__name__} must define __call__(self, x).")
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -1,10 +1,8 @@
 """The generated C is right for 64-bit Arm: it is cross-compiled, and run under qemu.
 
-Debian's packages are qemu-user and libc6-arm64-cross. It takes a minute or so, and runs only with
-FLUX_TEST_ARM=1.
+Debian's packages are qemu-user and libc6-arm64-cross.
 """
 
-import os
 import shlex
 import shutil
 import sys
@@ -16,7 +14,7 @@ from support import ROOT, optional, require, run_python
 # Zig would spend most of a minute building a runtime library of its own, which nothing needs.
 CROSS_COMPILER = "-m ziglang cc -g0 -target aarch64-linux-gnu -rtlib=none"
 
-pytestmark = pytest.mark.skipif(not os.environ.get("FLUX_TEST_ARM"), reason="needs FLUX_TEST_ARM=1")
+pytestmark = pytest.mark.slow
 
 
 def check_on(processor, *checks):

@@ -301,6 +301,7 @@ def test_a_wrong_shape_names_the_layer_its_place_and_what_came(layer, shape, com
         ("Conv((3, 3), 1, 8, padding='full')", "'same'"),
         ("Conv((3, 3), 1, 8, 'relu')", "function for act"),
         ("DepthwiseConv((3, 3), 4, 6)", "multiple of its 4"),
+        ("DepthwiseConv((3, 3), 4, 8, groups=2)", "use Conv"),
         ("MaxPool((2, 2), padding=2)", "narrower"),
         ("Upsample(2)", "scale=2"),
         ("Upsample(scale=1.5)", "whole"),

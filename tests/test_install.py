@@ -37,6 +37,7 @@ def test_a_wheel_trains_the_mlp(tmp_path):
     install_and_train(wheel, tmp_path)
 
 
+@pytest.mark.slow
 def test_an_install_from_a_git_url_trains_the_mlp(tmp_path):
     require(shutil.which("git") and (ROOT / ".git").exists(), "a git checkout")
     install_and_train(f"git+{ROOT.as_uri()}", tmp_path)

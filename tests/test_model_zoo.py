@@ -46,6 +46,7 @@ def test_the_mlp_learns_full_mnist():
     assert accuracy_in(run_python(MLP).stdout) >= 0.96
 
 
+@pytest.mark.slow
 @needs_full_mnist
 def test_the_full_batch_recipe_gives_the_accuracy_that_flux_jl_does():
     done = run_python(MLP, "--data", FULL_MNIST, "--batch-size", 60000, "--epochs", 200)
@@ -59,6 +60,7 @@ def test_lenet_learns_the_sample_in_one_epoch(tmp_path):
     assert (tmp_path / "mnist_conv.h5").is_file()
 
 
+@pytest.mark.slow
 @needs_full_mnist
 def test_lenet_learns_full_mnist(tmp_path):
     assert accuracy_in(run_python(MLP.with_name("mnist_conv.py"), cwd=tmp_path).stdout) >= 0.98

@@ -74,7 +74,7 @@ def test_a_device_that_is_named_and_missing_raises(name, no_back_ends, monkeypat
 
 @pytest.mark.parametrize("name", ["abacus", "", "cuda:", "cuda:-1", "mlx:0", "CUDA"])
 def test_a_name_that_is_no_device_raises(name):
-    with pytest.raises(ValueError, match="Name 'cuda', 'cuda:1', 'opencl', 'mlx' or 'cpu'"):
+    with pytest.raises(ValueError, match="Name 'cuda', 'cuda:1', 'mlx', 'opencl' or 'cpu'"):
         flux.gpu(np.ones(1), name)
 
 

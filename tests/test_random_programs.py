@@ -42,6 +42,7 @@ def test_derivatives_equal_finite_differences_to_second_order():
         check_against_differences(program)
 
 
+@pytest.mark.slow
 def test_compiled_derivatives_equal_eager_ones_to_second_order(native):
     check_compiled_derivatives(programs(1, smooth=True))
 
@@ -122,6 +123,7 @@ def sanitised():
     )
 
 
+@pytest.mark.slow
 def test_kernels_pass_under_address_sanitizer(sanitised):
     done = sanitised("""
 from random_programs import *
@@ -137,6 +139,7 @@ flux.compile(np.ones_like)(np.empty((0, 3)))
     assert done.stderr == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("f", ["np.sin", "lambda x: np.sin(x * x.sum(0)).max(0) + 1"])
 def test_address_sanitizer_catches_a_kernel_that_overruns(sanitised, f):
     code = f"""

@@ -47,16 +47,19 @@ def run_kernels(**env):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_clang_builds_right_kernels():
     require(shutil.which("clang"), "clang")
     assert run_kernels(FLUX_CC="clang").startswith("clang ")
 
 
+@pytest.mark.slow
 def test_the_ziglang_wheel_is_found_when_the_system_has_no_compiler(tmp_path):
     optional("ziglang")
     assert run_kernels(PATH=tmp_path).startswith(f"{sys.executable} -m ziglang ")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are levels of x86-64")
 @pytest.mark.parametrize(("level", "vector_bytes"), [("x86-64-v3", 32), ("x86-64", 16)])
 def test_gcc_builds_right_kernels_for_older_processors(level, vector_bytes):

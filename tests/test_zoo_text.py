@@ -41,6 +41,7 @@ def arrays_in(path):
         return {name: file[name][()] for name in names if isinstance(file[name], h5py.Dataset)}
 
 
+@pytest.mark.slow
 def test_it_learns_and_a_killed_run_resumes_to_the_same_weights(script):
     flags = *TINY, "--data", "verse.txt", "--epochs", 3, "--prompt", "the quick", "--length", 20
     unbroken = script.run(*flags, "--out", "unbroken.h5")
@@ -72,6 +73,7 @@ def test_a_file_from_windows_is_the_same_text(untrained):
     assert untrained.run(*TINY, "--data", "windows.txt", "--epochs", 1, "--length", 0).text == VERSE
 
 
+@pytest.mark.slow
 def test_the_held_out_loss_is_that_of_a_pytorch_twin(script):
     optional("torch")
     twins = runpy.run_path(str(ROOT / "benchmarks" / "language_twins.py"))

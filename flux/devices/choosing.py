@@ -37,10 +37,9 @@ def trace_of(name: str) -> DeviceTrace:
 
 
 def make_device(name: str) -> Device:
-    if not re.fullmatch(r"cuda(:[1-9][0-9]*)?|opencl|mlx", name):
-        raise ValueError(
-            f"There is no device {name!r}. Name 'cuda', 'cuda:1', 'opencl', 'mlx' or 'cpu'."
-        )
+    if name not in KINDS and not re.fullmatch(r"cuda:[1-9][0-9]*", name):
+        names = ", ".join(map(repr, sorted([*KINDS, "cuda:1"])))
+        raise ValueError(f"There is no device {name!r}. Name {names} or 'cpu'.")
     family, _, ordinal = name.partition(":")
     kind = KINDS[family]
     if not is_installed(family):

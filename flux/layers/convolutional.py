@@ -100,6 +100,8 @@ class DepthwiseConv(Conv):
         self, kernel: Any, inputs: int, outputs: int, /, act: Activation = identity, **options: Any
     ) -> None:
         require_sizes(self, inputs=inputs, outputs=outputs)
+        if "groups" in options:
+            raise TypeError("DepthwiseConv has a group for each input. To choose groups, use Conv.")
         if outputs % inputs:
             raise ValueError(
                 f"DepthwiseConv needs a multiple of its {inputs} inputs as outputs, not {outputs}."

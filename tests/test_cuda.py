@@ -172,6 +172,13 @@ def test_cupy_arrays_are_accepted_as_input(cupy):
     np.testing.assert_allclose(flux.cpu(y), twins.host(x), rtol=1e-3, atol=1e-5)
 
 
+def test_a_cupy_array_has_a_gradient(cupy):
+    x, labels = batch()
+    found = flux.gradient(lambda x, _: np.sum(x**2), cupy.asarray(x), cupy.asarray(labels))
+    np.testing.assert_array_equal(flux.cpu(found[0]), 2 * x)
+    assert found[1] is None
+
+
 @pytest.mark.parametrize("protocol", ["asarray", "from_dlpack"])
 def test_cupy_sees_our_memory_without_a_copy(cupy, protocol):
     host = np.arange(12.0).reshape(3, 4)

@@ -12,8 +12,8 @@ import numpy as np
 from flux.ops.checks import INDEX
 from flux.ops.elementwise import Cast, cast
 from flux.ops.functions import Version, version_of
-from flux.ops.gathering import ScatterAdd
-from flux.ops.primitive import as_array, as_operand, create, fetched, widest_float
+from flux.ops.gathering import ScatterAdd, gather
+from flux.ops.primitive import Box, as_array, as_operand, create, fetched, widest_float
 from flux.tree.leaves import Array
 
 DEVICE_VERSIONS: dict[Any, Version] = {}
@@ -55,6 +55,68 @@ def _array_equal(like: Array, a1: Array, a2: Array, equal_nan: bool = False) -> 
     if a.shape != b.shape:
         return False
     return bool(np.all((a == b) | ((a != a) & (b != b)) if equal_nan else a == b))
+
+
+@_serves(np.array_equiv)
+def _array_equiv(like: Array, a1: Array, a2: Array) -> bool:
+    a, b = as_array(a1), as_array(a2)
+    pairs = zip(a.shape[::-1], b.shape[::-1], strict=False)
+    return all(m == n or 1 in (m, n) for m, n in pairs) and bool(np.all(a == b))
+
+
+@_serves(np.isin)
+def _isin(like: Array, element: Array, test_elements: Array, *, invert: bool = False) -> Array:
+    element, known = as_array(element), np.sort(as_array(test_elements), None)
+    found = np.zeros(element.shape, bool, like=like)
+    if known.size:
+        places = np.minimum(np.searchsorted(known, element), known.size - 1)
+        found = gather(known, places) == element
+    return ~found if invert else found
+
+
+@_serves(np.digitize)
+def _digitize(like: Array, x: Array, bins: Array, right: bool = False) -> Array:
+    bins, side = as_array(bins), ("right", "left")[bool(right)]
+    if np.all(bins[:-1] <= bins[1:]):
+        return np.searchsorted(bins, x, side)  # type: ignore[call-overload]
+    if not np.all(bins[:-1] >= bins[1:]):
+        raise ValueError("bins must be monotonically increasing or decreasing")
+    return len(bins) - np.searchsorted(bins[::-1], x, side)  # type: ignore[call-overload]
+
+
+@_serves(np.lexsort)
+def _lexsort(like: Array, keys: Any, axis: int = -1) -> Array:
+    first, *others = (key if isinstance(key, Box) else _beside(like, as_array(key)) for key in keys)
+    order = np.argsort(first, axis, kind="stable")
+    for key in others:
+        again = np.argsort(np.take_along_axis(key, order, axis), axis, kind="stable")
+        order = np.take_along_axis(order, again, axis)
+    return order
+
+
+@_serves(np.linalg.matrix_rank)
+def _matrix_rank(like: Array, A: Array, tol: Any = None) -> Array:
+    if A.ndim < 2:
+        return cast(np.any(A != 0), INDEX)
+    values = np.linalg.svdvals(A)
+    if tol is None:
+        tol = np.max(values, -1, initial=0) * (max(A.shape[-2:]) * np.finfo(values.dtype).eps)
+    return np.sum(values > as_array(tol)[..., None], -1)
+
+
+def _skipping_nans(function: Any, choose: Any, worst: float) -> None:
+    def call(like: Array, a: Array, axis: int | None = None, *, keepdims: bool = False) -> Array:
+        if a.dtype.kind == "f":
+            if np.any(np.all(a != a, axis)):
+                raise ValueError("All-NaN slice encountered")
+            a = np.where(a != a, worst, a)
+        return choose(a, axis, keepdims=keepdims)
+
+    _serves(function)(call)
+
+
+_skipping_nans(np.nanargmax, np.argmax, -np.inf)
+_skipping_nans(np.nanargmin, np.argmin, np.inf)
 
 
 @_serves(np.count_nonzero)
@@ -99,6 +161,9 @@ for _function in np.array2string, np.array_repr, np.array_str:
 
 _serves(np.isposinf)(lambda like, x: x == np.inf)
 _serves(np.isneginf)(lambda like, x: x == -np.inf)
+_serves(np.isreal)(lambda like, x: np.imag(x) == 0)
+_serves(np.iscomplex)(lambda like, x: np.imag(x) != 0)
+_serves(np.fix)(lambda like, x: np.trunc(x))
 
 
 @_serves(np.shares_memory)

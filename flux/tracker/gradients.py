@@ -9,7 +9,7 @@ from flux.errors import LostGradientError, ShapeError
 from flux.ops.capture import Loan, capture, is_lendable
 from flux.ops.drafts import settled
 from flux.ops.elementwise import Cast, cast, copy
-from flux.ops.primitive import NUMBERS, Box, as_array, create, is_traced
+from flux.ops.primitive import NUMBERS, Box, as_array, create, is_cuda_array, is_traced
 from flux.ops.shapes import broadcast
 from flux.ops.views import writable
 from flux.tracker.backward import backpropagate, owned
@@ -145,6 +145,8 @@ class Watched:
             return box if array.ndim else writable(box)
 
         def on_other(leaf: Any, owner: Owner) -> Any:
+            if _is_foreign(leaf, owner):
+                return track(as_array(leaf).copy())
             return track(np.asarray(leaf + 0.0)[()]) if _is_variable(leaf, owner) else leaf
 
         self.copy = map_parameters(on_parameter, tree, tape, on_other if numbers else None)
@@ -165,6 +167,8 @@ class Watched:
         def on_other(leaf: Any, owner: Owner) -> Any:
             if _is_variable(leaf, owner):
                 return _Slot(next(sources), is_number=True)
+            if _is_foreign(leaf, owner):
+                return _Slot(next(sources))
             if hidden_layer(leaf, owner) is not None:
                 refuse_hidden_layers(self.tree)
             is_setting = owner is not None and not (is_array(leaf) or isinstance(leaf, Buffer))
@@ -190,6 +194,11 @@ def _is_variable(leaf: Any, owner: Owner) -> bool:
     if isinstance(leaf, float | complex | np.inexact):
         return not isinstance(owner, Layer)
     return type(leaf) is int and owner is None
+
+
+def _is_foreign(leaf: Any, owner: Owner) -> bool:
+    """Tell an argument that is an array of floats in CuPy, or in another library on CUDA."""
+    return owner is None and is_cuda_array(leaf) and as_array(leaf).dtype.kind in "fc"
 
 
 def _watch_all(tape: Tape, args: tuple[Tree, ...], loan: Loan | None) -> list[Watched]:

@@ -22,9 +22,10 @@ _SPECIAL = _named(
     "ufunc scipy.special.",
     "erfcx erfinv erfcinv ndtri log_ndtr gamma gammaln loggamma psi beta betaln i0 i1 iv j0 j1 jv",
 )
+_BESSELS = _named("ufunc scipy.special.", "iv jv i1 j1")  # the slopes of the last two need those
 _FLOAT64 = {*WIDENING, *_named("numpy.", "round searchsorted vander"), "method searchsorted"}
 
-_LACKING = {"cpu": set(), "cuda": set(), "opencl": _COMPLEX | _FACTORISING | _SPECIAL}
+_LACKING = {"cpu": set(), "cuda": _BESSELS, "opencl": _COMPLEX | _FACTORISING | _SPECIAL}
 _LACKING["mlx"] = _LACKING["opencl"] | _FLOAT64 | {"ufunc frexp"}
 _LACKING["mlx"] |= _named("ufunc scipy.special.", "erfc ndtr")
 

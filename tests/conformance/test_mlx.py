@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 from support import optional
 
 import flux
@@ -33,16 +33,6 @@ def on_mlx(tree):
 def test_float64_is_refused_and_never_narrowed(widen, mx, staged):
     with pytest.raises(flux.DeviceError, match=r"mlx lacks float64, as Metal does.*flux\.f32"):
         staged(widen)(on_mlx(flux.ones32(2)))
-
-
-@pytest.mark.parametrize("dtype", [np.float16, np.float32])
-def test_neighbouring_floats_are_numpys(dtype, mx):
-    limits = np.finfo(dtype)
-    x = np.array([0, 1, 2, 0.3, limits.tiny, limits.max, np.inf, np.nan], dtype)
-    x = np.concatenate([x, -x])
-    with np.errstate(all="ignore"):
-        for f in np.spacing, lambda x: np.nextafter(x[:, None], x):
-            assert_array_equal(flux.cpu(f(on_mlx(x))), f(x), strict=True)
 
 
 def test_running_out_of_memory_is_explained_and_survived(mx):

@@ -3,11 +3,32 @@
 import numpy as np
 import pytest
 from numpy_cases import X, Y
-from test_numpy_functions import CASES, UFUNC_CASES
+from test_numpy_functions import CASES as OWN_CASES
+from test_numpy_functions import UFUNC_CASES
 
 import flux
 from conformance.comparing import assert_agrees, lacks, with_gradients
 from conformance.lacking import lacking
+from flux.tree.walking import map_leaves
+
+
+def either_sign(name):
+    """A library may negate any vector of a factorisation, and list eigenvalues in any order."""
+    return lambda x, y: map_leaves(np.square, OWN_CASES[name](x, y))
+
+
+def in_order(values, vectors=None):
+    order = np.argsort(values.real)
+    return np.take_along_axis(values, order, -1), None if vectors is None else vectors[
+        :, order
+    ] ** 2
+
+
+CASES = OWN_CASES | {
+    **{name: either_sign(name) for name in (f"numpy.linalg.{f}" for f in ("eigh", "svd", "qr"))},
+    "numpy.linalg.eig": lambda x, y: [in_order(*e) for e in OWN_CASES["numpy.linalg.eig"](x, y)],
+    "numpy.linalg.eigvals": lambda x, y: in_order(OWN_CASES["numpy.linalg.eigvals"](x, y)),
+}
 
 
 @pytest.mark.parametrize("name", CASES)

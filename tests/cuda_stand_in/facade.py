@@ -10,6 +10,7 @@ import scipy.special
 
 import flux.devices.cuda
 from cuda_stand_in import arrays, cuda, signatures
+from cuda_stand_in.driver import insist
 
 
 def our_modules():
@@ -62,17 +63,31 @@ def _solve(a, b):
         return np.full(b.shape, np.nan, b.dtype)
 
 
+def _rfft(a, *options):
+    insist(a.ctypes.data % (2 * a.itemsize) == 0, "cuFFT's input is not aligned")
+    return np.fft.rfft(a, *options)
+
+
+def _irfft(a, n, axis, norm):
+    """cuFFT's result is undefined unless the spectrum is that of a real signal."""
+    real_terms = [k for k in range(a.shape[axis]) if 2 * k in (0, n)]
+    insist(not np.take(a.imag, real_terms, axis).any(), "the spectrum is not Hermitian")
+    return np.fft.irfft(a, n, axis, norm)
+
+
 def modules():
     runtime = _Module("cupy.cuda.runtime", **vars(cuda.runtime))
     driver = _Module("cupy.cuda", **cuda.NAMES | {"runtime": runtime})
     special = _Module("cupyx.scipy.special", scipy.special)
     scientific = _Module("cupyx.scipy", special=special)
+    transforms = {"rfft": _rfft, "irfft": _irfft}
+    transforms = {name: _Function(f"cupy.fft.{name}", f) for name, f in transforms.items()}
     own = ("ndarray", "asarray", "asnumpy", "from_dlpack")
     cupy = _Module(
         "cupy",
         np,
         cuda=driver,
-        fft=_Module("cupy.fft", np.fft),
+        fft=_Module("cupy.fft", np.fft, **transforms),
         linalg=_Module("cupy.linalg", np.linalg, solve=_Function("cupy.linalg.solve", _solve)),
         **{name: getattr(arrays, name) for name in own},
     )

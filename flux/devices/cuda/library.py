@@ -77,12 +77,11 @@ def version_of(primitive: Primitive | None, shape: Shape) -> Version | None:
             name = "cum" + _FOLDS[primitive.combine]
             return lambda x: getattr(cupy, name)(x, primitive.axis)
         case Permutation():  # sorting is one way to partition
-            return lambda x: cupy.argsort(x, primitive.axis)
+            return lambda x: cupy.argsort(x, primitive.axis, kind="stable")
         case SearchSorted():
             return lambda a, v: cupy.searchsorted(cupy.ascontiguousarray(a), v, primitive.side)
         case Transform():
-            transform = getattr(cupy.fft, primitive.function.__name__)
-            return lambda x: transform(x, primitive.n, primitive.axis, primitive.norm)
+            return functools.partial(_transform, primitive)
         case MatMul():
             return cupy.matmul  # type: ignore[no-any-return]
         case Gather():
@@ -128,6 +127,18 @@ def _check_finite(x: Array) -> Array:
     if not is_finite.all():
         raise FloatingPointError
     return is_finite
+
+
+def _transform(transform: Transform, x: Array) -> Array:
+    n, axis = transform.n, transform.axis
+    x = x.copy()  # cuFFT needs even real numbers aligned as complex ones, and may overwrite them
+    if transform.function is np.fft.irfft and x.dtype.kind == "c":
+        # NumPy ignores the imaginary parts that no real signal has. cuFFT may not.
+        parts = x.imag.swapaxes(0, axis)
+        parts[0] = 0
+        if n % 2 == 0:
+            parts[n // 2 :] = 0
+    return getattr(cupy.fft, transform.function.__name__)(x, n, axis, transform.norm)
 
 
 def _scatter_add(shape: Shape, rows: Array, *indices: Array) -> Array:

@@ -5,7 +5,6 @@ import numpy as np
 from flux.compiler.graph import Graph, Input, Node, ancestors
 from flux.compiler.writer import name_of
 from flux.devices.gpus.rewriting import Spelt, rewritten, with_args
-from flux.errors import DeviceError
 from flux.ops.elementwise import Cast, Pointwise
 from flux.ops.gathering import Gather
 from flux.ops.primitive import DType
@@ -15,6 +14,15 @@ HALF, _BITS, _SINGLE = map(np.dtype, (np.float16, np.uint16, np.float32))
 
 _widen = Spelt("from float16", (_BITS, _SINGLE), "from_float16({0})")
 _round = Spelt("to float16", (_SINGLE, _BITS), "to_float16({0})")
+
+# Floats of one sign are in the order of their bits. NumPy's spacing of a float16 looks upwards.
+_X, _Y, _NAN = "from_float16({0})", "from_float16({1})", "0x7e00"
+_STEP = f"{_X} == 0 ? ({{1}} & 0x8000) + 1 : ({_Y} > {_X}) == ({_X} > 0) ? {{0}} + 1 : {{0}} - 1"
+_ABOVE = f"from_float16({_X} == 0 ? 1 : {_X} > 0 ? {{0}} + 1 : {{0}} - 1)"
+_NEIGHBOURS = {
+    "nextafter": f"({_X} != {_X}) | ({_Y} != {_Y}) ? {_NAN} : {_X} == {_Y} ? {{0}} : {_STEP}",
+    "spacing": f"({{0}} & 0x7c00) == 0x7c00 ? {_NAN} : to_float16({_ABOVE} - {_X})",
+}
 
 
 def without_halves(graph: Graph) -> Graph:
@@ -42,8 +50,12 @@ def _as_bits(node: Node, args: tuple[Node, ...]) -> Node:
         return with_args(node, args)
     if isinstance(primitive, Input | View | Gather | Concatenate | SetSlice):
         return Node(primitive, args, node.shape, _BITS)
-    if name_of(node) in ("nextafter", "spacing") and node.dtype == HALF:
-        raise DeviceError(f"No GPU has np.{name_of(node)} for float16. Use flux.cpu(x) first.")
+    if (name := name_of(node)) in _NEIGHBOURS and node.dtype == HALF:
+        pairs = zip(node.args, args, strict=True)
+        bits = [new if old.dtype == HALF else _rounded(new) for old, new in pairs]
+        return Node.of(
+            Spelt(f"float16 {name}", (_BITS,) * (len(bits) + 1), _NEIGHBOURS[name]), *bits
+        )
     operands = []
     for i, (old, new) in enumerate(zip(node.args, args, strict=True)):
         is_rounded = old.dtype != HALF and _signature(node)[i : i + 1] == (HALF,)

@@ -18,7 +18,7 @@ from flux.devices.mlx.memory import (
     reporting_memory,
     written,
 )
-from flux.devices.mlx.operations import failure, operand_types, operation
+from flux.devices.mlx.operations import can_fail, failure, operand_types, operation
 from flux.ops.primitive import DType
 from flux.ops.shapes import Layout, View
 
@@ -91,7 +91,7 @@ class Executable:
         has_failed = mx.array(False)
         for node, compute, dtypes in self._steps:
             args = list(map(operand, node.args, dtypes))
-            if node.primitive.is_check:
+            if can_fail(node):
                 has_failed = has_failed | mx.any(failure(node.primitive, *args))
             values[node] = compute(*args).astype(mlx_type(node.dtype))
         return [has_failed, *(operand(node, node.dtype) for node in self._results)]

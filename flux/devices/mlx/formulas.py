@@ -49,10 +49,13 @@ def _remainder(x: Value, y: Value) -> Value:
 
 
 def _floor_divide(x: Value, y: Value) -> Value:
-    multiple = x - _remainder(x, y)
+    """Round towards zero first, as taking off the remainder could overflow."""
+    rest = _fmod(x, y)
+    is_below = ((rest != 0) & ((rest < 0) != (y < 0))).astype(x.dtype)
     if _is_float(x):
-        return mx.where(y == 0, x / y, mx.round(multiple / y))
-    return mx.where(_traps(y), x * y, multiple // mx.where(_traps(y), mx.ones_like(y), y))
+        return mx.where(y == 0, x / y, mx.round((x - rest) / y) - is_below)
+    quotient = (x - rest) // mx.where(_traps(y), mx.ones_like(y), y)
+    return mx.where(_traps(y), x * y, quotient - is_below)
 
 
 def _traps(divisor: Value) -> Value:
@@ -61,8 +64,18 @@ def _traps(divisor: Value) -> Value:
 
 
 def _fmod(x: Value, y: Value) -> Value:
-    size = _remainder(mx.abs(x), mx.abs(y))
-    return mx.where(x < 0, -size, size)
+    if _is_float(x):
+        size = mx.remainder(mx.abs(x), mx.abs(y))
+        return mx.where(x < 0, -size, size)
+    rest = _remainder(x, y)
+    return mx.where((rest != 0) & ((x < 0) != (y < 0)), rest - y, rest)
+
+
+def _ldexp(x: Value, n: Value) -> Value:
+    """In thirds, each of which is a float32 even where the whole power is not."""
+    wide = mx.clip(n.astype(mx.float32), -300, 300)
+    third = mx.round(wide / 3)
+    return x.astype(mx.float32) * 2**third * 2**third * 2 ** (wide - 2 * third)
 
 
 def _hypot(x: Value, y: Value) -> Value:
@@ -115,7 +128,7 @@ FORMULAS |= {
     "cbrt": lambda x: _sign(x) * mx.power(mx.abs(x), 1 / 3),
     "hypot": _hypot,
     "exp2": lambda x: mx.power(2, x),
-    "ldexp": lambda x, n: x * mx.power(2, n.astype(x.dtype)),
+    "ldexp": _ldexp,
     "logaddexp": _logaddexp,
     "logaddexp2": lambda x, y: _logaddexp(x * math.log(2), y * math.log(2)) / math.log(2),
     "fmax": lambda x, y: mx.where((x > y) | mx.isnan(y), x, y),

@@ -40,6 +40,7 @@ from flux.ops.shapes import (
 Operation = Callable[..., Value]
 
 _FOLDS = {"add": mx.sum, "multiply": mx.prod, "maximum": mx.max, "minimum": mx.min}
+_SHORT_SUM = 256
 _SCANS = {elementwise.add: mx.cumsum, elementwise.multiply: mx.cumprod}
 
 
@@ -83,7 +84,14 @@ def operand_types(node: Node) -> tuple[DType, ...]:
     return tuple(arg.dtype for arg in node.args)
 
 
-def failure(check: Primitive, x: Value) -> Value:
+def can_fail(node: Node) -> bool:
+    is_integer_power = node.primitive is elementwise.power and node.dtype.kind == "i"
+    return node.primitive.is_check or is_integer_power
+
+
+def failure(check: Primitive, x: Value, *others: Value) -> Value:
+    if check is elementwise.power:
+        return others[0] < 0
     if isinstance(check, CheckIndex):
         is_low = x < check._start if x.dtype == mx.int64 else False
         return (x >= check.size) | is_low
@@ -107,8 +115,24 @@ def _uniform(_: Uniform, node: Node, key: Value, counter: Value) -> Value:
 
 def _reduced(reduction: Reduce, node: Node, x: Value) -> Value:
     terms = x.astype(mx.float32) if x.dtype == mx.float16 else x
+    if reduction.combine is elementwise.add and terms.dtype == mx.float32:
+        return _sum(terms, reduction.axes).reshape(node.shape)
     fold: Any = _FOLDS[reduction.combine.name]
     return fold(terms, reduction.axes, keepdims=reduction.keepdims) if reduction.axes else x
+
+
+def _sum(x: Value, axes: tuple[int, ...]) -> Value:
+    """MLX may add terms one by one, which loses digits, so a long sum goes in blocks."""
+    count = math.prod(x.shape[axis] for axis in axes)
+    if count <= _SHORT_SUM:
+        return mx.sum(x, axes) if axes else x
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    rows = x.transpose(*axes, *kept).reshape(count, -1)
+    while (count := rows.shape[0]) > _SHORT_SUM:
+        whole = count - count % _SHORT_SUM
+        blocks = mx.sum(rows[:whole].reshape(-1, _SHORT_SUM, rows.shape[1]), 1)
+        rows = mx.concatenate([blocks, rows[whole:]]) if whole < count else blocks
+    return mx.sum(rows, 0)
 
 
 def _scattered(start: float, how: str, node: Node, rows: Value, *indices: Value) -> Value:

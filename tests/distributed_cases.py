@@ -411,7 +411,7 @@ def an_error_on_one_rank_is_raised_on_all_and_they_can_go_on():
 def ranks_share_the_cores():
     from threadpoolctl import threadpool_info
 
-    from flux.devices.cpu.toolchain import thread_count
+    from flux.devices.cores import thread_count
 
     train(network(), [data()])
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()

@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 from support import ROOT, run_python
 
-from flux.devices.cpu import building, cache
-from flux.devices.cpu.cache import Cache
+from flux.devices import cache
+from flux.devices.cache import Cache
+from flux.devices.cpu import building
 from flux.devices.cpu.toolchain import Toolchain, find_toolchain
 
 pytestmark = pytest.mark.usefixtures("native")

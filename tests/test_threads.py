@@ -9,7 +9,7 @@ import pytest
 from support import ROOT, run_python
 
 import flux
-from flux.devices.cpu.toolchain import thread_count
+from flux.devices.cores import thread_count
 
 pytestmark = pytest.mark.usefixtures("native")
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="counts threads through /proc")

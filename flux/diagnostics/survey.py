@@ -12,7 +12,8 @@ import numpy as np
 
 import flux
 from flux.devices.choosing import KINDS, trace_of
-from flux.devices.cpu.toolchain import find_toolchain, thread_count
+from flux.devices.cores import thread_count
+from flux.devices.cpu.toolchain import find_toolchain
 from flux.devices.placement import chosen_device
 from flux.errors import DeviceError
 from flux.folders import cache_root

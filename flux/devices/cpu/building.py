@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from flux.devices.cpu.cache import Cache, digest
-from flux.devices.cpu.toolchain import BuildError, Toolchain, thread_count
+from flux.devices.cache import Cache, digest
+from flux.devices.cores import thread_count
+from flux.devices.cpu.toolchain import BuildError, Toolchain
 
 _loaded: dict[tuple[Toolchain, "Function"], int] = {}
 _building = threading.Lock()

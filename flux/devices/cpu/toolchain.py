@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from flux.notices import notify
-from flux.ranks import own_share
 
 _FLAGS = (
     *("-O2", "-fPIC", "-shared", "-pipe", "-w", "-fopenmp-simd", "-fno-strict-aliasing"),
@@ -68,14 +67,6 @@ def find_toolchain() -> Toolchain | None:
         "clang, or run: pip install ziglang"
     )
     return None
-
-
-def thread_count() -> int:
-    """Return this process's share of the cores, or as many as ``OMP_NUM_THREADS`` says."""
-    has_affinity = hasattr(os, "sched_getaffinity")
-    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    wanted = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return min(int(wanted), cores) or cores if wanted.isdecimal() else own_share(cores)
 
 
 def _candidates() -> Iterator[list[str]]:

@@ -9,8 +9,8 @@ from typing import Any
 
 import cupy
 
-from flux.devices.cpu.cache import Cache, digest
-from flux.devices.cpu.toolchain import thread_count
+from flux.devices.cache import Cache, digest
+from flux.devices.cores import thread_count
 from flux.devices.gpus.source import ceil_div, module, symbol, template
 
 OPTIONS = ("--std=c++17", "--fmad=false")

@@ -5,7 +5,7 @@ import functools
 import os
 from contextlib import AbstractContextManager, nullcontext
 
-from flux.devices.cpu.toolchain import thread_count
+from flux.devices.cores import thread_count
 from flux.ranks import end_job_after_error, process_count, process_rank
 from flux.training.distributed.watchdog import killed_after
 from flux.training.distributed.world import World

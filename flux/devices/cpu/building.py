@@ -12,6 +12,7 @@ from typing import NamedTuple
 from flux.devices.cache import Cache, digest
 from flux.devices.cores import thread_count
 from flux.devices.cpu.toolchain import BuildError, Toolchain
+from flux.devices.source import ceil_div, template
 
 _loaded: dict[tuple[Toolchain, "Function"], int] = {}
 _building = threading.Lock()
@@ -35,11 +36,6 @@ class Function(NamedTuple):
     """Given for a whole file, which is built alone. The rest share files, after the prelude."""
 
 
-@functools.cache
-def template(name: str) -> str:
-    return Path(__file__).with_name(name).read_text()
-
-
 def load(toolchain: Toolchain, functions: Iterable[Function]) -> dict[Function, int]:
     wanted = dict.fromkeys(functions)
     with _building:
@@ -50,7 +46,7 @@ def load(toolchain: Toolchain, functions: Iterable[Function]) -> dict[Function, 
 
 
 def _find_or_build(toolchain: Toolchain, functions: list[Function]) -> dict[Function, int]:
-    setting = digest(repr((toolchain, template("prelude.h"))).encode())
+    setting = digest(repr((toolchain, template("prelude.h", __file__))).encode())
     keys = {function: digest(repr((setting, function)).encode()) for function in functions}
     cache = Cache()
     found = {f: _address(cache.find(key), key) for f, key in keys.items()}
@@ -69,7 +65,7 @@ def _find_or_build(toolchain: Toolchain, functions: list[Function]) -> dict[Func
 def _units(functions: list[Function]) -> list[list[Function]]:
     """Share functions among files: few, as each costs a compiler's start, but one for each core."""
     shared = sorted((f for f in functions if f.flags is None), key=lambda f: len(f.source))
-    count = min(thread_count(), -(-len(shared) // 4))
+    count = min(thread_count(), ceil_div(len(shared), 4))
     return [shared[i::count] for i in range(count)] + [
         [f] for f in functions if f.flags is not None
     ]
@@ -79,7 +75,9 @@ def _build(toolchain: Toolchain, folder: Path, unit: dict[str, Function]) -> Pat
     name, first = next(iter(unit.items()))
     parts = [f"#define KERNEL k_{key}\n{f.source}\n#undef KERNEL\n" for key, f in unit.items()]
     source, library = folder / f"{name}.c", folder / f"{name}.so"
-    source.write_text(("" if first.flags is not None else template("prelude.h")) + "".join(parts))
+    source.write_text(
+        ("" if first.flags is not None else template("prelude.h", __file__)) + "".join(parts)
+    )
     toolchain.build(source, library, ("-lm",) if first.flags is None else first.flags)
     return library
 

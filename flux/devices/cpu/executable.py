@@ -19,10 +19,11 @@ from flux.compiler.program import ALIGNMENT, Home, LibraryCall, Ref, Storage, pl
 from flux.compiler.timings import Timing
 from flux.devices.cores import thread_count
 from flux.devices.cpu.bands import Band, CpuStep
-from flux.devices.cpu.building import Function, load, template
+from flux.devices.cpu.building import Function, load
 from flux.devices.cpu.schedule import routines_of, schedule, timing_of
 from flux.devices.cpu.source import SCRATCH_BYTES, Routine
 from flux.devices.cpu.toolchain import BuildError, Toolchain
+from flux.devices.source import template
 from flux.tree.leaves import Array
 
 _SCRATCH = 2 * SCRATCH_BYTES
@@ -61,7 +62,7 @@ class Executable:
         _check_array_layout()
         self.steps, outputs = schedule(graph, toolchain.target)
         routines = [routines_of(step, toolchain.target) for step in self.steps]
-        runtime = Function(template("runtime.c"), flags=("-O1", "-pthread"))
+        runtime = Function(template("runtime.c", __file__), flags=("-O1", "-pthread"))
         functions = [f for own in routines for r in own for f in (r.function, r.driver) if f]
         functions += [_band()] if any(isinstance(step, Band) for step in self.steps) else []
         self._addresses = load(toolchain, [runtime, *functions])
@@ -240,7 +241,7 @@ def _address(address: int) -> _Argument:
 
 
 def _band() -> Function:
-    return Function(template("band.c"))
+    return Function(template("band.c", __file__))
 
 
 @functools.cache

@@ -14,21 +14,18 @@ from flux.devices.cpu.source import (
     MOST_TASKS,
     OWN_SLOT,
     VECTOR,
-    Lines,
     Routine,
-    block,
-    ceil_div,
     covering_loop,
     loop,
     may_repeat,
     offset,
     offsets,
     pointers,
-    round_up,
     slots,
     unravel,
     vector_loop,
 )
+from flux.devices.source import Lines, block, ceil_div, round_up
 
 _TASK_WORK = 100_000
 """Elements times lines. With less, waking another thread costs more than it saves."""

@@ -8,8 +8,9 @@ from flux.compiler.kernels import Product
 from flux.compiler.matrices import Axis, Matrix, Run
 from flux.compiler.program import Home, Launch, Ref, Step
 from flux.devices.cpu.products import Tile, blocking, reads_in_place, tile_for
-from flux.devices.cpu.source import MOST_TASKS, ceil_div
+from flux.devices.cpu.source import MOST_TASKS
 from flux.devices.cpu.toolchain import Target
+from flux.devices.source import ceil_div
 
 _FEWEST_REPEATS = 4
 _MOST_BYTES = 2**22

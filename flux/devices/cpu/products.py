@@ -5,23 +5,21 @@ from typing import NamedTuple
 
 from flux.compiler.kernels import C_TYPES, Kernel, Product
 from flux.compiler.matrices import Matrix
-from flux.devices.cpu.building import Function, template
+from flux.devices.cpu.building import Function
 from flux.devices.cpu.source import (
     MOST_TASKS,
     SCRATCH_BYTES,
     Routine,
-    block,
-    ceil_div,
     covering_loop,
     loop,
     may_repeat,
     offsets,
     pointers,
-    round_up,
     unravel,
     vector_loop,
 )
 from flux.devices.cpu.toolchain import Target
+from flux.devices.source import block, ceil_div, round_up, template
 from flux.ops.primitive import DType
 
 _TASK_WORK = 250_000
@@ -175,7 +173,7 @@ def _driver(tile: Tile) -> Function:
         f"#define VECTOR_BYTES {tile.vector_bytes}\n"
         f"#define ROWS {tile.rows}\n#define VECTORS {tile.vectors}\n"
     )
-    return Function(definitions + template("matmul.c"), flags=("-ffp-contract=fast",))
+    return Function(definitions + template("matmul.c", __file__), flags=("-ffp-contract=fast",))
 
 
 def _geometry(g: Blocking, product: Product) -> tuple[int, ...]:

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from flux.compiler.kernels import C_TYPES, Kernel, Operand
 from flux.devices.cpu.building import Function
-
-Lines = list[str]
+from flux.devices.source import Lines, block, round_up
 
 VECTOR = 16
 """The most elements that loops are laid out to take at once."""
@@ -27,10 +26,6 @@ class Routine(NamedTuple):
     driver: Function | None = None
     """For a matrix product: what runs the tasks, and calls ``function`` on each block."""
     geometry: tuple[int, ...] = ()
-
-
-def block(head: str, *parts: Iterable[str]) -> Lines:
-    return [f"{head} {{".lstrip(), *(f"    {line}" for part in parts for line in part), "}"]
 
 
 def loop(name: str, start: object, stop: object, *parts: Iterable[str]) -> Lines:
@@ -99,11 +94,3 @@ def unravel(flat: str, counts: dict[int, int]) -> Lines:
         index = flat + (f" / {inner}" if inner > 1 else "") + (f" % {count}" if place else "")
         lines.append(f"const i64 i{axis} = {index};")
     return lines
-
-
-def ceil_div(length: int, block: int) -> int:
-    return -(-length // block)
-
-
-def round_up(length: int, unit: int) -> int:
-    return ceil_div(length, unit) * unit

@@ -10,17 +10,8 @@ from collections import defaultdict
 
 from flux.compiler.kernels import Kernel
 from flux.devices.cpu.building import Function
-from flux.devices.cpu.source import (
-    MOST_TASKS,
-    Lines,
-    Routine,
-    block,
-    ceil_div,
-    loop,
-    offsets,
-    pointers,
-    vector_loop,
-)
+from flux.devices.cpu.source import MOST_TASKS, Routine, loop, offsets, pointers, vector_loop
+from flux.devices.source import Lines, block, ceil_div
 
 _LANES = 16
 _TASK_WORK = 100_000

@@ -10,8 +10,9 @@ from flux.compiler.kernels import C_TYPES
 from flux.compiler.program import Home, Launch, Ref
 from flux.devices.gpus.loops import stored_operands
 from flux.devices.gpus.schedule import Task
-from flux.devices.gpus.source import FLAG, Call, Hardware, Routine, block
+from flux.devices.gpus.source import FLAG, Call, Hardware, Routine
 from flux.devices.gpus.spans import span
+from flux.devices.source import block
 
 FEWEST_TASKS = 16
 """In a plan. A shorter one gains more from kernels that others have already built."""

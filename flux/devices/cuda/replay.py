@@ -22,8 +22,9 @@ from flux.devices.cuda.library import call_cupy
 from flux.devices.gpus.device import Place
 from flux.devices.gpus.plan import Bound, Plan, aligned, places
 from flux.devices.gpus.schedule import Schedule, schedule
-from flux.devices.gpus.source import Call, Routine, ceil_div, template
+from flux.devices.gpus.source import Call, Routine
 from flux.devices.gpus.spans import span
+from flux.devices.source import ceil_div, template
 
 if TYPE_CHECKING:
     from flux.devices.cuda.device import CudaDevice

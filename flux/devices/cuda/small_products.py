@@ -5,8 +5,9 @@ import math
 from flux.compiler.kernels import C_TYPES
 from flux.compiler.program import MatrixProduct
 from flux.devices.gpus.products import along_terms
-from flux.devices.gpus.source import Call, Hardware, Routine, ceil_div, filled
+from flux.devices.gpus.source import Call, Hardware, Routine, filled
 from flux.devices.gpus.spans import needs_wide_offsets
+from flux.devices.source import ceil_div
 
 _SIDE = 16
 _STRETCH_BYTES = 1024

@@ -13,6 +13,7 @@ from flux.devices.device import Resident
 from flux.devices.gpus.schedule import Schedule, Task
 from flux.devices.gpus.source import FLAG, Call
 from flux.devices.gpus.spans import spanned
+from flux.devices.source import round_up
 
 if TYPE_CHECKING:
     from flux.devices.gpus.device import GpuDevice, Place
@@ -158,7 +159,7 @@ def places(step: Bound, bases: list["Place"]) -> list["Place"]:
 
 
 def aligned(nbytes: int) -> int:
-    return -(-max(nbytes, 1) // ALIGNMENT) * ALIGNMENT
+    return round_up(max(nbytes, 1), ALIGNMENT)
 
 
 def _as_single(number: float) -> float:

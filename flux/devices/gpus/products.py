@@ -8,8 +8,9 @@ import numpy as np
 from flux.compiler.kernels import C_TYPES, Fold, Kernel, Operand
 from flux.compiler.program import Home, Launch, MatrixProduct, Ref
 from flux.devices.gpus.loops import join_parts
-from flux.devices.gpus.source import Call, Hardware, Routine, ceil_div, filled
+from flux.devices.gpus.source import Call, Hardware, Routine, filled
 from flux.devices.gpus.spans import needs_wide_offsets
+from flux.devices.source import ceil_div
 from flux.ops.shapes import Layout
 
 _SIDE = 16

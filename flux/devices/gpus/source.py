@@ -4,15 +4,13 @@ import functools
 import hashlib
 import math
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from string import Template
 from typing import NamedTuple
 
 import numpy as np
 
 from flux.compiler.program import Home, Ref, Step
-
-Lines = list[str]
+from flux.devices.source import Lines, template
 
 THREADS = 256
 """In every group. All GPUs allow so many, and some no more."""
@@ -89,21 +87,8 @@ class Sizes:
         return lines
 
 
-def block(head: str, *parts: Iterable[str]) -> Lines:
-    return [f"{head} {{".lstrip(), *(f"    {line}" for part in parts for line in part), "}"]
-
-
-def ceil_div(length: int, unit: int) -> int:
-    return -(-length // unit)
-
-
 def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
-
-
-@functools.cache
-def template(name: str, beside: str = __file__) -> str:
-    return Path(beside).with_name(name).read_text()
 
 
 @functools.cache
@@ -119,4 +104,4 @@ def symbol(source: str) -> str:
 def module(dialect: str, sources: Iterable[str]) -> str:
     """Return one file that defines each of ``sources`` under its ``symbol``."""
     kernels = (source.replace("NAME", symbol(source)) for source in sources)
-    return "\n".join([dialect, template("prelude.h"), *kernels, ""])
+    return "\n".join([dialect, template("prelude.h", __file__), *kernels, ""])

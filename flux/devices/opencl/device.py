@@ -14,7 +14,8 @@ import pyopencl as cl
 import pyopencl.tools
 
 from flux.devices.gpus.device import GpuDevice, Place
-from flux.devices.gpus.source import THREADS, Hardware, Routine, module, symbol, template
+from flux.devices.gpus.source import THREADS, Hardware, Routine, module, symbol
+from flux.devices.source import template
 from flux.errors import DeviceError
 from flux.ranks import local_rank
 from flux.tree.leaves import Array

@@ -11,8 +11,6 @@ from flux.data.download import fetch
 from flux.data.idx import damaged, read_idx, unpack
 from flux.folders import data_folders
 
-__all__ = ["mnist", "mnist_sample"]
-
 Split = tuple[NDArray[np.float32], NDArray[np.int64]]
 
 MIRRORS = (

@@ -39,13 +39,9 @@ class Device:
         """Tell whether arrays of this dtype cannot live on it."""
         return False
 
-    def provides(self, node: Node) -> bool:
-        """Tell whether it has its own way to compute a node that has no common kernel."""
-        return False
-
     def runs(self, node: Node) -> bool:
         """Tell whether a plan may hold this node. If not, it gets a substitute where one exists."""
-        return isinstance(node.primitive, View) or has_kernel(node) or self.provides(node)
+        return isinstance(node.primitive, View) or has_kernel(node)
 
     def upload(self, array: Array) -> Resident:
         """Return a dense copy of a NumPy array, or raise if the device lacks its dtype."""

@@ -221,22 +221,19 @@ def adjust(opt: OptimiserState, which: int | None = None, /, **changes: Any) -> 
     opt._set_rules(tuple(map_rules(changed, r) if which in (None, i) else r for i, r in rules))
 
 
-def scale_rates(opt: OptimiserState, factor: float, least: float = 0) -> float:
-    """Multiply each ``lr`` by ``factor``, but not down past ``least``. Return the largest."""
-
-    def rates() -> list[Any]:
-        return [vars(rule)["lr"] for rule in rules_in(opt.rules) if "lr" in vars(rule)]
+def scale_rates(opt: OptimiserState, factor: float, least: float) -> None:
+    """Multiply each ``lr`` by ``factor``, but not down past ``least``."""
 
     def scaled(rule: Any) -> Any:
         if "lr" not in vars(rule):
             return rule
         return dataclasses.replace(rule, lr=max(rule.lr * factor, min(least, rule.lr)))
 
-    if not rates() or any(map(callable, rates())):
-        has = "follows a schedule" if rates() else "has no rate"
+    rates = [vars(rule)["lr"] for rule in rules_in(opt.rules) if "lr" in vars(rule)]
+    if not rates or any(map(callable, rates)):
+        has = "follows a schedule" if rates else "has no rate"
         raise ValueError(f"The rate cannot be lowered, as {opt!r} {has}. Give lr as a number.")
     opt._set_rules(map_rules(scaled, opt.rules))
-    return float(max(rates()))
 
 
 def require_state(opt: Any) -> None:

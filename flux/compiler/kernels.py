@@ -93,6 +93,10 @@ class Kernel(NamedTuple):
     is_unrolled: bool = False
     """Whether its one axis counts examples, each of which has many elements of an operand."""
 
+    def in_memory(self) -> list[int]:
+        """Return the operand that each ref of a launch stands for. A counter has no ref."""
+        return [i for i, operand in enumerate(self.operands) if operand.dtype is not None]
+
     def accesses(self, operand: int) -> int:
         """Return how many lines of the body read or write an operand."""
         return sum(f"a{operand}[" in line for line in self.body)

@@ -71,6 +71,9 @@ class Launch(NamedTuple):
     node: Node | None = None
     """What it is chiefly there to compute."""
 
+    def refs_by_operand(self) -> dict[int, Ref]:
+        return dict(zip(self.kernel.in_memory(), self.refs, strict=True))
+
 
 class MatrixProduct(NamedTuple):
     """Multiplies two stacks of matrices, with any strides, into a third. All have one stack."""

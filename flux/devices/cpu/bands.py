@@ -15,7 +15,6 @@ from flux.devices.cpu.chunks import (
     chunk_of,
     finest_cut,
     folds_across_chunks,
-    in_memory,
     most_chunks,
     reaches,
 )
@@ -120,7 +119,7 @@ class _Builder:
             return False
         kernel, joined = launch.kernel, set()
         if folds_across_chunks(kernel):
-            joined = {launch.refs[in_memory(kernel).index(kernel.target or 0)].storage}
+            joined = {launch.refs_by_operand()[kernel.target or 0].storage}
         written = self.written | (stores - joined)
         known = self.spans if finest == self.finest else _spans(self.launches, finest, {})
         spans = _spans([launch], finest, known)
@@ -190,5 +189,4 @@ def _storages(launch: Launch) -> set[Storage]:
 def _stores(step: Step | Pack) -> set[Storage]:
     if not isinstance(step, Launch):
         return {step.refs[0 if isinstance(step, Pack) else -1].storage}
-    pairs = zip(in_memory(step.kernel), step.refs, strict=True)
-    return {ref.storage for i, ref in pairs if i in step.kernel.stores}
+    return {ref.storage for i, ref in step.refs_by_operand().items() if i in step.kernel.stores}

@@ -50,7 +50,7 @@ def reaches(launch: Launch, count: int) -> list[Reach]:
     """Return the reach of each ref, were there ``count`` chunks."""
     kernel, strides = _cut(launch.kernel, count)
     found, runs = [], kernel.runs()
-    for i, ref, stride in zip(in_memory(kernel), launch.refs, strides, strict=True):
+    for i, ref, stride in zip(kernel.in_memory(), launch.refs, strides, strict=True):
         size, spans = ref.dtype.itemsize, [(n - 1) * step for n, step in runs[i]]
         start = (ref.layout.offset + sum(span for span in spans if span < 0)) * size
         stop = (ref.layout.offset + sum(span for span in spans if span > 0) + 1) * size
@@ -69,7 +69,7 @@ def chunk_of(launch: Launch, count: int) -> tuple[Chunk, Launch | None]:
     if not folds_across_chunks(kernel):
         return Chunk(launch._replace(kernel=kernel), strides), None
     assert kernel.target is not None and kernel.fold is not None
-    position = in_memory(kernel).index(kernel.target)
+    position = kernel.in_memory().index(kernel.target)
     result, target = launch.refs[position], kernel.operands[kernel.target]
     kept = [n if step else 1 for n, step in zip(kernel.shape, target.strides, strict=True)]
     partials = Ref.fresh(Home.TEMPORARY, (count, *kept[1:]), result.dtype)
@@ -92,11 +92,6 @@ def chunk_of(launch: Launch, count: int) -> tuple[Chunk, Launch | None]:
     name = f"join over {partials.layout.shape}"
     last = launch._replace(name=name, kernel=join.with_merged_axes(), refs=(partials, result))
     return Chunk(first, strides), last
-
-
-def in_memory(kernel: Kernel) -> list[int]:
-    """Return the operand that each ref stands for."""
-    return [i for i, operand in enumerate(kernel.operands) if operand.dtype is not None]
 
 
 def _cut(kernel: Kernel, count: int) -> tuple[Kernel, tuple[int, ...]]:

@@ -149,7 +149,7 @@ class _Nest:
         start = [f"{kind} total[{width}];", *self._each_slot([f"total[slot] = {fold.start};"])]
         if self.parts == 1:
             return [*start, *self._accumulate(fold), *self._store(fold)]
-        count = sum(operand.dtype is not None for operand in self.kernel.operands)
+        count = len(self.kernel.in_memory())
         partial = f"(({kind} *)args[{count}])[(part * {self.results} + result) * {width} + slot]"
         first_phase = block(
             f"if (task < {self.parts * self.chunks})",

@@ -65,8 +65,7 @@ def _as_member(task: Task, hardware: Hardware) -> _Member | None:
     if not isinstance(launch, Launch) or launch.kernel.is_unrolled:
         return None
     kernel = launch.kernel
-    in_memory = [i for i, operand in enumerate(kernel.operands) if operand.dtype is not None]
-    ref_of = dict(zip(in_memory, launch.refs, strict=True))
+    ref_of = launch.refs_by_operand()
     partial_results = set(task.refs) - {FLAG, *launch.refs}
     written = {ref_of[i] for i in stored_operands(kernel)} | partial_results
     indexed = {*kernel.tables, *([] if kernel.fold or kernel.target is None else [kernel.target])}

@@ -73,8 +73,7 @@ def _expanded(step: Step, device: "GpuDevice") -> list[Launch | Task]:
 
 def _calls(launch: Launch, hardware: Hardware, checks: bool, is_eager: bool) -> Iterator[Call]:
     kernel, refs = launch.kernel, launch.refs
-    in_memory = [i for i, operand in enumerate(kernel.operands) if operand.dtype is not None]
-    ref_of = dict(zip(in_memory, refs, strict=True))
+    ref_of = launch.refs_by_operand()
     stored = [ref_of[i].storage for i in stored_operands(kernel)]
     writes_input = any(storage.home is Home.INPUT for storage in stored)
     # Constant sizes pay only in a long kernel, and eager code meets new shapes all the time.

@@ -90,6 +90,11 @@ class Graph(NamedTuple):
     examples: int = 0
     """The size of the last ``vmap`` that was recorded, if any: a hint, which changes no value."""
 
+    def written_ordinals(self) -> list[int]:
+        """Return the ordinal of each input that it overwrites."""
+        targets: list[Any] = [write.target.primitive for bundle in self.writes for write in bundle]
+        return [target.ordinal for target in targets]
+
 
 def ancestors(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
     """List ``roots`` and what they depend on, each after its operands, stopping at ``known``."""
@@ -137,3 +142,8 @@ def interpret(graph: Graph, arrays: Sequence[Array], numbers: Sequence[Any]) -> 
     for target, value in staged:
         target[...] = value
     return outputs
+
+
+def name_of(node: Node) -> str:
+    primitive = node.primitive
+    return getattr(primitive, "name", None) or type(primitive).__name__.lower()

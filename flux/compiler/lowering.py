@@ -6,13 +6,13 @@ import numpy as np
 
 from flux.compiler.coverage import has_kernel
 from flux.compiler.fusion import Group, fuse, matmul_in
-from flux.compiler.graph import Graph, Input, Node, Number
+from flux.compiler.graph import Graph, Input, Node, Number, name_of
 from flux.compiler.homes import find_homes
 from flux.compiler.kernels import C_TYPES
 from flux.compiler.matrices import Matrix, axes_seen
 from flux.compiler.program import Home, LibraryCall, MatrixProduct, Program, Ref, Step, Storage
 from flux.compiler.unrolling import unroll
-from flux.compiler.writer import KernelWriter, Value, name_of
+from flux.compiler.writer import KernelWriter, Value
 from flux.ops.gathering import Gather
 from flux.ops.products import MatMul
 from flux.ops.reductions import Reduce

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flux.compiler.fusion import row_axes
-from flux.compiler.graph import Node, Number
+from flux.compiler.graph import Node, Number, name_of
 from flux.compiler.kernels import C_TYPES, Fold, Kernel, Operand, Product, literal, value_type
 from flux.compiler.matrices import Matrix
 from flux.compiler.program import Launch, Ref
@@ -177,11 +177,6 @@ class KernelWriter:
         name = f"v{len(self.setup) + len(self.body)}"
         (self.body if varies else self.setup).append(f"const {value_type(dtype)} {name} = {code};")
         return Value(name, dtype, varies)
-
-
-def name_of(node: Node) -> str:
-    primitive = node.primitive
-    return getattr(primitive, "name", None) or type(primitive).__name__.lower()
 
 
 def _padded(ref: Ref, axes: int) -> Ref:

@@ -68,8 +68,7 @@ class Rehearsal(Site):
 
     def protected(self, plan: Plan, arrays: list[Array]) -> list[Array]:
         """Return ``arrays`` with a copy in place of each that ``plan`` writes."""
-        targets: list[Any] = [w.target.primitive for bundle in plan.graph.writes for w in bundle]
-        written = {target.ordinal for target in targets}
+        written = set(plan.graph.written_ordinals())
         return [twin_of(x) if i in written else x for i, x in enumerate(arrays)]
 
     def execute(self, plan: Plan, arrays: list[Array], numbers: list[float]) -> list[Array]:

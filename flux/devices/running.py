@@ -116,8 +116,7 @@ class DevicePlan:
     ) -> None:
         self._trace, self._graph, self._prologue = trace, graph, prologue
         self.executable = executable
-        targets: list[Any] = [write.target.primitive for bundle in graph.writes for write in bundle]
-        self._written = [target.ordinal for target in targets]
+        self._written = graph.written_ordinals()
 
     def run(self, arrays: Sequence[Array], numbers: Sequence[float]) -> list[Array]:
         outputs = self.executable.run(self._operands(arrays, numbers), numbers)

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flux.compiler.graph import Graph, Input, Node, Number, evaluate
-from flux.compiler.writer import name_of
+from flux.compiler.graph import Graph, Input, Node, Number, evaluate, name_of
 from flux.devices.gpus.rewriting import rewritten, with_args
 from flux.errors import DeviceError
 from flux.ops.elementwise import Pointwise

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from flux.compiler.graph import Graph, Input, Node, ancestors
-from flux.compiler.writer import name_of
+from flux.compiler.graph import Graph, Input, Node, ancestors, name_of
 from flux.devices.gpus.rewriting import Spelt, rewritten, with_args
 from flux.ops.elementwise import Cast, Pointwise
 from flux.ops.gathering import Gather

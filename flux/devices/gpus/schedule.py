@@ -56,7 +56,7 @@ def schedule(graph: Graph, device: "GpuDevice") -> Schedule:
     outputs = [ref._replace(dtype=d) for ref, d in zip(program.outputs, dtypes, strict=True)]
     given = {node: node.primitive for node in graph.nodes if isinstance(node.primitive, Input)}
     inputs = {i.ordinal: (Layout(node.shape, i.strides), node.dtype) for node, i in given.items()}
-    written = [given[write.target].ordinal for bundle in graph.writes for write in bundle]
+    written = graph.written_ordinals()
     return Schedule(device.arranged(tasks), inputs, outputs, written, checks, host_part)
 
 

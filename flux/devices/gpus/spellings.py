@@ -6,9 +6,8 @@ import math
 import numpy as np
 
 from flux.compiler.coverage import has_kernel
-from flux.compiler.graph import Graph, Node
+from flux.compiler.graph import Graph, Node, name_of
 from flux.compiler.kernels import C_TYPES, literal
-from flux.compiler.writer import name_of
 from flux.devices.gpus.rewriting import Spelt, rewritten, with_args
 from flux.devices.gpus.scatters import is_scatter
 from flux.ops.checks import CheckIndex

@@ -6,8 +6,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from flux.compiler.graph import Graph, Input, Node, Number
-from flux.compiler.writer import name_of
+from flux.compiler.graph import Graph, Input, Node, Number, name_of
 from flux.devices.device import Device, Resident
 from flux.devices.mlx.executable import Executable
 from flux.devices.mlx.memory import TYPES, Cell, mlx_type, read, reporting_memory

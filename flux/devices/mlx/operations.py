@@ -8,8 +8,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from flux.compiler.graph import Node
-from flux.compiler.writer import name_of
+from flux.compiler.graph import Node, name_of
 from flux.devices.mlx.formulas import FORMULAS
 from flux.devices.mlx.memory import Value, mlx_type, viewed
 from flux.errors import DeviceError

@@ -167,6 +167,11 @@ def cast(x: Array, dtype: Any) -> Array:
     return x if x.dtype == dtype else Cast(np.dtype(dtype))(x)
 
 
+def conjugate(x: Array) -> Array:
+    """``np.conjugate``, but a real array is returned as it is, uncopied."""
+    return np.conjugate(x) if x.dtype.kind == "c" else x
+
+
 def all_finite(x: Array) -> bool:
     if isinstance(x, OnDevice):
         return bool(np.all(np.isfinite(x)))  # type: ignore[call-overload]

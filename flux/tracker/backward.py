@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flux.ops.elementwise import cast, copy, real
+from flux.ops.elementwise import cast, conjugate, copy, real
 from flux.ops.gathering import Rows, ScatterAdd
 from flux.ops.primitive import Box
 from flux.ops.reductions import unbroadcast
@@ -38,7 +38,7 @@ def backpropagate(
     Nodes are released on the way, unless ``keep`` is set. Complex gradients travel conjugated,
     which lets one rule serve real and complex operands.
     """
-    grads = {node: _conjugated(seed) for node, seed in seeds.items()}
+    grads = {node: conjugate(seed) for node, seed in seeds.items()}
     sparse: defaultdict[Node, list[Any]] = defaultdict(list)
     with np.errstate(all="ignore"):  # a branch that was not taken may overflow harmlessly
         for node in newest_first:
@@ -70,7 +70,7 @@ def backpropagate(
             if not keep:
                 node.release()
     check_sources(grads.values())
-    return {node: _conjugated(g) for node, g in grads.items()}
+    return {node: conjugate(g) for node, g in grads.items()}
 
 
 def owned(g: Array, handed_out: set[int]) -> Array:
@@ -83,10 +83,6 @@ def owned(g: Array, handed_out: set[int]) -> Array:
         return np.array(g, order="C")
     handed_out.add(id(g))
     return g
-
-
-def _conjugated(g: Array) -> Array:
-    return np.conjugate(g) if g.dtype.kind == "c" else g
 
 
 def _narrowed(g: Array, dtype: Any) -> Array:

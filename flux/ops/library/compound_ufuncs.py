@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from flux.ops.elementwise import Pointwise, cast, power
+from flux.ops.elementwise import Pointwise, cast, conjugate, power
 from flux.ops.functions import UFUNC_CALLS, in_numpy
 from flux.ops.primitive import DType, Typed, as_array
 from flux.ops.products import matmul
@@ -60,7 +60,7 @@ def vecdot(a: Array, b: Array, axis: int = -1, keepdims: bool = False) -> Array:
     a, b = (np.moveaxis(as_array(x), axis, -1) for x in (a, b))
     if a.shape[-1] != b.shape[-1]:
         raise ValueError(f"vecdot: the vectors have lengths {a.shape[-1]} and {b.shape[-1]}")
-    terms = _conjugated(a) * b
+    terms = conjugate(a) * b
     total = np.sum(terms, -1, terms.dtype)
     return np.expand_dims(total, axis) if keepdims else total
 
@@ -73,12 +73,8 @@ def matvec(matrix: Array, vector: Array) -> Array:
 
 def vecmat(vector: Array, matrix: Array) -> Array:
     _check_ranks("vecmat", matrix, vector)
-    row = matmul(np.expand_dims(_conjugated(vector), -2), matrix)
+    row = matmul(np.expand_dims(conjugate(vector), -2), matrix)
     return reshape(row, row.shape[:-2] + row.shape[-1:])
-
-
-def _conjugated(x: Array) -> Array:
-    return np.conjugate(x) if x.dtype.kind == "c" else x
 
 
 def _check_ranks(name: str, matrix: Array, vector: Array) -> None:

@@ -7,8 +7,9 @@ from typing import Any, Literal
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from flux.ops.elementwise import conjugate
 from flux.ops.functions import implements, only_defaults
-from flux.ops.library.matrices import LAST_TWO, conjugate, real_dtype
+from flux.ops.library.matrices import LAST_TWO, real_dtype
 from flux.ops.numpy_math import Axis
 from flux.ops.primitive import DType, Operands, Parametrised, Primitive, Typed
 from flux.ops.shapes import Slice, Unslice, along

@@ -5,13 +5,12 @@ from typing import Any
 import numpy as np
 
 from flux.errors import NeedsOneValue
-from flux.ops.elementwise import cast, stop_gradient
+from flux.ops.elementwise import cast, conjugate, stop_gradient
 from flux.ops.functions import Unsupported, implements
 from flux.ops.library.matrices import (
     MatrixFunction,
     Refusal,
     adjoint,
-    conjugate,
     lapack_dtype,
     largest,
     matrices,

@@ -8,7 +8,7 @@ from itertools import accumulate
 import numpy as np
 
 from flux.errors import LostGradientError
-from flux.ops.elementwise import cast, copy, times
+from flux.ops.elementwise import cast, conjugate, copy, times
 from flux.ops.numpy_math import inexact
 from flux.ops.primitive import DType, Operands, Parametrised, Primitive, Typed, as_array
 from flux.ops.shapes import Slice, along, reshape
@@ -39,10 +39,6 @@ def matrices(a: Array, *, square: bool = False) -> Array:
     if square and a.shape[-2] != a.shape[-1]:
         raise np.linalg.LinAlgError("Last 2 dimensions of the array must be square")
     return cast(a, lapack_dtype(a))
-
-
-def conjugate(x: Array) -> Array:
-    return np.conjugate(x) if x.dtype.kind == "c" else x
 
 
 def adjoint(x: Array) -> Array:

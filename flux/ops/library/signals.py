@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from flux.ops.elementwise import cast
+from flux.ops.elementwise import cast, conjugate
 from flux.ops.functions import Unsupported, implements
 from flux.ops.primitive import DType, Operands, Parametrised, Primitive, Typed, as_array
 from flux.tree.leaves import Array, Shape
@@ -57,5 +57,5 @@ def convolve(a: Array, v: Array, mode: str = "full") -> Array:
 @implements(np.correlate)
 def correlate(a: Array, v: Array, mode: str = "valid") -> Array:
     a, v = as_array(a), as_array(v)
-    mirrored = np.flip(np.conjugate(v) if v.dtype.kind == "c" else v)
+    mirrored = np.flip(conjugate(v))
     return _convolved(a, mirrored, mode, leans_right=v.size > a.size)

@@ -8,14 +8,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from flux.ops.elementwise import real
+from flux.ops.elementwise import conjugate, real
 from flux.ops.functions import implements
 from flux.ops.library.matrices import (
     Factorisation,
     MatrixFunction,
     Refusal,
     adjoint,
-    conjugate,
     diagonal_matrix,
     folded,
     largest,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from flux.ops.elementwise import cast
+from flux.ops.elementwise import cast, conjugate
 from flux.ops.functions import implements
 from flux.ops.numpy_shapes import at_least, flat, moveaxis, stack
 from flux.ops.primitive import as_array
@@ -43,8 +43,7 @@ def inner(a: Array, b: Array) -> Array:
 
 @implements(np.vdot)
 def vdot(a: Array, b: Array) -> Array:
-    a = flat(a)
-    return matmul(np.conjugate(a) if a.dtype.kind == "c" else a, flat(b))
+    return matmul(conjugate(flat(a)), flat(b))
 
 
 @implements(np.kron)

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from flux.ops.elementwise import conjugate
 from flux.ops.functions import Unsupported, implements
 from flux.ops.library.matrices import (
     Factorisation,
     MatrixFunction,
     adjoint,
-    conjugate,
     folded,
     lower_half,
     matrices,

@@ -57,3 +57,7 @@ def checked_shape(caller: str, shape: tuple[Any, ...]) -> Shape:
     if any(size < 0 for size in shape):
         raise ValueError(f"{caller} needs sizes of 0 or more but got {shape}.")
     return tuple(map(int, shape))
+
+
+def is_count(n: Any) -> bool:
+    return isinstance(n, int | np.integer) and not isinstance(n, bool) and bool(n >= 0)

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flux.errors import ShapeError
-from flux.functional.padding import is_count, margins_for, padded
+from flux.functional.arguments import is_count
+from flux.functional.padding import margins_for, padded
 from flux.ops.convolution import Margins
 from flux.ops.windows import Windows
 from flux.tree.leaves import Array, Shape

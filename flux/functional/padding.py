@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from flux.errors import ShapeError
+from flux.functional.arguments import is_count
 from flux.ops.convolution import Margins
 from flux.ops.elementwise import Cast, cast
 from flux.ops.primitive import Box, as_array, create
@@ -72,10 +73,6 @@ def margins_for(name: str, pad: Any, rank: int) -> Margins:
             f"one integer or a (low, high) pair, but got {pad!r}."
         )
     return tuple((int(low), int(high)) for low, high in pairs)
-
-
-def is_count(n: Any) -> bool:
-    return isinstance(n, int | np.integer) and not isinstance(n, bool) and bool(n >= 0)
 
 
 def _is_sequence(x: Any) -> bool:

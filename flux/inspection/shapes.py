@@ -8,7 +8,7 @@ import numpy as np
 from flux.compiler.recording import Recording
 from flux.devices.mirror import recorded
 from flux.errors import ShapeError
-from flux.functional.padding import is_count
+from flux.functional.arguments import is_count
 from flux.ops.random import generator
 from flux.tracker.gradients import call_clearly
 from flux.tree.buffer import Transaction

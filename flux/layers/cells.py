@@ -12,9 +12,9 @@ from flux.functional.nonlinear import Activation, sigmoid
 from flux.layers.common import bias_for, cast_like, checked_activation, drawn, require_sizes, spell
 from flux.ops.one_hot import OneHotArray
 from flux.ops.primitive import as_array, pure
+from flux.tree.complaints import LayerShapeError
 from flux.tree.layer import Layer, describe
 from flux.tree.leaves import Array, Shape, Tree, is_array
-from flux.tree.parameters import LayerShapeError
 
 Step = Callable[[Array, Tree], tuple[Array, Tree]]
 """Takes an input and a state; returns the output and the next state."""

@@ -10,9 +10,9 @@ from flux.functional.initialisers import Initialiser
 from flux.functional.nonlinear import Activation, as_floats
 from flux.ops.elementwise import cast
 from flux.ops.primitive import as_array
+from flux.tree.complaints import LayerShapeError
 from flux.tree.layer import Layer, describe
-from flux.tree.leaves import Array
-from flux.tree.parameters import LayerShapeError
+from flux.tree.leaves import Array, Shape
 
 
 def require_sizes(layer: Layer, **sizes: Any) -> None:
@@ -80,3 +80,17 @@ def spell(layer: Layer, *args: Any, **options: tuple[Any, Any]) -> str:
 
 def _name(layer: Layer) -> str:
     return type(layer).__name__
+
+
+def checked_shape(layer: Layer, shape: tuple[Any, ...]) -> Shape:
+    """Return the sizes that a constructor took as ``*shape``."""
+    name = type(layer).__name__
+    if not shape:
+        raise TypeError(f"{name} needs the sizes of the last axes, as in {name}(64), but got none.")
+    if callable(shape[-1]):
+        raise TypeError(f"{name} takes its activation by name: act={describe(shape[-1])}.")
+    if isinstance(shape[0], tuple | list):
+        raise TypeError(f"{name} takes one argument for each size: {name}(*{shape[0]}).")
+    for size in shape:
+        require_sizes(layer, size=size)
+    return tuple(map(int, shape))

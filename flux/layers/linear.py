@@ -7,10 +7,18 @@ import numpy as np
 from flux.functional.fills import ones32
 from flux.functional.initialisers import Initialiser, glorot_uniform
 from flux.functional.nonlinear import Activation, identity
-from flux.layers.common import bias_for, cast_like, checked_activation, drawn, require_sizes, spell
+from flux.layers.common import (
+    bias_for,
+    cast_like,
+    checked_activation,
+    checked_shape,
+    drawn,
+    require_sizes,
+    spell,
+)
+from flux.tree.complaints import LayerShapeError
 from flux.tree.layer import Layer, describe
-from flux.tree.leaves import Array, Shape
-from flux.tree.parameters import LayerShapeError
+from flux.tree.leaves import Array
 
 
 class Scale(Layer):
@@ -99,17 +107,3 @@ class Bilinear(Layer):
         inputs = in1 if in1 == in2 else (in1, in2)
         act = () if self.act is identity else (self.act,)
         return spell(self, inputs, out, *act, bias=(self.bias is not None, True))
-
-
-def checked_shape(layer: Layer, shape: tuple[Any, ...]) -> Shape:
-    """Return the sizes that a constructor took as ``*shape``."""
-    name = type(layer).__name__
-    if not shape:
-        raise TypeError(f"{name} needs the sizes of the last axes, as in {name}(64), but got none.")
-    if callable(shape[-1]):
-        raise TypeError(f"{name} takes its activation by name: act={describe(shape[-1])}.")
-    if isinstance(shape[0], tuple | list):
-        raise TypeError(f"{name} takes one argument for each size: {name}(*{shape[0]}).")
-    for size in shape:
-        require_sizes(layer, size=size)
-    return tuple(map(int, shape))

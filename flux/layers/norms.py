@@ -18,15 +18,21 @@ from flux.functional.norms import (
     standardised,
     widened,
 )
-from flux.layers.common import cast_like, checked_activation, drawn, require_sizes, spell
-from flux.layers.linear import checked_shape
+from flux.layers.common import (
+    cast_like,
+    checked_activation,
+    checked_shape,
+    drawn,
+    require_sizes,
+    spell,
+)
 from flux.ops.elementwise import cast
 from flux.ops.numpy_math import squared_modulus
 from flux.tree.buffer import Buffer
+from flux.tree.complaints import LayerShapeError
 from flux.tree.layer import Layer
 from flux.tree.leaves import Array, Shape
 from flux.tree.modes import is_training
-from flux.tree.parameters import LayerShapeError
 
 EPS = 1e-5
 MOMENTUM = 0.1

@@ -23,10 +23,10 @@ from flux.layers.common import spell
 from flux.ops.elementwise import cast
 from flux.ops.one_hot import OneHotArray
 from flux.ops.primitive import as_array, fetched, pure
+from flux.tree.complaints import LayerShapeError
 from flux.tree.containers import CONTAINERS
 from flux.tree.layer import Layer, describe
 from flux.tree.leaves import Array, Shape, Tree, is_array
-from flux.tree.parameters import LayerShapeError
 
 
 class Recurrence(Layer):

@@ -17,10 +17,11 @@ from flux.tracker.filling import settling
 from flux.tracker.segments import newest_first
 from flux.tracker.tape import Node, Tape
 from flux.tree.buffer import Buffer, Transaction
+from flux.tree.complaints import LayerShapeError
 from flux.tree.hidden import hidden_layer, refuse_hidden_layers
 from flux.tree.layer import Layer
 from flux.tree.leaves import Array, OnDevice, Tree, device_name, is_array
-from flux.tree.parameters import LayerShapeError, map_parameters
+from flux.tree.parameters import map_parameters
 from flux.tree.walking import Owner, layers_of, map_leaves, walk
 
 Function = Callable[..., Any]

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from flux.errors import ShapeError
 from flux.tree.buffer import Buffer
 from flux.tree.leaves import ARRAY_TYPES, Array, OnDevice, Scope, Tree, is_array, is_parameter
 from flux.tree.walking import Copier, Owner, walk
@@ -166,16 +165,3 @@ class OverlapWatch:
 
 def _float_arrays(model: Tree) -> dict[int, Array]:
     return {id(node): node for _, node, _ in walk(model) if is_parameter(node)}
-
-
-class LayerShapeError(ShapeError):
-    """A layer's complaint, which learns where the layer sits as it passes through the model."""
-
-    def __init__(self, complaint: str, layer: Any = None) -> None:
-        super().__init__(complaint if layer is None else f"{layer!r} {complaint}")
-        self.complaint = complaint
-        self.layer = layer
-
-    def locate(self, model: Tree) -> None:
-        if self.layer is not model and (path := path_to(self.layer, model)):
-            self.args = (f"{self.layer!r} at {path} {self.complaint}",)

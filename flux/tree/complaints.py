@@ -1,0 +1,20 @@
+"""The error of a layer that was given the wrong shape."""
+
+from typing import Any
+
+from flux.errors import ShapeError
+from flux.tree.leaves import Tree
+from flux.tree.parameters import path_to
+
+
+class LayerShapeError(ShapeError):
+    """A layer's complaint, which learns where the layer sits as it passes through the model."""
+
+    def __init__(self, complaint: str, layer: Any = None) -> None:
+        super().__init__(complaint if layer is None else f"{layer!r} {complaint}")
+        self.complaint = complaint
+        self.layer = layer
+
+    def locate(self, model: Tree) -> None:
+        if self.layer is not model and (path := path_to(self.layer, model)):
+            self.args = (f"{self.layer!r} at {path} {self.complaint}",)

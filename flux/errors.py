@@ -1,4 +1,4 @@
-"""The errors that a program may want to catch by name."""
+"""flux's own errors. ``flux`` exports those that a program may want to catch by name."""
 
 
 class ShapeError(ValueError):

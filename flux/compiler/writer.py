@@ -19,6 +19,7 @@ from flux.ops.shapes import Broadcast, Iota, Layout, Reshape
 from flux.tree.leaves import Shape
 
 _SHORT_SUM = 256
+"""Terms, beyond which a float32 sum would lose digits, and so accumulates in float64."""
 
 
 class Value(NamedTuple):
@@ -114,7 +115,6 @@ class KernelWriter:
         assert kept is not None
         into = into.seen_as(kept).spread(self.shape)
         self.target = self._operand(into, into, into.layout.strides)
-        # A long float32 sum would lose digits.
         is_long = math.prod(self.shape[axis] for axis in reduction.axes) > _SHORT_SUM
         widens = isinstance(reduction, Sum) and node.dtype == np.float32 and is_long
         is_any = isinstance(reduction, Sum) and node.dtype.kind == "b"

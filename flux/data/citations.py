@@ -33,14 +33,14 @@ TRAINING_PAPERS, VALIDATION_PAPERS = 140, 500
 def cora(
     path: str | os.PathLike[str] | None = None, download: bool = False
 ) -> tuple[NDArray[np.float32], Integers, Integers, tuple[Integers, Integers, Integers]]:
-    """Load the Cora citation graph as `x, labels, edges, (train, validation, test)`.
+    """Load the Cora citation graph as ``x, labels, edges, (train, validation, test)``.
 
-    `x`, of shape (2708, 1433), has a 1 for each word in each paper, and `labels` gives each
-    paper one of 7 topics. `edges`, of shape (2, 10556), has each citation once in each
+    ``x``, of shape (2708, 1433), has a 1 for each word in each paper, and ``labels`` gives each
+    paper one of 7 topics. ``edges``, of shape (2, 10556), has each citation once in each
     direction. The last three number the 140, 500 and 1,000 papers of the Planetoid split.
 
-    The `ind.cora.*` files are read from the folder `path`; without one, from `$FLUX_DATA/cora`
-    or else the user's cache. `download` and the errors are as for `mnist`.
+    The ``ind.cora.*`` files are read from the folder ``path``; without one, from
+    ``$FLUX_DATA/cora`` or else the user's cache. ``download`` and the errors are as for ``mnist``.
     """
     files = FILES.read(path, download)
 

@@ -31,13 +31,13 @@ SUBFOLDERS = (".", "MNIST/raw", "raw")  # The last two are torchvision's.
 def mnist(
     path: str | os.PathLike[str] | None = None, download: bool = False
 ) -> tuple[Split, Split]:
-    """Load MNIST, or a set in its format, as `(x, labels), (x_test, labels_test)`.
+    """Load MNIST, or a set in its format, as ``(x, labels), (x_test, labels_test)``.
 
     Images are float32 of shape (N, 28, 28, 1) in [0, 1]; labels are int64 of shape (N,).
 
-    The four IDX files, gzipped or not, are read from the folder `path`; without one, from
-    `$FLUX_DATA/mnist` or else the user's cache. `download=True` fetches any that are missing
-    into `path`, or else the cache.
+    The four IDX files, gzipped or not, are read from the folder ``path``; without one, from
+    ``$FLUX_DATA/mnist`` or else the user's cache. ``download=True`` fetches any that are missing
+    into ``path``, or else the cache.
 
     Raises FileNotFoundError for absent files, ValueError for a damaged one, and
     ConnectionError when no mirror delivers.
@@ -54,7 +54,7 @@ def mnist(
 
 
 def mnist_sample() -> tuple[Split, Split]:
-    """MNIST's first 10,000 training and 2,000 test images, in the form that `mnist` returns.
+    """MNIST's first 10,000 training and 2,000 test images, in the form that ``mnist`` returns.
 
     They ship in the package, under CC BY-SA 3.0, by Yann LeCun, Corinna Cortes and
     Christopher Burges.
@@ -102,7 +102,7 @@ def _describe(folder: Path) -> str:
 
 
 def _complete(folder: Path) -> None:
-    """Download the files that `folder` lacks."""
+    """Download the files that ``folder`` lacks."""
     if folder.is_file():
         raise NotADirectoryError(f"{folder}: {_describe(folder)}")
     # MNIST's labels beside Fashion-MNIST's images would load without complaint.

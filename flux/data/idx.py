@@ -12,7 +12,7 @@ UNSIGNED_BYTE = 0x08
 
 
 def read_idx(file: Path, item_shape: tuple[int, ...] = ()) -> NDArray[np.uint8]:
-    """Read a plain or gzipped file as a read-only array of shape `(N, *item_shape)`."""
+    """Read a plain or gzipped file as a read-only array of shape ``(N, *item_shape)``."""
     try:
         return _parse(unpack(file.read_bytes()), item_shape)
     except ValueError as problem:

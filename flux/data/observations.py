@@ -20,7 +20,7 @@ from flux.ops.primitive import as_array, is_cuda_array
 from flux.tree.leaves import Array, OnDevice, Tree, is_array
 
 Rows = slice | Array
-"""Positions along the first axis. None is negative."""
+"""Positions along the first axis. They are never negative."""
 
 
 class View(ABC):

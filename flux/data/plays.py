@@ -16,7 +16,7 @@ FILES = PinnedFiles(
 def shakespeare(path: str | os.PathLike[str] | None = None, download: bool = False) -> str:
     """Load Tiny Shakespeare: 1,115,394 characters from the plays, assembled by Andrej Karpathy.
 
-    Its `input.txt` is read from the folder `path`; without one, from `$FLUX_DATA/shakespeare`
-    or else the user's cache. `download` and the errors are as for `mnist`.
+    Its ``input.txt`` is read from the folder ``path``; without one, from ``$FLUX_DATA/shakespeare``
+    or else the user's cache. ``download`` and the errors are as for ``mnist``.
     """
     return FILES.read(path, download)["input.txt"].decode()

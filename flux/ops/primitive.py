@@ -118,7 +118,7 @@ class Parametrised(Primitive, metaclass=_Interning):
 
 
 class Trace:
-    """Interprets primitives on its own boxes: by taping, recording or expanding them.
+    """Interprets primitives on its own boxes: by taping, batching or recording them, say.
 
     The trace of the highest level among the operands acts first. A closed trace outranks all
     others and merely unwraps its boxes, so a box that outlives its call acts as its value.

@@ -1,4 +1,4 @@
-"""The face of an ``np.ndarray``, shared by tracked, recorded and one-hot arrays."""
+"""The face of an ``np.ndarray``, shared by every kind of box."""
 
 import operator
 from collections.abc import Callable, Iterator

@@ -1,1 +1,1 @@
-"""Training: one step, the loop around it, and prediction."""
+"""Training: one step, the loop around it with its callbacks, prediction and ``minimize``."""

@@ -20,7 +20,7 @@ class Scope(Protocol):
 
 
 class StandIn:
-    """Base of the tracked, recorded and one-hot arrays, with the little a tree must know."""
+    """Base of every box, such as a tracked or a device array, with the little a tree must know."""
 
     __slots__ = ()
 

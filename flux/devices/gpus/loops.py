@@ -23,8 +23,11 @@ _DTYPES = {name: dtype for dtype, name in C_TYPES.items()}
 
 _ELEMENTS_EACH = 4
 """In a large map. One load at a time for each thread does not keep the memory busy."""
-_FEWEST_TERMS, _SHORT_FOLD, _MOST_PARTS = 4, 32, 1024
-"""Terms worth a thread, terms a thread up to which a second phase costs more than it saves."""
+_FEWEST_TERMS = 4
+"""That are worth a thread."""
+_SHORT_FOLD = 32
+"""Terms a thread, up to which a second phase costs more than it saves."""
+_MOST_PARTS = 1024
 _SHORT_SUM = 32
 """Terms a thread, up to which a plain sum is about as accurate as NumPy's pairwise one."""
 

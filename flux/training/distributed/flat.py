@@ -14,20 +14,20 @@ _ALIGNMENT = 16
 
 
 class Flat:
-    """Room on the host for an array like each of ``models``, by the same key, all in ``memory``."""
+    """Room on the host for a copy of each of ``arrays``, by the same key, all in ``memory``."""
 
-    def __init__(self, models: Mapping[Any, Array]) -> None:
-        self.layout = self.layout_of(models)
-        dtypes = [working_dtype(x) for x in models.values()]
+    def __init__(self, arrays: Mapping[Any, Array]) -> None:
+        self.layout = self.layout_of(arrays)
+        dtypes = [working_dtype(x) for x in arrays.values()]
         real = np.result_type(np.float32, *(np.finfo(dtype).dtype for dtype in dtypes))
-        sizes = [x.size * (2 if x.dtype.kind == "c" else 1) for x in models.values()]
+        sizes = [x.size * (2 if x.dtype.kind == "c" else 1) for x in arrays.values()]
         starts = list(itertools.accumulate((n + -n % _ALIGNMENT for n in sizes), initial=0))
         self.memory = np.zeros(starts[-1], real)
         self.parts: dict[Any, Array] = {}
-        for (key, x), start, size in zip(models.items(), starts, sizes, strict=False):
+        for (key, x), start, size in zip(arrays.items(), starts, sizes, strict=False):
             dtype = np.result_type(real, np.complex64) if x.dtype.kind == "c" else real
             self.parts[key] = self.memory[start : start + size].view(dtype).reshape(x.shape)
 
     @staticmethod
-    def layout_of(models: Mapping[Any, Array]) -> list[Hashable]:
-        return [(key, x.shape, x.dtype, x.device) for key, x in models.items()]
+    def layout_of(arrays: Mapping[Any, Array]) -> list[Hashable]:
+        return [(key, x.shape, x.dtype, x.device) for key, x in arrays.items()]

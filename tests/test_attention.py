@@ -7,27 +7,11 @@ import re
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from sequence_layers import assert_close, normal, randomised
 from support import optional
 
 import flux
 from flux import Chain, MultiHeadAttention, dot_product_attention
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
-
-
-def randomised(model, seed=0):
-    """Float64 weights, and biases that are not zero."""
-    rng = np.random.default_rng(seed)
-    return flux.fmap(lambda p: rng.normal(0, 0.5, p.shape), model)
-
-
-def assert_close(found, expected, tolerance=1e-10):
-    found, expected = flux.params(found), flux.params(expected)
-    assert len(found) == len(expected) > 0
-    for a, b in zip(found, expected, strict=True):
-        assert_allclose(a, b, rtol=tolerance, atol=tolerance, equal_nan=False, strict=True)
 
 
 def score(*outputs):

@@ -11,7 +11,7 @@ from flux.ops.primitive import Operands, Primitive, as_array, is_differentiated
 from flux.tracker.gradients import Function, detach
 from flux.tree.leaves import Array, Tree
 from flux.tree.parameters import map_parameters
-from flux.tree.walking import map_leaves, walk
+from flux.tree.walking import blank_prefixes, map_leaves, walk
 
 skipped_hooks: ContextVar[list[Function] | None] = ContextVar("skipped_hooks", default=None)
 """Set while a backward pass must stay linear, to collect the hooks that it passes over."""
@@ -124,7 +124,7 @@ class CustomRule(Primitive):
 
     def _by_path(self, grads: Any) -> dict[str, Any]:
         entries = {path: entry for path, entry, _ in walk(grads, "")}
-        blanks = tuple(path + step for path, x in entries.items() if x is None for step in ".[")
+        blanks = blank_prefixes(entries)
         for path in self.paths:
             if path not in entries and not path.startswith(blanks):
                 raise TypeError(f"The back of {_name(self.f)} gave no gradient for {path}.")

@@ -22,7 +22,7 @@ from flux.tree.hidden import hidden_layer, refuse_hidden_layers
 from flux.tree.layer import Layer
 from flux.tree.leaves import Array, OnDevice, Tree, device_name, is_array
 from flux.tree.parameters import map_parameters
-from flux.tree.walking import Owner, layers_of, map_leaves, walk
+from flux.tree.walking import Owner, blank_prefixes, layers_of, map_leaves, walk
 
 Function = Callable[..., Any]
 
@@ -91,7 +91,7 @@ def pullback(f: Function, *args: Tree) -> tuple[Any, Callable[[Tree], tuple[Tree
 
     def back(seed: Tree) -> tuple[Tree, ...]:
         entries = {path: entry for path, entry, _ in walk(seed, "seed")}
-        blanks = tuple(path + step for path, x in entries.items() if x is None for step in ".[")
+        blanks = blank_prefixes(entries)
         seeds: dict[Node, Array] = {}
         for path, node in outputs:
             if path not in entries and not path.startswith(blanks):

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from flux.tree.buffer import Buffer
 from flux.tree.leaves import ARRAY_TYPES, Array, OnDevice, Scope, Tree, is_array, is_parameter
-from flux.tree.walking import Copier, Owner, walk
+from flux.tree.walking import Copier, Owner, blank_prefixes, walk
 
 
 def map_parameters(
@@ -93,7 +93,7 @@ def fmap(f: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
 def counterparts(tree: Tree, other: Tree) -> dict[int, Any]:
     """Map the id of each array and buffer in ``tree`` to what ``other`` holds in its place."""
     entries = {path: node for path, node, _ in walk(other)}
-    blanks = tuple(path + step for path, node in entries.items() if node is None for step in ".[")
+    blanks = blank_prefixes(entries)
     found: dict[int, Any] = {}
     for path, leaf, _ in walk(tree):
         if not (is_array(leaf) or isinstance(leaf, Buffer)):

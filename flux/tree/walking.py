@@ -32,6 +32,11 @@ def walk(tree: Tree, root: str = "model") -> Iterator[tuple[str, Any, Owner]]:
     return visit(root, tree, None)
 
 
+def blank_prefixes(entries: dict[str, Any]) -> tuple[str, ...]:
+    """Return how the paths under each ``None`` would begin, as it stands for a whole subtree."""
+    return tuple(path + step for path, node in entries.items() if node is None for step in ".[")
+
+
 def layers_of(tree: Tree) -> list[Layer]:
     return list({id(n): n for _, n, _ in walk(tree) if isinstance(n, Layer)}.values())
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from flux.compiler.kernels import C_TYPES
 from flux.compiler.program import Home, Launch, Ref
-from flux.devices.gpus.loops import stored_operands
 from flux.devices.gpus.schedule import Task
 from flux.devices.gpus.source import FLAG, Call, Hardware, Routine
 from flux.devices.gpus.spans import span
@@ -67,7 +66,7 @@ def _as_member(task: Task, hardware: Hardware) -> _Member | None:
     kernel = launch.kernel
     ref_of = launch.refs_by_operand()
     partial_results = set(task.refs) - {FLAG, *launch.refs}
-    written = {ref_of[i] for i in stored_operands(kernel)} | partial_results
+    written = {ref_of[i] for i in kernel.stores} | partial_results
     indexed = {*kernel.tables, *([] if kernel.fold or kernel.target is None else [kernel.target])}
     inputs = {ref for ref in launch.refs if ref.storage.home is Home.INPUT}
     if inputs & written and inputs - written:  # what it reads may be another's target, renamed

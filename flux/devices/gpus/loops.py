@@ -17,7 +17,6 @@ from flux.devices.source import Lines, block, ceil_div
 from flux.ops.primitive import DType
 from flux.ops.shapes import Layout
 
-_STORE = re.compile(r"a(\d+)\[.*\] [+|]?= ")
 _ADDITION = re.compile(r"(a(\d+)\[.*\]) \+= (.*);")
 _DTYPES = {name: dtype for dtype, name in C_TYPES.items()}
 
@@ -50,12 +49,6 @@ class Rendering(NamedTuple):
     takes_flag: bool
     second_phase: Kernel | None = None
     """Folds the partial results, its first operand, into the target."""
-
-
-def stored_operands(kernel: Kernel) -> set[int]:
-    stores = filter(None, map(_STORE.match, kernel.body))
-    stored = {int(store[1]) for store in stores}
-    return stored if kernel.target is None else stored | {kernel.target}
 
 
 def has_checks(kernel: Kernel) -> bool:
@@ -125,7 +118,7 @@ class _Map(_Writer):
         total = math.prod(kernel.shape)
         is_large = total >= _ELEMENTS_EACH * self.style.hardware.threads and len(kernel.body) < 100
         each = _ELEMENTS_EACH if is_large else 1
-        stored = [kernel.operands[i] for i in sorted(stored_operands(kernel) - {kernel.target})]
+        stored = [kernel.operands[i] for i in sorted(kernel.stores - {kernel.target})]
         axes = self.outermost_first(stored or kernel.operands)
         inside = size.unravel("flat", kernel.shape, axes)
         inside += self.element(list(map(self._atomic, kernel.body)))
@@ -255,4 +248,5 @@ def join_parts(parts: Layout, dtype: DType, target: Operand, fold: Fold) -> Kern
     """Return the kernel that folds partial results, over the axes where ``target`` stands still."""
     operands = Operand(dtype, parts.strides), target
     fold = fold._replace(value="a0[o0]")
-    return Kernel(parts.shape, operands, (), (), target=1, fold=fold).with_merged_axes()
+    kernel = Kernel(parts.shape, operands, (), (), target=1, fold=fold, stores=frozenset({1}))
+    return kernel.with_merged_axes()

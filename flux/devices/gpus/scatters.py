@@ -23,7 +23,8 @@ def scatter_kernels(call: LibraryCall) -> list[Launch] | None:
     dtype, shape, (row_stride, *strides) = rows.dtype, rows.layout.shape, result.layout.strides
 
     start = f"a0[o0] = {literal(fold.start(dtype))};"
-    fill = Kernel(result.layout.shape, (Operand(dtype, result.layout.strides),), (), (start,))
+    filled = Operand(dtype, result.layout.strides)
+    fill = Kernel(result.layout.shape, (filled,), (), (start,), stores=frozenset({0}))
     launches = [Launch(f"start of {call.name}", fill.with_merged_axes(), (result,), call.node)]
     if 0 in shape:
         return launches
@@ -37,5 +38,5 @@ def scatter_kernels(call: LibraryCall) -> list[Launch] | None:
         f"const {kind} v0 = a0[o0];",
         f"ATOMICALLY({kind}, u{8 * dtype.itemsize}, a2[o2 + a1[o1] * {row_stride}], {update})",
     )
-    kernel = Kernel(shape, operands, (), body, target=2).with_merged_axes()
+    kernel = Kernel(shape, operands, (), body, target=2, stores=frozenset({2})).with_merged_axes()
     return [*launches, Launch(call.name, kernel, call.refs, call.node)]

@@ -9,7 +9,7 @@ from flux.compiler.lowering import lower
 from flux.compiler.program import Home, Launch, LibraryCall, MatrixProduct, Ref, Step
 from flux.devices.gpus.doubles import HostPart, without_doubles
 from flux.devices.gpus.halves import without_halves
-from flux.devices.gpus.loops import Style, has_checks, render, stored_operands
+from flux.devices.gpus.loops import Style, has_checks, render
 from flux.devices.gpus.scatters import scatter_kernels
 from flux.devices.gpus.source import FLAG, Call, Hardware
 from flux.devices.gpus.spans import needs_wide_offsets
@@ -74,7 +74,7 @@ def _expanded(step: Step, device: "GpuDevice") -> list[Launch | Task]:
 def _calls(launch: Launch, hardware: Hardware, checks: bool, is_eager: bool) -> Iterator[Call]:
     kernel, refs = launch.kernel, launch.refs
     ref_of = launch.refs_by_operand()
-    stored = [ref_of[i].storage for i in stored_operands(kernel)]
+    stored = [ref_of[i].storage for i in kernel.stores]
     writes_input = any(storage.home is Home.INPUT for storage in stored)
     # Constant sizes pay only in a long kernel, and eager code meets new shapes all the time.
     is_short = is_eager or math.prod(kernel.shape) <= _FEW_ELEMENTS

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -20,11 +20,13 @@ Step = Callable[[Array, Tree], tuple[Array, Tree]]
 """Takes an input and a state; returns the output and the next state."""
 
 
-class PureStep(NamedTuple):
+class PureStep:
     """A step with none of the user's Python in it, so that a whole loop is recorded only once."""
 
-    rule: Callable[..., tuple[Array, Tree]]
-    weights: tuple[Array | None, ...]
+    def __init__(
+        self, rule: Callable[..., tuple[Array, Tree]], weights: tuple[Array | None, ...]
+    ) -> None:
+        self.rule, self.weights = rule, weights
 
     def __call__(self, x: Array, state: Tree) -> tuple[Array, Tree]:
         return self.rule(x, state, *self.weights)

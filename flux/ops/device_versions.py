@@ -86,9 +86,9 @@ def _digitize(like: Array, x: Array, bins: Array, right: bool = False) -> Array:
 
 @_serves(np.lexsort)
 def _lexsort(like: Array, keys: Any, axis: int = -1) -> Array:
-    first, *others = (key if isinstance(key, Box) else _beside(like, as_array(key)) for key in keys)
-    order = np.argsort(first, axis, kind="stable")
-    for key in others:
+    there: list[Array] = [k if isinstance(k, Box) else _beside(like, as_array(k)) for k in keys]
+    order = np.argsort(there[0], axis, kind="stable")
+    for key in there[1:]:
         again = np.argsort(np.take_along_axis(key, order, axis), axis, kind="stable")
         order = np.take_along_axis(order, again, axis)
     return order

@@ -26,16 +26,22 @@ parser.add_argument("--target", required=True, metavar="COLUMN", help="what to p
 parser.add_argument("--task", choices=["classification", "regression"], help="by default, guessed")
 parser.add_argument("--drop", nargs="+", default=[], metavar="COLUMN", help="what to leave out")
 parser.add_argument("--text", nargs="+", default=[], metavar="COLUMN", help="codes, not numbers")
+parser.add_argument("--gaps", nargs="*", metavar="TEXT", help="what marks a gap, if not NA, ?, ...")
 parser.add_argument("--decimal", choices=[".", ","], help="the decimal mark, if it is in doubt")
 parser.add_argument("--encoding", default="utf-8-sig", help="if not UTF-8: cp1252, utf-16, ...")
-parser.add_argument("--out", default="tabular.h5", help="where to save the model")
+parser.add_argument("--out", type=Path, default="tabular.h5", help="where to save the model")
 args = parser.parse_args()
-if min(args.epochs, args.batch_size) < 1:
-    parser.error("--epochs and --batch-size must be at least 1.")
+if min(args.epochs, args.batch_size) < 1 or args.seed < 0:
+    parser.error("--epochs and --batch-size must be at least 1, and --seed at least 0.")
+if args.out.suffix != ".h5" or args.out.is_dir():
+    parser.error("--out must be a file that ends in .h5.")
+args.out.parent.mkdir(parents=True, exist_ok=True)
 
 sys.stdout.reconfigure(errors="replace")  # the terminal may lack some of the file's characters
 
-GAPS = ["", "na", "n/a", "#n/a", "nan", "null", "?", "-", "--", "."]
+GAPS = ["na", "n/a", "#n/a", "nan", "null", "?", "-", "--", "."]
+FIGURES = r"\W{0,3}\d|[A-Z]{3} -?\d|\S{1,3} -?\d+[.,]\d"  # 6, $6, USD 6, kr 6,10
+TOTALS, AVERAGES = r"(grand |sub[- ]?)?(totals?|sum):?", r"(averages?|avg|mean|median):?"
 MOST_VALUES = 100  # of a text column, and classes of the target
 
 
@@ -48,6 +54,7 @@ def tidy(name):
 
 
 target, dropped, codes = tidy(args.target), [*map(tidy, args.drop)], [*map(tidy, args.text)]
+marks_of_gaps = GAPS if args.gaps is None else [*map(tidy, args.gaps)]
 
 
 def find_header(lines):
@@ -61,10 +68,37 @@ def find_header(lines):
     raise ValueError(f"no header has {target!r} beside other columns. It begins {lines[:3]}.")
 
 
+def check_rows(lines, above, separator, names):
+    """Refuse a second header, and rows of another length, which pandas would pad."""
+    reader = csv.reader(lines[above + 1 :], delimiter=separator, skipinitialspace=True)
+    rows = {n: row for n, row in enumerate(reader, above + 2) if "".join(row).strip()}
+    again = [n for n, row in rows.items() if target in map(tidy, row)]
+    if 0 < len(again) < 4 and again[0] < above + 10:  # a class of that name would be commoner
+        raise ValueError(f"rows {above + 1} and {again[0]} both name {target!r}. Delete the title.")
+    longest = max(map(len, rows.values()), default=0)
+    width = len(names) if any(names[longest:]) else min(longest, len(names))
+    for n, row in rows.items():
+        problem = f"row {n} has {len(row)} field(s), but the header has {len(names)}."
+        if len(row) < width:
+            raise ValueError(f"{problem} Give each gap its {separator!r}, or delete the row.")
+        if "".join(row[width:]).strip():
+            raise ValueError(f"{problem} Put quotes around each value that holds {separator!r}.")
+        if len(row) > width:
+            raise ValueError(f"{problem} If all rows end in {separator!r}, end the header so too.")
+
+
+def is_summary(cells):
+    """Find labels such as Total. An Average that recurs is a category, as is a recurring class."""
+    labels, once = cells.str.lower().str, ~cells.duplicated(keep=False)
+    totals = labels.fullmatch(TOTALS, na=False) & (once | (cells.name != target))
+    return (totals | (labels.fullmatch(AVERAGES, na=False) & once)) & (cells.name not in codes)
+
+
 def read_cells(text):
-    """Return the table as text, with NaN for gaps, and rows numbered as in a spreadsheet."""
+    """Return the table as text, with NaN for empty cells, and rows numbered as in a sheet."""
     lines = unicodedata.normalize("NFKC", text).split("\n")
     above, separator, names = find_header(lines)
+    check_rows(lines, above, separator, names)
     if above:
         warn(f"skipped {above} line(s) above the header.")
     if twins := [name for name in names if name and names.count(name) > 1]:
@@ -75,13 +109,15 @@ def read_cells(text):
     file = io.StringIO("\n" * above + "\n".join(lines[above:]))
     table = pd.read_csv(file, sep=separator, skiprows=above, skipinitialspace=True, **as_written)
     table = table.apply(lambda cells: cells.str.strip())
-    table = table.mask(table.apply(lambda cells: cells.str.lower().isin(GAPS)))
     table = table.set_axis(names, axis=1).set_axis(table.index + above + 1).iloc[1:]
+    for _, cells in table.items():
+        for row, cell in cells[is_summary(cells)].items():
+            advice = "Delete it, or name the column with --text if that is a category."
+            raise ValueError(f"row {row} holds totals or averages: it says {cell!r}. {advice}")
+    table = table.mask(table == "")
     if "" in names and table[[""]].notna().any(axis=None):
         warn("left out the columns that have no name.")
     table = table.drop(columns=["", *dropped], errors="ignore").dropna(how="all")
-    if len(table) and table.iloc[-1].str.fullmatch(r"(?i)(grand )?(totals?|sum):?", na=False).any():
-        raise ValueError(f"row {table.index[-1]} holds totals, not an example. Delete it.")
     return table.sort_index(axis=1)
 
 
@@ -101,18 +137,42 @@ def refuse(cells, is_wrong, problem):
         raise ValueError(f"row {row}: {cell!r} in {name!r} {problem}")
 
 
+def is_figures(cells):
+    """Whether most cells are, or most of the distinct values, as when the rest all say None."""
+    cells = cells.dropna()
+    return any(each.str.match(FIGURES).mean() > 0.5 for each in (cells, cells.drop_duplicates()))
+
+
+def with_gaps(written):
+    """Put NaN for the marks of gaps. Among classes, NA or - may as well be one of them."""
+    table = written.mask(written.apply(lambda cells: cells.str.lower().isin(marks_of_gaps)))
+    if args.gaps is None and (args.task == "classification" or not is_figures(table[target])):
+        advice = "Pass --gaps with the marks that do mean a gap, or alone if none does."
+        refuse(written[[target]], table[[target]].isna(), f"may be a class or a gap. {advice}")
+    return table
+
+
+def describe_gaps(cells):
+    marks = written.loc[cells.index[cells.isna()], cells.name].fillna("")
+    return f"{cells.name}: {len(marks)} gap(s), written {sorted(set(marks))} (see --gaps)"
+
+
 def with_numbers(table):
     """Convert the columns that are mostly figures. What cannot be read is an error, not a gap."""
-    figures = table.apply(lambda cells: cells.str.match(r"\W{0,3}\d", na=False)).sum()
     labels = [*codes, target] if args.task == "classification" else codes
-    cells = table.loc[:, figures > table.count() / 2].drop(columns=labels, errors="ignore")
+    cells = table[[name for name in table if name not in labels and is_figures(table[name])]]
     readings = [cells.apply(parse, decimal=mark) for mark in args.decimal or ".,"]
     best, *others = sorted(readings, key=lambda numbers: -numbers.count().sum())
-    advice = "Correct it, or name the column with --drop, or with --text if it holds categories."
-    refuse(cells, best.isna(), f"is not a plain number. {advice}")
+    problem = "is not a plain number. Correct it, or list it with --gaps if it marks a gap, or"
+    if target in cells:
+        refuse(cells[[target]], best[[target]].isna(), f"{problem} pass --task classification.")
+    refuse(cells, best.isna(), f"{problem} name the column with --drop, or --text for categories.")
     for other in others:
         if other.count().equals(best.count()):
             refuse(cells, other != best, "can be read in two ways. Pass --decimal . or --decimal ,")
+    if target in labels:  # 1 and 1.0 are one class
+        numbers = max((parse(table[target], m) for m in args.decimal or ".,"), key=pd.Series.count)
+        best[target] = table[target].groupby(numbers).transform("first").fillna(table[target])
     return table.assign(**best)
 
 
@@ -130,14 +190,15 @@ def encode(cells):
             warn(f"{cells.name}: it counts the rows, so may give the answer away. See --drop.")
         scaling[cells.name] = np.array([known.mean(), known.std()])
         inputs[cells.name] = ((cells - known.mean()) / known.std()).fillna(0)
-    if gaps := cells.isna().sum():
-        print(f"{cells.name}: {gaps} gap(s), which the network is told of")
+    if cells.hasnans:
+        print(f"{describe_gaps(cells)}, which the network is told of")
         inputs[f"{cells.name} is missing"] = cells.isna()
     return pd.DataFrame(inputs, index=cells.index, dtype=np.float32)
 
 
 try:
-    table = read_cells(args.data.read_text(encoding=args.encoding))
+    written = read_cells(args.data.read_text(encoding=args.encoding))
+    table = with_gaps(written)
     if (count := table[target].count()) < 20 or table[target].nunique() < 2:
         raise ValueError(
             f"{target!r} needs at least 20 values that are not all alike: has {count}."
@@ -155,7 +216,7 @@ for name in table.select_dtypes(exclude=float):
     if len(alike := values[values.str.lower().duplicated(keep=False)]):
         warn(f"{name}: values that differ only in case stay apart: {sorted(alike)[:6]}")
 if count < len(table):
-    print(f"{target}: {len(table) - count} gap(s), whose rows are left out")
+    print(f"{describe_gaps(table[target])}, whose rows are left out")
 table = table.dropna(subset=target)
 answers = table.pop(target)
 is_label = answers.dtype != float or (answers.nunique() <= 10 and (answers % 1 == 0).all())

@@ -75,6 +75,7 @@ def test_it_learns_a_class(script):
         pytest.param(EUROPEAN.encode("utf-8-sig"), id="byte-order mark"),
         pytest.param('"Sales; by price, 2024"\nprice,,,\n\n' + CLEAN, id="title rows"),
         pytest.param(CLEAN.replace("\n", ",\r\n") + ",,,,\r\n", id="empty edges"),
+        pytest.param(CLEAN.replace("\n", ",\n", 1), id="the header alone ends in a comma"),
         pytest.param(CLEAN.replace(",", " , ").replace("price", "PRICE"), id="spaces and case"),
         pytest.param(CLEAN.replace("ç", "c\N{COMBINING CEDILLA}", 3), id="loose accents"),
     ],
@@ -95,12 +96,18 @@ def test_other_spellings_give_the_clean_files_data(untrained, content):
         (CLEAN.replace("area", "town"), "two columns are called 'town'"),
         (CLEAN.encode("cp1252"), "--encoding"),
         (CLEAN.encode("utf-16"), "--encoding"),
-        ("Title\n" + with_first("Aix,50,5,2010,small"), "line 3"),
+        ("Title\n" + with_first("Aix,50,5,2010,small"), "row 3 has 5 field(s)"),
         ("Title\n" + with_first("Aix,50 m2,2010,small"), "row 3: '50 m2' in 'area'"),
         (with_first('Aix,"50,5",2010,small'), "row 2: '50,5' in 'area'"),
         (with_first("Aix,inf,2010,small"), "row 2: 'inf' in 'area'"),
         (with_first("Aix,1e300,2010,small"), "row 2: '1e300' in 'area'"),
         (CLEAN + "Total,9000,400000,\n", "row 122 holds totals"),
+        (CLEAN + "Total,9000,400000,\nSource: survey,,,\n", "row 122 holds totals"),
+        (with_first("Average,90,3700,"), "row 2 holds totals or averages"),
+        (with_first("Aix,2010,small"), "row 2 has 3 field(s), but the header has 4"),
+        (CLEAN.replace("\n", ",\n").replace(",\n", "\n", 1), "end the header so too"),
+        ("Report, price\n" + CLEAN, "rows 1 and 2 both name 'price'"),
+        ("Target,price,by,town\n" + CLEAN, "rows 1 and 2 both name 'price'"),
     ],
     ids=lambda value: repr(value[:24]),
 )
@@ -119,7 +126,7 @@ def test_a_mark_that_may_group_thousands_is_not_guessed(untrained):
 
 def test_gaps_are_reported_and_marked(untrained):
     done = untrained.run(*flags_for(with_first("NA,,2010,small\nAix,50,?,small")))
-    for line in "price: 1 gap(s), whose rows", "area: 1 gap(s)", "town: 1 gap(s)":
+    for line in "price: 1 gap(s), written ['?']", "area: 1 gap(s)", "written ['NA']":
         assert line in done.printed
     assert len(done.x) == 120
     first = done.inputs.iloc[0]
@@ -150,3 +157,48 @@ def test_classes_that_may_be_slips_are_pointed_out(untrained):
 def test_a_table_of_text_alone(untrained):
     done = untrained.run(*flags_for(CLEAN, "size"), "--drop", "area", "price")
     assert done.x.sum(axis=1).tolist() == [1] * 120
+
+
+def cycling(x, y):
+    """Flags for a file whose two columns repeat these values."""
+    rows = (f"{x[i % len(x)]},{y[i % len(y)]}\n" for i in range(60))
+    return flags_for("x,y\n" + "".join(rows), "y")
+
+
+@pytest.mark.parametrize("classes", [["<=50K", ">50K"], ["1st", "2nd"]])
+def test_the_advice_for_classes_that_look_like_figures_works(untrained, classes):
+    flags = cycling(range(7), classes)
+    assert "pass --task classification" in untrained.error(*flags)
+    assert list(untrained.run(*flags, "--task", "classification").outputs) == classes
+
+
+@pytest.mark.parametrize("classes", [["APAC", "EU", "NA"], ["+", "-", "0"], ["+", "-"]])
+def test_a_class_that_looks_like_a_gap_is_not_guessed(untrained, classes):
+    flags = cycling(range(7), classes)
+    assert "may be a class or a gap. Pass --gaps" in untrained.error(*flags)
+    assert list(untrained.run(*flags, "--gaps").outputs) == classes
+
+
+def test_the_marks_of_gaps_can_be_chosen(untrained):
+    flags = cycling([1.5, 2.5, "None", "None", "None"], ["a", "NA", "?"])
+    assert "'None' in 'x' is not a plain number" in untrained.error(*flags, "--gaps", "?")
+    done = untrained.run(*flags, "--gaps", "?", "None")
+    assert (list(done.inputs), list(done.outputs)) == (["x", "x is missing"], ["NA", "a"])
+    assert "x: 24 gap(s), written ['None']" in done.printed
+
+
+def test_amounts_with_a_currency_are_not_taken_for_text(untrained):
+    flags = cycling(["USD 6.10", "USD 3"], "ab")
+    assert "'USD 6.10' in 'x' is not a plain number" in untrained.error(*flags)
+
+
+def test_two_spellings_of_a_number_are_one_class(untrained):
+    flags = cycling(range(7), ["0", "1", "1.0", "0.0", "other"])
+    assert list(untrained.run(*flags, "--task", "classification").outputs) == ["0", "1", "other"]
+
+
+def test_categories_are_not_taken_for_a_header_or_for_totals(untrained):
+    assert len(untrained.run(*cycling(["Good", "Average"], ["y", "n", "Total"])).x) == 60
+    flags = cycling(["Total", "Partial"], "yn")
+    assert "--text" in untrained.error(*flags)
+    assert len(untrained.run(*flags, "--text", "x").x) == 60

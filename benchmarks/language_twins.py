@@ -95,7 +95,7 @@ def held_out_losses(name: str, flags: list[str]) -> tuple[float, float, int]:
     """Return flux's loss, PyTorch's, and the length of the text."""
     script, weights = run_script(name, flags)
     twin = TWINS[name](script["model"])
-    del weights["alphabet"]
+    del weights["alphabet"], weights["checksums"]
     twin.load_state_dict({key: torch.from_numpy(array) for key, array in weights.items()})
     opt = torch.optim.Adam(twin.parameters(), betas=(0.9, 0.99))
     for step, batch in enumerate(script["batches"](1)):

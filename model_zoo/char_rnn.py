@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import zlib
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -18,9 +19,9 @@ parser.add_argument("--epochs", type=int, default=8, help=f"each is {STEPS} rand
 parser.add_argument("--batch-size", type=int, default=32)
 parser.add_argument("--device", help="where to train; by default the best device present")
 parser.add_argument("--seed", type=int, default=0)
-parser.add_argument("--data", type=Path, help="any UTF-8 file; by default Tiny Shakespeare")
-parser.add_argument("--download", action="store_true", help="fetch that if it is not on disk")
-parser.add_argument("--out", default="char_rnn.h5", help="the checkpoint, saved after each epoch")
+parser.add_argument("--data", type=Path, help="any UTF-8 file, or Tiny Shakespeare's folder")
+parser.add_argument("--download", action="store_true", help="fetch Shakespeare if it is absent")
+parser.add_argument("--out", type=Path, default="char_rnn.h5", help="saved after each epoch")
 parser.add_argument("--resume", action="store_true", help="go on from the checkpoint")
 parser.add_argument("--context", type=int, default=64, help="characters in each example")
 parser.add_argument("--width", type=int, default=256, help="units of the LSTM")
@@ -29,18 +30,23 @@ parser.add_argument("--length", type=int, default=500, help="characters to sampl
 args = parser.parse_args()
 if min(args.epochs, args.batch_size, args.context, args.width) < 1:
     parser.error("--epochs, --batch-size, --context and --width must be at least 1.")
+if args.seed < 0:
+    parser.error("--seed must be at least 0.")
+if args.out.suffix != ".h5" or args.out.is_dir():
+    parser.error("--out must be a file that ends in .h5.")
+args.out.parent.mkdir(parents=True, exist_ok=True)
 
 try:
-    if args.data:
+    if args.data and not args.data.is_dir():
         text = args.data.read_text(encoding="utf-8-sig")
     else:
-        text = flux.data.shakespeare(download=args.download)
+        text = flux.data.shakespeare(args.data, download=args.download)
 except UnicodeDecodeError as error:
     line = error.object.count(b"\n", 0, error.start) + 1
     parser.error(f"{args.data} is not UTF-8, at line {line}. Save it again in that encoding.")
 except (OSError, ValueError) as error:
     if args.data or args.download or isinstance(error, ValueError):
-        parser.error(str(error))
+        parser.error(str(error).replace("download=True", "--download"))
     print("Using Python's own help text. --download fetches Shakespeare; --data reads your file.")
     text = "\n".join(topics.values())
 if len(text) < 4 or len(set(text)) < 2:
@@ -105,22 +111,31 @@ def draw(logits, rng):
 
 
 flux.seed(args.seed)
-model = flux.gpu(CharRNN(alphabet, args.width), args.device)
+model = CharRNN(alphabet, args.width)
+# What decides the batches is saved with the model, as checksums, for --resume to compare.
+run = {"text": text, "--seed": args.seed, "--batch-size": args.batch_size, "--context": context}
+checksums = np.int32([zlib.crc32(str(value).encode()) >> 1 for value in run.values()])
+model.checksums = flux.Buffer(checksums.copy())
+model = flux.gpu(model, args.device)
 rate = flux.OneCycle(args.epochs * STEPS, 0.01, percent_start=0.1)
 opt = flux.setup(flux.OptimiserChain(flux.ClipGlobalNorm(1), flux.Adam(rate, (0.9, 0.99))), model)
 
 if args.resume:
     try:
         flux.load(args.out, model, opt)
-        if flux.cpu(model.alphabet.value).tolist() != list(map(ord, alphabet)):
-            raise ValueError(f"{args.out} was trained on other characters.")
+        for name, same in zip(run, flux.cpu(model.checksums.value) == checksums, strict=True):
+            if not same:
+                raise ValueError(f"{args.out} was trained with another {name}.")
     except (OSError, ValueError) as error:
         parser.error(f"{error}\n--resume needs the checkpoint, text and flags of the first run.")
     print(f"Resuming after epoch {opt.step // STEPS}.")
-elif Path(args.out).exists():
+elif args.out.exists():
     print(f"{args.out} will be replaced. --resume would go on from it.")
 
-print(f"Training on {len(text) - kept:,} characters, of {len(alphabet)} kinds.", flush=True)
+if opt.step >= args.epochs * STEPS:
+    print(f"Nothing is left to train of --epochs {args.epochs}, so this only samples.")
+else:
+    print(f"Training on {len(text) - kept:,} characters, of {len(alphabet)} kinds.", flush=True)
 for epoch in range(opt.step // STEPS + 1, args.epochs + 1):
     (mean,) = flux.train(loss, model, batches(epoch), opt)["loss"]
     flux.save(args.out, model, opt)

@@ -135,8 +135,34 @@ def test_resuming_refuses_what_it_cannot_go_on_from(untrained):
     untrained.run(*flags)
     saved = Path("run.h5").read_bytes()
     assert "flags of the first run" in untrained.error(*flags, "--resume", "--width", 8)
-    Path("verse.txt").write_bytes(VERSE.replace("q", "Q").encode())
-    assert "other characters" in untrained.error(*flags, "--resume")
+    for flag in "--seed", "--batch-size":
+        assert f"another {flag}" in untrained.error(*flags, "--resume", flag, 3)
+    Path("verse.txt").write_bytes(VERSE[::-1].encode())
+    assert "another text" in untrained.error(*flags, "--resume")
     assert Path("run.h5").read_bytes() == saved
     Path("run.h5").write_bytes(saved[:1000])
     assert "run.h5" in untrained.error(*flags, "--resume")
+
+
+def test_resuming_a_finished_run_says_that_it_only_samples(untrained, monkeypatch):
+    def train(loss, model, batches, opt):
+        opt.step += len(batches)
+        return {"loss": [0]}
+
+    monkeypatch.setattr(flux, "train", train)
+    flags = *TINY, "--data", "verse.txt", "--epochs", 1, "--length", 0
+    assert "Training on" in untrained.run(*flags).printed
+    printed = untrained.run(*flags, "--resume").printed
+    assert "only samples" in printed
+    assert "Training on" not in printed
+
+
+def test_a_folder_is_searched_for_shakespeare(untrained, monkeypatch):
+    Path("plays").mkdir()
+    error = untrained.error("--data", "plays")
+    assert "input.txt" in error
+    assert "download=True" not in error
+    monkeypatch.setattr(flux.data, "shakespeare", lambda path, download: f"from {path}")
+    assert (
+        untrained.run(*TINY, "--data", "plays", "--epochs", 1, "--length", 0).text == "from plays"
+    )

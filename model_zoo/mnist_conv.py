@@ -14,15 +14,22 @@ parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--data", help="a folder that holds MNIST's four files")
 parser.add_argument("--download", action="store_true", help="fetch MNIST if it is not on disk")
 parser.add_argument("--out", type=Path, default="mnist_conv.h5", help="where to save the model")
+parser.add_argument("--distributed", action="store_true", help="share the work, under mpiexec")
 args = parser.parse_args()
+if min(args.epochs, args.batch_size) < 1 or args.seed < 0:
+    parser.error("--epochs and --batch-size must be at least 1, and --seed at least 0.")
+if args.out.suffix != ".h5" or args.out.is_dir():
+    parser.error("--out must be a file that ends in .h5.")
 args.out.parent.mkdir(parents=True, exist_ok=True)
+is_first = flux.process_rank() == 0  # mpiexec runs the whole script in each process
 
 try:
     (x, labels), (x_test, labels_test) = flux.data.mnist(args.data, download=args.download)
-except FileNotFoundError as error:
-    if args.data:
-        parser.error(str(error))
-    print("Using the MNIST sample that ships with flux. --download fetches the rest.")
+except (OSError, ValueError) as error:
+    if args.data or not isinstance(error, FileNotFoundError):
+        parser.error(str(error).replace("download=True", "--download").split(", or use flux")[0])
+    if is_first:
+        print("Using the MNIST sample that ships with flux. --download fetches the rest.")
     (x, labels), (x_test, labels_test) = flux.data.mnist_sample()
 
 flux.seed(args.seed)
@@ -47,9 +54,11 @@ data = flux.DataLoader((x, labels), batch_size=args.batch_size, shuffle=True)
 opt = flux.setup(flux.Adam(), model)
 
 for epoch in range(1, args.epochs + 1):
-    history = flux.train(loss, model, data, opt)
-    flux.save(args.out, model, opt)
-    print(f"epoch {epoch}/{args.epochs}: loss {history['loss'][0]:.4f}", flush=True)
+    history = flux.train(loss, model, data, opt, distributed=args.distributed)
+    if is_first:
+        flux.save(args.out, model, opt)
+        print(f"epoch {epoch}/{args.epochs}: loss {history['loss'][0]:.4f}", flush=True)
 
-digits = flux.onecold(flux.predict(model, x_test))
-print(f"test accuracy: {(digits == labels_test).mean():.4f}")
+if is_first:
+    digits = flux.onecold(flux.predict(model, x_test))
+    print(f"test accuracy: {(digits == labels_test).mean():.4f}")

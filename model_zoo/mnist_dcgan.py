@@ -22,17 +22,17 @@ parser.add_argument("--data", help="a folder that holds MNIST's four files")
 parser.add_argument("--download", action="store_true", help="fetch MNIST if it is not on disk")
 parser.add_argument("--out", type=Path, default="mnist_dcgan.png", help="the picture's file")
 args = parser.parse_args()
-if args.epochs is not None and args.epochs < 1:
-    parser.error("--epochs must be at least 1.")
-if args.out.suffix != ".png":
-    parser.error("--out must end in .png. The checkpoint goes beside it, as .h5.")
+if (args.epochs is not None and args.epochs < 1) or args.batch_size < 1 or args.seed < 0:
+    parser.error("--epochs and --batch-size must be at least 1, and --seed at least 0.")
+if args.out.suffix != ".png" or args.out.is_dir() or args.out.with_suffix(".h5").is_dir():
+    parser.error("--out must be a file that ends in .png. The checkpoint goes beside it, as .h5.")
 args.out.parent.mkdir(parents=True, exist_ok=True)
 
 try:
     (x, labels), (x_test, _) = flux.data.mnist(args.data, download=args.download)
-except FileNotFoundError as error:
-    if args.data:
-        parser.error(str(error))
+except (OSError, ValueError) as error:
+    if args.data or not isinstance(error, FileNotFoundError):
+        parser.error(str(error).replace("download=True", "--download").split(", or use flux")[0])
     print("Using the MNIST sample that ships with flux. --download fetches the rest.")
     (x, labels), (x_test, _) = flux.data.mnist_sample()
 
@@ -101,7 +101,7 @@ for epoch in range(1, epochs + 1):
     d, g = np.mean(losses, axis=0)
     print(f"epoch {epoch}/{epochs}: discriminator loss {d:.3f}, generator loss {g:.3f}", flush=True)
 
-samples = (flux.predict(generator, flux.randn32(len(x_test), LATENT)) + 1) / 2
+samples = (flux.predict(generator, flux.randn32(max(len(x_test), 200), LATENT)) + 1) / 2
 picture = np.block([list(row) for row in samples[:200].reshape(10, -1, 28, 28)])
 Image.fromarray(np.uint8(255 * picture)).save(args.out)
 print(f"Saved {args.out} and {args.out.with_suffix('.h5')}.")

@@ -14,13 +14,15 @@ parser.add_argument("--data", help="a folder that holds MNIST's four files")
 parser.add_argument("--download", action="store_true", help="fetch MNIST if it is not on disk")
 parser.add_argument("--distributed", action="store_true", help="share the work, under mpiexec")
 args = parser.parse_args()
+if min(args.epochs, args.batch_size) < 1 or args.seed < 0:
+    parser.error("--epochs and --batch-size must be at least 1, and --seed at least 0.")
 is_first = flux.process_rank() == 0  # mpiexec runs the whole script in each process
 
 try:
     (x, labels), (x_test, labels_test) = flux.data.mnist(args.data, download=args.download)
-except FileNotFoundError as error:
-    if args.data:
-        parser.error(str(error))
+except (OSError, ValueError) as error:
+    if args.data or not isinstance(error, FileNotFoundError):
+        parser.error(str(error).replace("download=True", "--download").split(", or use flux")[0])
     if is_first:
         print("Using the MNIST sample that ships with flux. --download fetches the rest.")
     (x, labels), (x_test, labels_test) = flux.data.mnist_sample()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from support import ROOT, run_python
+from test_distributed import mpiexec
 
 MLP = ROOT / "model_zoo" / "mnist_mlp.py"
 FULL_MNIST = Path(os.environ.get("FLUX_DATA") or "unset", "mnist")
@@ -56,6 +57,15 @@ def test_the_full_batch_recipe_gives_the_accuracy_that_flux_jl_does():
 def test_lenet_learns_the_sample_in_one_epoch(tmp_path):
     done = run_python(MLP.with_name("mnist_conv.py"), "--epochs", 1, cwd=tmp_path, FLUX_DATA="")
     assert "epoch 1/1: loss" in done.stdout
+    assert accuracy_in(done.stdout) >= 0.8
+    assert (tmp_path / "mnist_conv.h5").is_file()
+
+
+def test_lenet_learns_on_two_ranks_and_only_the_first_prints(tmp_path):
+    flags = "--distributed", "--epochs", 1, "--device", "cpu"
+    done = mpiexec(2, MLP.with_name("mnist_conv.py"), *flags, cwd=tmp_path, FLUX_DATA="")
+    assert done.returncode == 0, done.stderr
+    assert len(done.stdout.splitlines()) == 3
     assert accuracy_in(done.stdout) >= 0.8
     assert (tmp_path / "mnist_conv.h5").is_file()
 

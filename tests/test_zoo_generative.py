@@ -112,7 +112,7 @@ def test_the_diffusion_model_learns_and_its_sampler_is_right(run, out, capsys):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (("--out", "samples.h5"), "must end in .png"),
+        (("--out", "samples.h5"), "ends in .png"),
         (("--data", "nowhere"), "no such folder"),
         (("--epochs", 0), "at least 1"),
     ],
@@ -121,3 +121,13 @@ def test_a_bad_flag_is_refused_before_training(run, capsys, script, flags, messa
     with pytest.raises(SystemExit, match="2"):
         run(script, *flags)
     assert message in capsys.readouterr().err
+
+
+def test_the_dcgan_fills_its_picture_though_the_test_set_is_small(run, out, monkeypatch):
+    (x, labels), _ = flux.data.mnist_sample()
+    few = x[:100], labels[:100]
+    monkeypatch.setattr(flux.data, "mnist", lambda *_, **__: (few, (x[:7], labels[:7])))
+    monkeypatch.setattr(flux, "train_step", lambda *_: np.float32(0))
+    monkeypatch.setattr(flux, "fit", lambda *_, **__: None)
+    run("mnist_dcgan.py", "--epochs", 1)
+    assert picture_in(out).shape == (280, 560)

@@ -4,6 +4,7 @@ The recipe is Kipf and Welling's (ICLR 2017), who report a test accuracy of 0.81
 """
 
 import argparse
+from pathlib import Path
 
 import numpy as np
 
@@ -17,10 +18,13 @@ parser.add_argument("--seed", type=int, default=0, help="that of the first run")
 parser.add_argument("--runs", type=int, default=10, help="how many seeds to average over")
 parser.add_argument("--data", help="a folder that holds the ind.cora.* files")
 parser.add_argument("--download", action="store_true", help="fetch Cora if it is not on disk")
-parser.add_argument("--out", default="cora_gcn.h5", help="where to save the last run's model")
+parser.add_argument("--out", type=Path, default="cora_gcn.h5", help="for the last run's model")
 args = parser.parse_args()
-if min(args.epochs, args.batch_size, args.runs) < 1:
-    parser.error("--epochs, --batch-size and --runs must be at least 1.")
+if min(args.epochs, args.batch_size, args.runs) < 1 or args.seed < 0:
+    parser.error("--epochs, --batch-size and --runs must be at least 1, and --seed at least 0.")
+if args.out.suffix != ".h5" or args.out.is_dir():
+    parser.error("--out must be a file that ends in .h5.")
+args.out.parent.mkdir(parents=True, exist_ok=True)
 
 try:
     x, labels, edges, (train, validation, test) = flux.data.cora(args.data, download=args.download)

@@ -13,8 +13,8 @@ parser.add_argument("--float32", action="store_true", help="for a device without
 parser.add_argument("--device", help="where to compute; by default the best device present")
 parser.add_argument("--seed", type=int, default=0)
 args = parser.parse_args()
-if args.examples < 1:
-    parser.error("--examples must be at least 1")
+if args.examples < 1 or args.seed < 0:
+    parser.error("--examples must be at least 1, and --seed at least 0.")
 
 
 def dihedral(p):
@@ -37,7 +37,7 @@ points = np.random.default_rng(args.seed).normal(size=(args.examples, 4, 3))
 try:
     on_device = flux.gpu(flux.f32(points) if args.float32 else points, args.device)
 except flux.DeviceError as error:
-    parser.error(str(error))
+    parser.error("The device lacks float64: pass --float32." if "float64" in str(error) else error)
 
 each = flux.vmap(lambda p: flux.withgradient(dihedral, p))
 print(flux.explain(each, on_device))

@@ -18,6 +18,10 @@ parser.add_argument("--device", help="where to train; by default the best device
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--out", type=Path, default="neural_ode.png", help="where to save the picture")
 args = parser.parse_args()
+if args.seed < 0:
+    parser.error("--seed must be at least 0.")
+if args.out.suffix not in (".png", ".pdf", ".svg") or args.out.is_dir():
+    parser.error("--out must be a file that ends in .png, .pdf or .svg.")
 args.out.parent.mkdir(parents=True, exist_ok=True)
 
 DT, STEPS, WINDOW = 0.1, 250, 3

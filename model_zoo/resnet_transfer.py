@@ -91,6 +91,10 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default="resnet_transfer.h5", help="the model's file")
     args = parser.parse_args()
+    if min(args.epochs, args.batch_size) < 1 or args.seed < 0:
+        parser.error("--epochs and --batch-size must be at least 1, and --seed at least 0.")
+    if args.out.suffix != ".h5" or args.out.is_dir():
+        parser.error("--out must be a file that ends in .h5.")
     args.out.parent.mkdir(parents=True, exist_ok=True)
 
     paths, names = list_images(args.data)

@@ -21,7 +21,7 @@ class Script:
     def run(self, *flags):
         """Return the script's variables, what it `printed` and `warned`, and its last `figure`."""
         self._monkeypatch.setattr(sys, "argv", [self.path.name, *map(str, flags)])
-        variables = runpy.run_path(str(self.path))
+        variables = runpy.run_path(str(self.path), run_name="__main__")
         printed, warned = self._capsys.readouterr()
         figure = float(printed.split()[-1])
         return SimpleNamespace(**variables, printed=printed, warned=warned, figure=figure)

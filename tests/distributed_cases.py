@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import sys
+import threading
 import traceback
 from contextlib import contextmanager
 from pathlib import Path
@@ -145,7 +146,8 @@ def a_loader_reads_only_the_rows_of_its_rank():
     read = []
 
     def collate(observations):
-        read.extend(row[0] for row, _ in observations)
+        if threading.current_thread() is not threading.main_thread():  # which only takes a sample
+            read.extend(row[0] for row, _ in observations)
         return flux.batch(observations)
 
     train(network(), flux.DataLoader((x, y), 6, shuffle=True, collate=collate, num_workers=1))
@@ -213,6 +215,45 @@ def random_augmentation_is_not_taken_for_other_data():
         train(model := network(), flux.DataLoader((noisy, y), 5))
     assert not said
     assert_same_on_all(arrays(model))
+
+
+@case
+def augmentation_does_not_hide_an_unseeded_split():
+    noise, (x, y) = np.random.default_rng(), data(12)
+    rows = np.arange(12)[RANK::3]
+    noisy = flux.mapobs(lambda row: row + noise.normal(size=3), x[rows])
+    blurred = flux.mapobs(lambda row: row + 1e-9 * noise.normal(size=2), y[rows])
+    for targets in y[rows], blurred:
+        seen = []
+
+        def f(model, x, y, seen=seen):
+            seen.extend(np.asarray(y)[:, 0])
+            return loss(model, x, y)
+
+        train(network(), flux.DataLoader((noisy, targets), 4), f=f)
+        np.testing.assert_allclose(np.concatenate(gathered(seen)), y[::3, 0], atol=1e-6)
+
+
+@case
+def augmentation_by_our_generator_is_that_of_one_process():
+    x, y = data()
+    noisy = flux.mapobs(lambda row: row + flux.randn32(3), x)
+
+    def collate(observations):
+        x, y = flux.batch(observations)
+        return x + flux.randn32(*x.shape), y
+
+    for batches in flux.DataLoader((noisy, y), 4), flux.DataLoader((x, y), 4, collate=collate):
+        compare(lambda m, d, batches=batches: train(m, batches, epochs=2, distributed=d))
+
+
+@case
+def weights_that_change_on_one_rank_are_refused():
+    def halve(run):
+        run.model[0].weight *= 0.5
+
+    with pytest.raises(ValueError, match="rank 1 no longer has the weights"):
+        train(network(), [data()], callbacks=[halve] if RANK == 1 else [])
 
 
 @case

@@ -175,6 +175,13 @@ def test_one_process_trains_alone_and_loads_mpi_only_when_asked():
     assert "MPI has not connected them" in run_python("-c", script, **SETTINGS).stdout
 
 
+def test_ranks_that_train_alone_are_told_so_once():
+    call = "flux.fit(flux.Dense(1, 1), x, x, flux.mse, batch_size=1, compile=False)"
+    script = f"import flux; x = flux.ones32(2, 1); {call}; {call}"
+    (line,) = run_python("-c", script, PMI_SIZE=2).stderr.splitlines()
+    assert "each of 2 processes trains alone" in line
+
+
 @pytest.mark.parametrize("variable", ["PMI_RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"])
 def test_the_rank_comes_from_the_launcher(variable, monkeypatch):
     assert flux.process_rank() == 0

@@ -1,5 +1,6 @@
 """The training loop."""
 
+import functools
 import math
 import operator
 import sys
@@ -8,9 +9,11 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
 from flux.interrupts import uninterrupted
+from flux.notices import notify
 from flux.ops.random import generator
 from flux.optim.rules import Rule
 from flux.optim.states import OptimiserState, setup
+from flux.ranks import process_count
 from flux.tracker.gradients import Function
 from flux.training.callbacks import Run, hooks
 from flux.training.epochs import unreported_epoch
@@ -60,10 +63,17 @@ def train(
 def _world(distributed: bool) -> AbstractContextManager[Any]:
     """Return the ranks that train together, or nothing for a process that is alone."""
     if not distributed:
+        if process_count() > 1:
+            _say_that_ranks_train_alone()
         return nullcontext()
     from flux.training.distributed.joining import join
 
     return world if (world := join()).size > 1 else nullcontext()
+
+
+@functools.cache
+def _say_that_ranks_train_alone() -> None:
+    notify(f"each of {process_count()} processes trains alone. distributed=True would join them.")
 
 
 def _run(worker: Worker, callbacks: Any, progress: bool | None) -> History:

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from flux.io.places import array_in, array_places, store_in
+from flux.ops.primitive import fetched
 from flux.optim.states import OptimiserState
 from flux.training.distributed.world import Occasion, World
 from flux.tree.leaves import Tree
+from flux.tree.parameters import all_parameters
 
 
 def align_model(world: World, occasion: Occasion, model: Tree) -> None:
@@ -40,6 +42,18 @@ def align_generators(
     states = world.from_first(occasion, [rng.bit_generator.state for rng in generators])
     for rng, state in zip(generators, states, strict=True):
         rng.bit_generator.state = state
+
+
+def refuse_drift(world: World, occasion: Occasion, model: Tree) -> None:
+    """Raise if the weights differ by more than the rounding of unlike processors explains."""
+    sizes = [np.sum(np.abs(fetched(x)), dtype=float) for x, _ in all_parameters(model)]
+    first, *others = world.gather(occasion, sizes)
+    for rank, theirs in enumerate(others, 1):
+        if not np.allclose(theirs, first, rtol=1e-4, equal_nan=True):
+            raise ValueError(
+                f"The ranks differ: rank {rank} no longer has the weights of rank 0. A callback "
+                "that changes weights must do so on every rank."
+            )
 
 
 def _align_arrays(world: World, occasion: Occasion, held: Iterable[Any]) -> None:

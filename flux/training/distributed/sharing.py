@@ -103,11 +103,8 @@ class Sharing:
 
     def _is_common(self, loader: DataLoader) -> bool:
         """Tell whether the ranks hold the same observations, as an unseeded split would not."""
-        digest = _probe(loader)
-        if _probe(loader) != digest:  # each reading is new, as with augmentation
-            digest = []
-        found = self._world.gather(Occasion.START_OF_TRAINING, digest)
-        return not all(found) or all(theirs == digest for theirs in found)
+        found = self._world.gather(Occasion.START_OF_TRAINING, _steady_parts(loader))
+        return all(theirs is not None and theirs == found[0] for theirs in found)
 
 
 def _settings(name: str, data: Any) -> dict[str, Any]:
@@ -116,13 +113,29 @@ def _settings(name: str, data: Any) -> dict[str, Any]:
     return {name: f"{data!r} with {'no' if data._rng is None else 'an'} rng"}
 
 
-def _probe(loader: DataLoader) -> list[int]:
+def _steady_parts(loader: DataLoader) -> list[tuple[int, ...]] | None:
+    """Return checksums of the parts of the data, such as labels, that augmentation leaves alone.
+
+    There are none if those cannot tell one set from another. Nor if reading draws from flux's
+    generator, which stays the same on all ranks only if each reads whole batches.
+    """
     stream = generator().bit_generator
     state = stream.state
+    first, second = _probe(loader), _probe(loader)
+    has_drawn, stream.state = stream.state != state, state
+    steady = [part for part, again in zip(first, second, strict=False) if part == again]
+    is_telling = steady == first or any(len(set(part)) > 1 for part in steady)
+    return steady if is_telling and not has_drawn else None
+
+
+def _probe(loader: DataLoader) -> list[tuple[int, ...]]:
+    """Return, for each part of an observation, its checksums in a few of them."""
     rows = range(0, loader._count, loader._count // _PROBED_OBSERVATIONS or 1)
-    digest = _digest([observation(loader.data, i) for i in rows])
-    stream.state = state
-    return digest
+    observations = [observation(loader.data, i) for i in rows]
+    parts = list(zip(*map(_digest, observations), strict=False))
+    if loader.collate is not None and observations:
+        loader.collate(observations[: loader.batch_size])  # it may draw too
+    return parts
 
 
 def _has_rows(x: Any) -> bool:

@@ -7,7 +7,12 @@ from typing import Any
 from flux.data.loader import borrowed_batches, is_plain_loader
 from flux.interrupts import uninterrupted
 from flux.layers.norms import BatchNorm
-from flux.training.distributed.aligning import align_generators, align_model, align_optimiser
+from flux.training.distributed.aligning import (
+    align_generators,
+    align_model,
+    align_optimiser,
+    refuse_drift,
+)
 from flux.training.distributed.sharing import Share, Sharing
 from flux.training.distributed.step import SharedStep
 from flux.training.distributed.world import Occasion, World
@@ -53,8 +58,10 @@ class Rank(Worker):
     def batches(self, epoch: Epoch) -> Generator[Share, None, None]:
         loader = self._training.loader
         if loader is None or epoch.start is None:
-            return self._training.split(epoch.batches())
-        return self._training.read(loader, epoch.start)
+            yield from self._training.split(epoch.batches())
+        else:
+            yield from self._training.read(loader, epoch.start)
+        refuse_drift(self.world, Occasion.END_OF_AN_EPOCH, self.model)
 
     def step(self, batch: Share, epoch: Epoch) -> float:
         return uninterrupted(self._step, batch, epoch)

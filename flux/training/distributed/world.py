@@ -36,6 +36,7 @@ class Occasion(IntEnum):
     START_OF_AN_EPOCH = auto()
     NEXT_BATCH = auto()
     END_OF_A_STEP = auto()
+    END_OF_AN_EPOCH = auto()
     START_OF_VALIDATION = auto()
     END_OF_VALIDATION = auto()
     END_OF_THE_CALLBACKS = auto()

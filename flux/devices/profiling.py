@@ -1,13 +1,14 @@
 """``profile``: where the time of a compiled call goes."""
 
 import linecache
-import statistics
 import textwrap
 import time
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from flux.compiler.origins import Origin, origin_of, present_origin
 from flux.compiler.recording import RecordedArray
@@ -111,7 +112,7 @@ class _Stopwatch(Rehearsal):
         while len(runs) < (_MOST_RUNS if time.perf_counter() < end else _FEWEST_RUNS):
             runs.append(executable.time_steps(self.protected(plan, arrays), numbers))
         for samples in zip(*runs, strict=True):
-            median = statistics.median(sample.seconds for sample in samples)
+            median = float(np.median([sample.seconds for sample in samples]))
             self.timings.append(samples[0]._replace(seconds=median))
         return outputs
 

@@ -7,7 +7,7 @@ import numpy as np
 from flux.errors import ShapeError
 from flux.functional.arguments import checked_axis
 from flux.functional.fusing import fused
-from flux.functional.nonlinear import as_floats, relu, sigmoid
+from flux.functional.nonlinear import as_floats, sigmoid
 from flux.ops import special
 from flux.tree.leaves import Array
 
@@ -70,10 +70,7 @@ def mish(x: Array) -> Array:
 @fused
 def gelu(x: Array) -> Array:
     """``x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2``, close to ``gelu_erf``."""
-    x = as_floats(x)
-    # gelu(x) = x + gelu(-x), and (1 + tanh(u)) / 2 = sigmoid(2u): so both tails keep their digits.
-    z = np.maximum(np.where(x > 0, -x, x), -30)  # where the gate is shut, and the cube in range
-    return relu(x) + z * sigmoid(math.sqrt(8 / math.pi) * z * (1 + 0.044715 * z**2))
+    return special.gelu(as_floats(x))
 
 
 def gelu_erf(x: Array) -> Array:

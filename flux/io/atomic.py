@@ -1,7 +1,6 @@
 """Replacing a file so that, whatever happens, either the old one or the new one is there whole."""
 
 import os
-import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,7 +12,7 @@ def replace_file(path: Path, content: bytes | memoryview) -> None:
     try:
         with draft.open("xb") as file:
             with suppress(OSError):
-                shutil.copymode(target, draft)
+                draft.chmod(target.stat().st_mode & 0o7777)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())

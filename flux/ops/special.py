@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from flux.ops.elementwise import Elementwise, cast, sigmoid, times
+from flux.ops.elementwise import Elementwise, cast, relu, sigmoid, times
 from flux.ops.primitive import DType
 from flux.tree.leaves import Array
 
@@ -45,6 +45,30 @@ def _erfc(x: Array) -> Array:
 def _softplus(x: Array) -> Array:
     return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
 
+
+_GELU_GAIN, _GELU_CUBIC = math.sqrt(8 / math.pi), 0.044715
+
+
+def _gelu_gate(x: Array) -> tuple[Array, Array]:
+    """Return ``-|x|`` and its gate. gelu(x) = x + gelu(-x), so both tails keep their digits."""
+    z = np.maximum(np.where(x > 0, -x, x), -30)  # where the gate is shut, and the cube in range
+    return z, sigmoid(_GELU_GAIN * z * (1 + _GELU_CUBIC * z**2))  # = (1 + tanh(half of it)) / 2
+
+
+def _gelu(x: Array) -> Array:
+    z, gate = _gelu_gate(x)
+    return relu(x) + z * gate
+
+
+def _gelu_slope(x: Array) -> Array:
+    z, gate = _gelu_gate(x)
+    slope = gate + gate * (1 - gate) * z * (_GELU_GAIN + 3 * _GELU_GAIN * _GELU_CUBIC * z**2)
+    return np.where(x > 0, 1 - slope, slope)
+
+
+# Its slope as a formula takes a third of the operations that the chain rule would.
+gelu = Elementwise(_gelu, None, lambda g, out, x: times(g, _gelu_slope(x)), like=np.exp)
+gelu.decompose = _gelu
 
 erfc = Elementwise(
     _erfc,

@@ -145,6 +145,8 @@ SEPARATE void multiply(const struct geometry *g, const real *a, const real *b, r
     i64 rows[count], steps[g->block_k], b_rows[g->block_k], in_tile[ROWS];
     locate(rows, g, g->a.rows, m0, count);
     for (int r = 0; r < ROWS; r++) in_tile[r] = r;
+    /* Rows that stream from memory meet all their strips at once, so that loads overlap work. */
+    const i64 height = g->ahead_step && n1 - n0 > WIDTH ? ROWS : count;
     for (i64 k = k0; k < k1; k += g->block_k) {
         const i64 depth = least(g->block_k, k1 - k);
         locate(steps, g, g->a.columns, k, depth);
@@ -152,14 +154,16 @@ SEPARATE void multiply(const struct geometry *g, const real *a, const real *b, r
         const real *const ahead = a + rows[0] + steps[0] + g->ahead;
         if (g->packs_a) pack_a(packed_a, a, rows, count, steps, depth);
         struct strip s = {steps, steps + depth, packed_b, WIDTH, g->block_n, k > k0, g->ahead_step};
-        for (i64 j = n0; j < n1; j += WIDTH) {
-            if (g->packs_b) pack_b(packed_b, g, b, b_rows, depth, j);
-            else s.b = b + b_rows[0] + offset(g, g->b.columns, j), s.b_row = step_of(g, g->b.rows);
-            for (i64 i = 0; i < count; i += ROWS)
-                (count - i > ROWS / 2 ? full_tile : half_tile)(
-                    &s, g->packs_a ? packed_a + i * depth : a, g->packs_a ? in_tile : rows + i,
-                    count - i, c + i * g->block_n + j - n0, ahead + i * g->ahead_row);
-        }
+        for (i64 top = 0; top < count; top += height)
+            for (i64 j = n0; j < n1; j += WIDTH) {
+                if (g->packs_b) pack_b(packed_b, g, b, b_rows, depth, j);
+                else s.b = b + b_rows[0] + offset(g, g->b.columns, j), s.b_row = step_of(g, g->b.rows);
+                const real *const next = ahead + (j - n0) / WIDTH * depth * g->ahead_step;
+                for (i64 i = top; i < least(top + height, count); i += ROWS)
+                    (count - i > ROWS / 2 ? full_tile : half_tile)(
+                        &s, g->packs_a ? packed_a + i * depth : a, g->packs_a ? in_tile : rows + i,
+                        count - i, c + i * g->block_n + j - n0, next + i * g->ahead_row);
+            }
     }
 }
 

@@ -24,6 +24,9 @@ from flux.ops.primitive import DType
 
 _TASK_WORK = 250_000
 """Multiply-adds. With less, waking another thread costs more than it saves."""
+_ENOUGH_TASKS = 16
+_SHORTEST_PART = 256
+"""Of the inner axis. Adding up the parts then costs little beside computing them."""
 _STRIP_BYTES = 32 * 1024
 """Of the right operand, to stay in the first-level cache while tiles pass over it."""
 _STREAM_BYTES = 2**21
@@ -115,21 +118,23 @@ def blocking(product: Product, n: int, tile: Tile, most_tasks: int) -> Blocking:
     a_row, a_column = product.a.rows[-1].stride, product.a.columns[-1].stride
     is_plain = len(product.a.rows) == len(product.a.columns) == 1
     tasks = max(1, min(most_tasks, stacks * m * max(n, tile.width) * k // _TASK_WORK))
-    is_narrow = n <= tile.width
     is_transposed = a_row == 1 and a_column > 1
     packs_a = is_transposed and n > 2 * tile.width and _ascends(product.a)
     packs_b = not reads_in_place(product.b, tile)
+    strips = ceil_div(n, tile.width)
+    is_narrow = strips == 1 or (strips == 2 and not packs_b)
+    pace = tile.rows // strips  # so that the strips of a row of tiles prefetch one after the other
     streams = is_plain and is_narrow and m * k * tile.dtype.itemsize > _STREAM_BYTES
 
     block_m, block_n, block_k, ahead = 264, 256, tile.depth, (0, 0, 0)
     if streams and is_transposed and a_column == m:  # whole rows of memory, a few at a time
-        block_m, block_k = min(m, 1024), 32
-        ahead = (block_k * a_column, block_k, tile.rows) if block_m == m else ahead
-    elif is_plain and is_narrow and is_transposed:  # a later tile's lines, which lie far apart
+        block_m, block_k = round_up(min(m, 1024), tile.rows), 32
+        ahead = (block_k * a_column, block_k, pace) if block_m >= m else ahead
+    elif is_plain and strips == 1 and is_transposed:  # a later tile's lines, which lie far apart
         ahead = 2 * tile.rows, 1, a_column
     elif is_narrow and not is_transposed and k <= 8 * block_k:  # nothing to reuse: one pass
         block_k = k
-        ahead = (2 * tile.rows * k, k, tile.rows) if (a_row, a_column) == (k, 1) else ahead
+        ahead = (2 * tile.rows * k, k, pace) if (a_row, a_column) == (k, 1) else ahead
     block_m, block_n = _even(m, block_m, tile.rows), _even(n, block_n, tile.width)
     block_k = _even(k, block_k, 1)
 
@@ -138,8 +143,11 @@ def blocking(product: Product, n: int, tile: Tile, most_tasks: int) -> Blocking:
 
     # A long inner axis is cut first, since smaller blocks would each read all of it again.
     parts = max(1, min(tasks // count(), k // max(4 * block_k, 2048)))
-    while count() * parts < min(tasks, 16):
-        if block_n > tile.width and (not packs_a or block_n > 128):
+    if is_transposed:  # even a short one, as smaller blocks would each pack the same operands
+        parts = max(parts, min(ceil_div(min(tasks, _ENOUGH_TASKS), count()), k // _SHORTEST_PART))
+        block_k = _even(ceil_div(k, parts), block_k, 1)
+    while count() * parts < min(tasks, _ENOUGH_TASKS):
+        if block_n > tile.width and not is_narrow and (not packs_a or block_n > 128):
             block_n = _even(n, block_n // 2, tile.width)
         elif block_m > (8 if packs_b else 2) * tile.rows:
             block_m = _even(m, block_m // 2, tile.rows)

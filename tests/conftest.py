@@ -8,8 +8,6 @@ from flux.devices import plans
 from flux.devices.backend import native_backend
 
 CONFORMANCE = Path(__file__).parent / "conformance"
-TABLES = {CONFORMANCE / f"test_{name}.py" for name in ("layers", "numpy", "programs", "rules")}
-"""The other tests take the CPU through the same tables, so these wait for a ``--device``."""
 
 
 def pytest_addoption(parser):
@@ -23,7 +21,7 @@ def pytest_ignore_collect(collection_path, config):
     if config.getoption("device"):
         is_left_out = collection_path in set(CONFORMANCE.parent.iterdir()) - {CONFORMANCE}
     else:
-        is_left_out = collection_path in TABLES
+        is_left_out = collection_path == CONFORMANCE
     return is_left_out or None
 
 

@@ -81,7 +81,7 @@ def _operations():
         *("{x} @ {right}", "{left} @ {x}", "np.tanh({x} @ {right} + 1)", "{x} ** 2"),
         *("np.sum({x} * {y}, {axes})", "affine({x}, {weight}, {bias})", "flux.sigmoid({x})"),
         *("flux.softmax({x})", "flux.logitcrossentropy({x}, {labels})"),
-        *("flux.softplus({x})", "flux.gelu_erf({x})", "flux.gelu({x})", "flux.conv({x}, {kernel})"),
+        *("flux.softplus(flux.gelu({x}))", "flux.gelu_erf({x})", "flux.conv({x}, {kernel})"),
         "flux.normalise({x}, {axis}, 1)",
     ):
         yield Operation(template, rounds=True)

@@ -65,6 +65,7 @@ def pytorch_logits(path, images):
     return F.linear(x.mean((2, 3)), w["fc.weight"], w["fc.bias"]).numpy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", ["untrained", "pretrained"])
 def test_the_logits_are_pytorchs(script, weights, request, compiled):
     path = request.getfixturevalue(weights)

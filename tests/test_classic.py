@@ -117,6 +117,7 @@ def test_a_deep_copy_is_a_separate_param(duplicate):
     assert (w.grad, twin.grad) == (None, 4)
 
 
+@pytest.mark.slow
 def test_100000_steps_need_no_recursion_to_differentiate_or_to_free():
     w = param(0.0)
     used = dropped = w

@@ -39,6 +39,7 @@ def test_models_keep_their_values_and_gradients(name):
     check_compiled(name)
 
 
+@pytest.mark.slow
 def test_random_programs_keep_their_values_and_gradients():
     seeds = range(0, len(OPERATIONS), 3)
     with at_any_size():

@@ -32,11 +32,12 @@ def programs(rounds, smooth=False):
     return [random_program(seed, smooth) for seed in range(rounds * ROUND)]
 
 
-@pytest.mark.parametrize("first", [0, ROUND])
+@pytest.mark.parametrize("first", [0, pytest.param(ROUND, marks=pytest.mark.slow)])
 def test_compiled_equals_eager_equals_numpy(native, first):
     check_values([random_program(seed) for seed in range(first, first + ROUND)])
 
 
+@pytest.mark.slow
 def test_derivatives_equal_finite_differences_to_second_order():
     for program in programs(3, smooth=True):
         check_against_differences(program)
@@ -47,6 +48,7 @@ def test_compiled_derivatives_equal_eager_ones_to_second_order(native):
     check_compiled_derivatives(programs(1, smooth=True))
 
 
+@pytest.mark.slow
 def test_the_programs_meet_every_primitive(monkeypatch):
     def kind(primitive):
         return primitive if isinstance(primitive, Elementwise) else type(primitive)

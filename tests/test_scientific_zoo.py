@@ -30,6 +30,7 @@ def test_the_neural_ode_follows_the_spiral_from_its_first_point(error_of):
     assert error_of("neural_ode.py", "--epochs", 1000, "--device", "cpu") < 0.25
 
 
+@pytest.mark.slow
 def test_the_pinn_matches_the_exact_solution(error_of):
     optional("scipy")
     assert error_of("pinn.py", "--device", "cpu") <= 1e-4

@@ -386,6 +386,7 @@ def test_a_one_hot_buffer_stays_compact(compiled):
     assert isinstance(table.value, flux.OneHotArray)
 
 
+@pytest.mark.slow
 def test_10000_kept_losses_hold_their_values_and_not_their_steps(compiled):
     def loss(w, x):
         kept.append(np.sum(w * x))

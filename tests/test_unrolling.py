@@ -186,5 +186,6 @@ def check_random(seeds):
     return unrolled
 
 
+@pytest.mark.slow
 def test_random_programs():
     assert check_random(range(0, len(OPERATIONS), 8)) >= 6

@@ -76,6 +76,7 @@ def test_the_vae_beats_independent_pixels(run, out, capsys):
     assert same_weights(flux.load(out.with_suffix(".h5"), script["VAE"]()), script["model"])
 
 
+@pytest.mark.slow
 def test_the_dcgan_learns_where_the_ink_goes(run, out, capsys):
     script = run("mnist_dcgan.py", "--epochs", 2, "--batch-size", 16)
     losses, score = figures_in(capsys)
@@ -90,6 +91,7 @@ def test_the_dcgan_learns_where_the_ink_goes(run, out, capsys):
     assert same_weights(saved, networks)
 
 
+@pytest.mark.slow
 def test_the_diffusion_model_learns_and_its_sampler_is_right(run, out, capsys):
     script = run("mnist_diffusion.py", "--epochs", 2, "--batch-size", 16, "--samples", 1)
     losses, _ = figures_in(capsys)

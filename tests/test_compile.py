@@ -349,7 +349,7 @@ def test_one_long_call_cannot_fill_the_cache_without_bound(native, monkeypatch, 
 
 def test_without_a_compiler_everything_runs_on_numpy(monkeypatch, x):
     monkeypatch.setattr(plans, "native_backend", lambda: None)
-    assert flux.compile(type)(x) is np.ndarray
+    assert flux.compile(lambda x: type(x))(x) is np.ndarray
     assert flux.train_step(np.sum, x, (), flux.setup(Descent(1), x)) == 6
     assert_array_equal(x, [0, 1, 2])
 

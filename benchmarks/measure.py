@@ -14,6 +14,7 @@ from workloads import TOLERANCE
 
 WAKE_SHARE = 1 / 8  # of a turn: it refills the caches that the previous contender emptied
 FIRST_STEP_REPEATS = 3
+EPSILON = 2**-23  # a float32 loss near zero is the log of a sum near one, and no finer than this
 IMPORT_REPEATS = 11
 
 Samples = dict[str, list[float]]
@@ -163,7 +164,7 @@ def check_agreement(workload: str, losses: Samples) -> None:
     for steps, values in enumerate(zip(*losses.values(), strict=True)):
         tolerance = WORKLOADS[workload].tolerance
         tolerance = tolerance if steps else min(tolerance, TOLERANCE)
-        if not all(math.isclose(value, values[0], rel_tol=tolerance) for value in values):
+        if not all(math.isclose(v, values[0], rel_tol=tolerance, abs_tol=EPSILON) for v in values):
             lines = "".join(f"\n  {name}: {each}" for name, each in losses.items())
             raise BenchmarkError(f"the results on {workload} differ after 0 to 3 steps:{lines}")
 

@@ -3,6 +3,9 @@
 What this module and ``flux.data`` export is the public API. All else may change.
 """
 
+import importlib as _importlib
+import typing as _typing
+
 from flux import data
 from flux.compiler.checkpointing import checkpoint
 from flux.data.batching import batch, batchseq, chunk, unbatch
@@ -11,9 +14,7 @@ from flux.data.loader import DataLoader
 from flux.data.splits import kfolds, splitobs
 from flux.data.views import mapobs
 from flux.devices.compiling import compile
-from flux.devices.explaining import explain
 from flux.devices.placement import cpu, device_of, gpu
-from flux.devices.profiling import profile
 from flux.errors import DeviceError, LostGradientError, NonFiniteError, ShapeError
 from flux.functional.attention import dot_product_attention
 from flux.functional.convolution import conv
@@ -71,8 +72,6 @@ from flux.functional.reshaping import flatten
 from flux.functional.scattering import gather, scatter
 from flux.inspection.parts import activations, modules
 from flux.inspection.shapes import outputsize
-from flux.inspection.table import summary
-from flux.io.checkpoints import load, save
 from flux.io.weights import loadmodel, state
 from flux.layers.alpha_dropout import AlphaDropout
 from flux.layers.attention import MultiHeadAttention
@@ -112,10 +111,6 @@ from flux.losses.regression import huber_loss, mae, mse, msle, poisson_loss
 from flux.ops.one_hot import OneHotArray
 from flux.ops.random import seed
 from flux.optim.adams import AdaBelief, Adam, AdaMax, AdamW, AMSGrad, Lion, NAdam, OAdam, RAdam
-from flux.optim.chains import AccumGrad, MixedPrecision, OptimiserChain
-from flux.optim.descents import AdaDelta, AdaGrad, Descent, Momentum, Nesterov, RMSProp, Rprop
-from flux.optim.limits import ClipGlobalNorm, ClipGrad, ClipNorm, SignDecay, WeightDecay
-from flux.optim.schedules import CosAnneal, Exp, OneCycle, Step, Warmup
 from flux.optim.states import adjust, setup
 from flux.optim.updating import update
 from flux.ranks import process_rank
@@ -133,9 +128,6 @@ from flux.training.history import History
 from flux.training.inference import predict
 from flux.training.loop import train
 from flux.training.metrics import accuracy
-from flux.training.minimising import minimize
-from flux.training.monitoring import EarlyStopping, ReduceLROnPlateau
-from flux.training.records import Checkpoint, CSVLogger
 from flux.training.step import train_step
 from flux.training.triggers import early_stopping, patience, plateau
 from flux.tree.buffer import Buffer
@@ -143,6 +135,46 @@ from flux.tree.flat import destructure, restructure
 from flux.tree.layer import Layer
 from flux.tree.modes import freeze, is_training, testmode, thaw, trainmode
 from flux.tree.parameters import fmap, params
+
+# These load on first use, which keeps the import within twice NumPy's.
+_ON_DEMAND = {
+    "devices.explaining": "explain",
+    "devices.profiling": "profile",
+    "inspection.table": "summary",
+    "io.checkpoints": "load save",
+    "optim.chains": "AccumGrad MixedPrecision OptimiserChain",
+    "optim.descents": "AdaDelta AdaGrad Descent Momentum Nesterov RMSProp Rprop",
+    "optim.limits": "ClipGlobalNorm ClipGrad ClipNorm SignDecay WeightDecay",
+    "optim.schedules": "CosAnneal Exp OneCycle Step Warmup",
+    "training.minimising": "minimize",
+    "training.monitoring": "EarlyStopping ReduceLROnPlateau",
+    "training.records": "Checkpoint CSVLogger",
+}
+
+if _typing.TYPE_CHECKING:
+    from flux.devices.explaining import explain
+    from flux.devices.profiling import profile
+    from flux.inspection.table import summary
+    from flux.io.checkpoints import load, save
+    from flux.optim.chains import AccumGrad, MixedPrecision, OptimiserChain
+    from flux.optim.descents import AdaDelta, AdaGrad, Descent, Momentum, Nesterov, RMSProp, Rprop
+    from flux.optim.limits import ClipGlobalNorm, ClipGrad, ClipNorm, SignDecay, WeightDecay
+    from flux.optim.schedules import CosAnneal, Exp, OneCycle, Step, Warmup
+    from flux.training.minimising import minimize
+    from flux.training.monitoring import EarlyStopping, ReduceLROnPlateau
+    from flux.training.records import Checkpoint, CSVLogger
+else:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _ON_DEMAND.items():
+            if name in names.split():
+                found = globals()[name] = getattr(_importlib.import_module(f"flux.{module}"), name)
+                return found
+        raise AttributeError(f"module 'flux' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __version__ = "0.1.0"
 

@@ -1,6 +1,7 @@
 """Every rule, over 20 steps: against PyTorch where it has the rule, else against the formula."""
 
 import copy
+import inspect
 import math
 import pickle
 
@@ -228,7 +229,9 @@ def test_a_rule_follows_its_formula(rule, formula):
 
 def test_every_exported_rule_has_a_case():
     exported = {
-        kind for kind in vars(flux).values() if isinstance(kind, type) and issubclass(kind, Rule)
+        kind
+        for kind in dict(inspect.getmembers(flux)).values()
+        if isinstance(kind, type) and issubclass(kind, Rule)
     }
     inner = {type(part) for rule in RULES for part in getattr(rule, "rules", [rule])}
     assert exported == inner | {OptimiserChain}
@@ -365,4 +368,4 @@ def test_one_cycle_rises_falls_and_stays_and_a_warmup_leads_into_a_schedule():
 )
 def test_a_wrong_argument_is_refused_at_once(text, complaint):
     with pytest.raises((TypeError, ValueError), match=complaint):
-        eval(text, vars(flux))
+        eval(text, dict(inspect.getmembers(flux)))

@@ -3,6 +3,7 @@
 import bisect
 import functools
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
@@ -15,6 +16,8 @@ from flux.ops.shapes import Broadcast, Layout
 from flux.tree.leaves import Array, Shape
 
 ALIGNMENT = 64
+_SEARCHED_GAPS = 64
+"""A long loop may leave thousands, and searching them all would be quadratic."""
 
 
 class Home(Enum):
@@ -112,18 +115,17 @@ def plan_memory(uses: list[list[Storage]]) -> tuple[dict[Storage, int], int]:
     """
     last_use = {storage: i for i, storages in enumerate(uses) for storage in storages}
     offsets: dict[Storage, int] = {}
-    taken: list[tuple[int, int]] = []  # sorted spans
+    gaps = [(0, sys.maxsize)]  # sorted spans
     size = 0
     for i, storages in enumerate(uses):
         temporaries = [s for s in dict.fromkeys(storages) if s.home is Home.TEMPORARY]
         for storage in temporaries:
             if storage not in offsets:
-                start = offsets[storage] = _first_gap(taken, _padded(storage))
-                bisect.insort(taken, (start, start + _padded(storage)))
+                start = offsets[storage] = _take(gaps, _padded(storage))
                 size = max(size, start + _padded(storage))
         for storage in temporaries:
             if last_use[storage] == i:
-                del taken[bisect.bisect_left(taken, (offsets[storage], 0))]
+                _give_back(gaps, offsets[storage], offsets[storage] + _padded(storage))
     return offsets, size
 
 
@@ -131,12 +133,20 @@ def _padded(storage: Storage) -> int:
     return -(-max(storage.nbytes, 1) // ALIGNMENT) * ALIGNMENT
 
 
-def _first_gap(taken: list[tuple[int, int]], nbytes: int) -> int:
-    if len(taken) > 64:  # a long loop keeps thousands alive; searching would be quadratic
-        return taken[-1][1]
-    start = 0
-    for begins, ends in taken:
-        if begins - start >= nbytes:
-            break
-        start = ends
+def _take(gaps: list[tuple[int, int]], nbytes: int) -> int:
+    i = max(0, len(gaps) - _SEARCHED_GAPS)
+    while gaps[i][1] - gaps[i][0] < nbytes:
+        i += 1
+    start, end = gaps[i]
+    gaps[i : i + 1] = [(start + nbytes, end)] if start + nbytes < end else []
     return start
+
+
+def _give_back(gaps: list[tuple[int, int]], start: int, end: int) -> None:
+    i = bisect.bisect(gaps, (start, end))
+    if gaps[i][0] == end:
+        end = gaps.pop(i)[1]
+    if i and gaps[i - 1][1] == start:
+        gaps[i - 1] = gaps[i - 1][0], end
+    else:
+        gaps.insert(i, (start, end))

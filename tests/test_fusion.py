@@ -218,8 +218,40 @@ def test_eager_gradients_are_the_same_through_native_kernels(eager_plans, name):
     assert eager_plans and all(all(known.values()) for known in eager_plans.values())
 
 
+@pytest.mark.parametrize("shape", [(2, 23, 3), (10, 3), (2, 1, 3)])
+@pytest.mark.parametrize("kind", [flux.LSTM, flux.GRU, flux.GRUv3])
+def test_an_eager_recurrence_carries_its_state_from_stretch_to_stretch(eager_plans, kind, shape):
+    layer, x = flux.f64(kind(3, 4, return_state=True)), normal(*shape).astype(float)
+    with native_from(np.inf):
+        _, state = layer(x)
+
+    def loss(layer, x, state):
+        y, last = layer(x, state)
+        return np.sum(np.sin(y)) + sum(np.sum(np.exp(part)) for part in last), y
+
+    def everything():
+        (value, y), grads = flux.withgradient(loss, layer, x, state)
+        return [value, y, *flux.params(grads)]
+
+    with native_from(np.inf):
+        wanted = everything()
+    with native_from(0):
+        assert_close(everything(), wanted)
+    assert "loop" in [function.__name__ for function in eager_plans]
+
+
+def test_an_eager_recurrence_needs_no_new_loop_for_a_new_length(eager_plans):
+    layer, counts = flux.LSTM(3, 4), []
+    with native_from(0):
+        for length in 20, 30, 50:
+            gradients(layer, normal(2, length, 3))
+            counts += [len(known) for f, known in eager_plans.items() if f.__name__ == "loop"]
+    assert counts == [counts[0]] * 3
+
+
 def test_native_kernels_compose_with_the_transforms():
-    model = flux.f64(Chain(Conv((2,), 2, 3, flux.gelu), flux.LayerNorm(3), flux.softmax))
+    layers = Conv((2,), 2, 3, flux.gelu), flux.LSTM(3, 3), flux.LayerNorm(3), flux.softmax
+    model = flux.f64(Chain(*layers))
     x = normal(2, 4, 2).astype(float)
 
     def everything():

@@ -27,23 +27,31 @@ def fused(f: Function, untracked: bool = False) -> Function:
 
     @functools.wraps(f)
     def call(*args: Any, **kwargs: Any) -> Array:
-        for arg in args:
-            array = arg._value if type(arg) is TrackedArray else arg
-            if type(array) is np.ndarray and array.size >= LARGE and not kwargs:
-                return _natively(f, args, untracked)
+        if not kwargs and pays_natively(args, untracked):
+            return natively(f, args)
         return f(*args, **kwargs)
 
     return call
 
 
-def _natively(f: Function, args: tuple[Any, ...], untracked: bool) -> Array:
+def pays_natively(args: tuple[Any, ...], untracked: bool = False) -> bool:
+    """Tell whether ``args`` hold a large array, and are only differentiated to the first order."""
+    for arg in args:
+        array = arg._value if type(arg) is TrackedArray else arg
+        if type(array) is np.ndarray and array.size >= LARGE:
+            break
+    else:
+        return False
     arrays = [arg for arg in args if isinstance(arg, np.ndarray | Box)]
     tapes = {x._trace for x in arrays if isinstance(x, Box)}
     is_first_order = len(tapes) <= 1 and all(map(_is_plain, arrays))
-    if not (is_first_order and (tapes or untracked)) or debugging() is not None:
-        return f(*args)
+    return is_first_order and bool(tapes or untracked) and debugging() is None
+
+
+def natively(f: Function, args: tuple[Any, ...]) -> Array:
     from flux.devices.cpu.eager import Formula, Native  # not with flux, which must load quickly
 
+    arrays = [arg for arg in args if isinstance(arg, np.ndarray | Box)]
     settings = tuple(... if isinstance(arg, np.ndarray | Box) else arg for arg in args)
     wanted = tuple(i for i, x in enumerate(arrays) if isinstance(x, Box))
     return Native(Formula(f, settings), wanted)(*arrays)

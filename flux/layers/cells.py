@@ -1,6 +1,5 @@
 """Recurrent cells: one step, from an input and a state to an output and the next state."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -10,6 +9,7 @@ from flux.functional.fusing import fused
 from flux.functional.initialisers import Initialiser, glorot_uniform
 from flux.functional.nonlinear import Activation, sigmoid
 from flux.layers.common import bias_for, cast_like, checked_activation, drawn, require_sizes, spell
+from flux.layers.stepping import PureStep
 from flux.ops.one_hot import OneHotArray
 from flux.ops.primitive import as_array, pure
 from flux.tree.complaints import LayerShapeError
@@ -18,35 +18,6 @@ from flux.tree.leaves import Array, Shape, Tree, is_array
 
 Step = Callable[[Array, Tree], tuple[Array, Tree]]
 """Takes an input and a state; returns the output and the next state."""
-
-
-class PureStep:
-    """A step with none of the user's Python in it, so that a whole loop is recorded only once."""
-
-    def __init__(
-        self, rule: Callable[..., tuple[Array, Tree]], weights: tuple[Array | None, ...]
-    ) -> None:
-        self.rule, self.weights = rule, weights
-
-    def __call__(self, x: Array, state: Tree) -> tuple[Array, Tree]:
-        return self.rule(x, state, *self.weights)
-
-    def outputs(self, sequences: Array, state: Tree) -> Array:
-        h, c = state if isinstance(state, tuple) else (state, None)
-        return _loop_of(self.rule)(sequences, h, c, *self.weights)
-
-
-@functools.cache
-def _loop_of(rule: Callable[..., tuple[Array, Tree]]) -> Callable[..., Array]:
-    @pure
-    def loop(x: Array, h: Array, c: Array | None, *weights: Array | None) -> Array:
-        state, outputs = h if c is None else (h, c), []
-        for t in range(x.shape[-2]):
-            output, state = rule(x[:, t] if x.ndim > 2 else x[t], state, *weights)
-            outputs.append(output)
-        return np.stack(outputs, x.ndim - 2)
-
-    return loop
 
 
 class Cell(Layer):

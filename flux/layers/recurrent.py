@@ -12,7 +12,6 @@ from flux.layers.cells import (
     GRUCell,
     GRUv3Cell,
     LSTMCell,
-    PureStep,
     RNNCell,
     Step,
     holds_arrays,
@@ -20,6 +19,7 @@ from flux.layers.cells import (
     pair_of_states,
 )
 from flux.layers.common import spell
+from flux.layers.stepping import PureStep
 from flux.ops.elementwise import cast
 from flux.ops.one_hot import OneHotArray
 from flux.ops.primitive import as_array, fetched, pure
@@ -59,8 +59,12 @@ class Recurrence(Layer):
             # Before any product, since even a gradient of zero would pass a NaN on.
             x = x if isinstance(x, OneHotArray) else _choose(real, x, None)
         step, x, state = self._prepare(x, state)
-        if isinstance(step, PureStep) and real is None and not self.return_state:
-            return step.outputs(x, state)
+        if isinstance(step, PureStep) and real is None:
+            if step.pays_in_stretches(x, state):
+                y, state = step.in_stretches(x, state)
+                return (y, state) if self.return_state else y
+            if not self.return_state:
+                return step.outputs(x, state)
         outputs = []
         for t in range(x.shape[time]):
             output, new = step(x[:, t] if batch else x[t], state)

@@ -62,6 +62,7 @@ def assert_cases_pass(ranks, names, folder):
     assert list(json.loads((folder / "0.json").read_text())) == list(names)
 
 
+@pytest.mark.slow
 def test_every_case_holds_on_three_ranks(native, tmp_path):
     assert_cases_pass(3, list(CASES), tmp_path)
 
@@ -70,11 +71,13 @@ def test_two_ranks_end_with_the_weights_of_one_process(native, tmp_path):
     assert_cases_pass(2, list(CASES)[:2], tmp_path)
 
 
+@pytest.mark.slow
 def test_arrays_on_a_device_are_staged_through_the_host(tmp_path):
     require(is_installed("mlx"), "mlx")
     assert_cases_pass(2, ["mlx"], tmp_path)
 
 
+@pytest.mark.slow
 def test_the_zoo_script_learns_and_only_the_first_rank_prints(tmp_path):
     script = ROOT / "model_zoo" / "mnist_mlp.py"
     options = "--distributed", "--epochs", "1", "--batch-size", "200", "--device", "cpu"
@@ -96,6 +99,7 @@ def job(mishap, folder, **env):
     return mpiexec(2, TESTS / "distributed_job.py", mishap, cwd=folder, **env)
 
 
+@pytest.mark.slow
 def test_a_killed_job_ends_and_resumes_to_the_weights_of_an_unbroken_one(tmp_path):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     whole.mkdir(), broken.mkdir()
@@ -131,6 +135,7 @@ def contents(path):
         ("exited before", "rank 0 has waited 1 s for the others"),
     ],
 )
+@pytest.mark.slow
 def test_the_job_ends_with_the_cause(mishap, cause, tmp_path):
     done = job(mishap, tmp_path, **{"FLUX_JOIN_SECONDS": "1"} if mishap == "exited before" else {})
     assert done.returncode != 0
@@ -139,6 +144,7 @@ def test_the_job_ends_with_the_cause(mishap, cause, tmp_path):
     assert not (tmp_path / "final.h5").exists()
 
 
+@pytest.mark.slow
 def test_a_job_that_hangs_fails_its_test(tmp_path):
     with pytest.raises(AssertionError, match="TIMED OUT"):
         mpiexec(1, "-c", "import time; time.sleep(30)", cwd=tmp_path, MPIEXEC_TIMEOUT="1")

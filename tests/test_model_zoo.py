@@ -61,6 +61,7 @@ def test_lenet_learns_the_sample_in_one_epoch(tmp_path):
     assert (tmp_path / "mnist_conv.h5").is_file()
 
 
+@pytest.mark.slow
 def test_lenet_learns_on_two_ranks_and_only_the_first_prints(tmp_path):
     flags = "--distributed", "--epochs", 1, "--device", "cpu"
     done = mpiexec(2, MLP.with_name("mnist_conv.py"), *flags, cwd=tmp_path, FLUX_DATA="")

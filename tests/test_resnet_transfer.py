@@ -90,6 +90,7 @@ def folder(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_a_new_head_is_trained_on_a_folder_of_images(script, untrained, folder):
     flags = "--size", 32, "--batch-size", 10, "--out", folder / "tuned.h5"
     done = run_python(SCRIPT, "--data", folder, "--weights", untrained, *flags)

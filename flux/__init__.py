@@ -13,14 +13,21 @@ from flux.exports import *  # noqa: F403
 __version__ = "0.2.0"
 
 
-def _native_call(f: _typing.Any, settings: _typing.Any, wanted: _typing.Any) -> _typing.Any:
+def _native_call(f: _typing.Any, settings: _typing.Any, *call: _typing.Any) -> _typing.Any:
     from flux.jit.eager_kernels import Formula, Native  # not with flux, which must load quickly
 
-    return Native(Formula(f, settings), wanted)
+    return Native(Formula(f, settings), *call)
+
+
+def _run_loop(scan: _typing.Any, args: _typing.Any) -> _typing.Any:
+    from flux.jit.eager_loops import run_loop
+
+    return run_loop(scan, args)
 
 
 _services.adopt_cuda_array = _adopt_cuda_array
 _services.native_call = _native_call
+_services.run_loop = _run_loop
 
 if _typing.TYPE_CHECKING:
     from flux.lazy_exports import *  # noqa: F403

@@ -77,7 +77,6 @@ from flux.functional.resampling import flatten, grid_sample
 from flux.functional.scattering import gather, scatter
 from flux.inspection.outputsize import outputsize
 from flux.inspection.parts import activations, modules
-from flux.io.state_dicts import loadmodel, state
 from flux.jit.compile import compile
 from flux.layers.attention import MultiHeadAttention
 from flux.layers.branching import Maxout, PairwiseFusion, Parallel, SkipConnection
@@ -96,8 +95,6 @@ from flux.layers.pools import (
     MeanPool,
 )
 from flux.layers.precision import f16, f32, f64
-from flux.layers.recurrent.cells import GRUCell, GRUv3Cell, LSTMCell, RNNCell
-from flux.layers.recurrent.sequences import GRU, LSTM, RNN, Bidirectional, GRUv3, Recurrence
 from flux.layers.upsampling import PixelShuffle, Upsample
 from flux.layers.weight_norm import WeightNorm
 from flux.losses.binary import (
@@ -115,11 +112,21 @@ from flux.losses.categorical import (
     label_smoothing,
     logitcrossentropy,
 )
-from flux.losses.ctc import ctc_loss
 from flux.losses.overlap import dice_coeff_loss, tversky_loss
 from flux.losses.regression import huber_loss, mae, mse, msle, poisson_loss
 from flux.numpy_api.one_hot import OneHotArray
-from flux.optim.adams import AdaBelief, Adam, AdaMax, AdamW, AMSGrad, Lion, NAdam, OAdam, RAdam
+from flux.optim.adams import (
+    AdaBelief,
+    Adam,
+    AdaMax,
+    AdamW,
+    AMSGrad,
+    LazyAdam,
+    Lion,
+    NAdam,
+    OAdam,
+    RAdam,
+)
 from flux.optim.states import adjust, setup
 from flux.optim.updating import update
 from flux.system.ranks import process_rank
@@ -127,7 +134,6 @@ from flux.tracker.checkpoint import checkpoint
 from flux.tracker.classic import back, param
 from flux.tracker.custom_gradient import custom_gradient, hook
 from flux.tracker.debug_nans import debug_nans
-from flux.tracker.gradcheck import gradcheck
 from flux.tracker.gradients import detach, gradient, pullback, withgradient
 from flux.tracker.jacobians import hessian, hvp, jacobian, jvp
 from flux.tracker.tape import TrackedArray

@@ -4,9 +4,15 @@
 # ruff: noqa: F401
 
 from flux.inspection.explain import explain
+from flux.inspection.gradcheck import gradcheck
 from flux.inspection.profile import profile
 from flux.inspection.summary import summary
 from flux.io.checkpoints import load, save
+from flux.io.state_dicts import loadmodel, state
+from flux.layers.recurrent.cells import GRUCell, GRUv3Cell, LSTMCell, RNNCell
+from flux.layers.recurrent.sequences import GRU, LSTM, RNN, Bidirectional, GRUv3, Recurrence
+from flux.loops.scan import scan
+from flux.losses.ctc import ctc_loss
 from flux.optim.chains import AccumGrad, MixedPrecision, OptimiserChain
 from flux.optim.clip_and_decay import ClipGlobalNorm, ClipGrad, ClipNorm, SignDecay, WeightDecay
 from flux.optim.descents import AdaDelta, AdaGrad, Descent, Momentum, Nesterov, RMSProp, Rprop

@@ -17,7 +17,7 @@ from flux import Chain, Dense
 
 parser = Parser(__doc__)
 parser.add_argument("--epochs", type=int, default=500, help="steps of Adam, which runs on --device")
-parser.add_argument("--iterations", type=int, default=1000, help="the most steps of L-BFGS")
+parser.add_argument("--iterations", type=int, default=1500, help="the most steps of L-BFGS")
 parser.add_out_for_plot("pinn.png")
 args = parser.parse_args()
 

@@ -13,6 +13,8 @@ import flux
 from flux.backends.backend import native_backend
 from flux.jit import plan_cache
 
+dir(flux)  # which loads every name, for the tests that look through vars(flux)
+
 CONFORMANCE = Path(__file__).parent / "conformance"
 
 
@@ -62,6 +64,16 @@ def no_quiet_fallback(monkeypatch):
 @pytest.fixture
 def native():
     require(native_backend(), "a C compiler")
+
+
+@pytest.fixture
+def builds(native, monkeypatch):
+    """Lists the graphs that get built."""
+    graphs, build = [], plan_cache.PlanCache.build
+    monkeypatch.setattr(
+        plan_cache.PlanCache, "build", lambda cache, g, on: graphs.append(g) or build(cache, g, on)
+    )
+    return graphs
 
 
 @pytest.fixture(params=[False, True], ids=["eager", "compiled"])

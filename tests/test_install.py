@@ -64,7 +64,17 @@ def test_an_install_from_a_git_url_trains_the_mlp(tmp_path):
 def test_importing_flux_loads_no_extra_and_no_back_end():
     back_ends = [f"flux.backends.{name}" for name in ("cpu", "gpu", "cuda", "opencl", "mlx")]
     assert all(map(find_spec, back_ends))  # a name that is out of date would never be loaded
-    heavy = ["torch", "jax", "scipy", "pandas", "h5py", "tqdm", *back_ends]
+    heavy = [
+        "torch",
+        "jax",
+        "scipy",
+        "pandas",
+        "h5py",
+        "tqdm",
+        "numpy.random",
+        "flux.loops",
+        *back_ends,
+    ]
     code = f"import sys, flux; print([name for name in {heavy} if name in sys.modules])"
     assert run_python("-c", code).stdout.strip() == "[]"
 

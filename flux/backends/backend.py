@@ -16,6 +16,8 @@ class Backend(Protocol):
     """Builds the plans of one function, which may share memory."""
 
     works: bool = True
+    takes_sizes: bool = False
+    """Whether it can build a graph whose sizes vary."""
 
     def build(self, graph: Graph) -> Runnable | None:
         """Return the graph as native code, or say why not and return ``None``."""

@@ -12,9 +12,11 @@ from flux.backends.device import Device
 from flux.backends.host_prologue import left_to_host
 from flux.compiler.builder import GraphBuilder
 from flux.compiler.graph import Graph, Input, Node, Number
+from flux.compiler.passes.loops import with_unrolled
 from flux.compiler.passes.rewrite import recorded, rewrite
 from flux.compiler.passes.simplify import simplify
 from flux.core.box import create
+from flux.loops.primitive import Scan
 from flux.ops.checks import INDEX
 from flux.ops.elementwise import Cast, add, cast, chain, where
 from flux.ops.gathering import Neighbours, Put, ScatterExtreme, gather, put
@@ -24,6 +26,7 @@ from flux.ops.maths.signals import Convolve
 from flux.ops.maths.sorting import ArgSort, Permutation, SearchSorted
 from flux.ops.products import MatMul, product
 from flux.ops.reductions import Max, Sum
+from flux.ops.rows import SetRows, in_order
 from flux.ops.shapes import Concatenate, Iota, SetSlice, Unslice, broadcast, move_axes, reshape
 from flux.ops.windows import Windows
 from flux.tree.leaves import Array
@@ -46,6 +49,10 @@ def with_fallbacks(graph: Graph, builder: GraphBuilder, device: Device) -> Graph
 
     while True:
         on_host = left_to_host(graph, device)
+        scans = (node for node in graph.nodes if isinstance(node.primitive, Scan))
+        if loops := [node for node in scans if not (node in on_host or device.runs(node))]:
+            graph = simplify(with_unrolled(graph, builder, loops), builder)
+            continue
         found = {
             node: substitute
             for node in graph.nodes
@@ -69,7 +76,7 @@ def _substitute_for(node: Node) -> Substitute | None:
 
 def _without_empties(node: Node, primitive: Any, *args: Array) -> Array:
     parts = [arg for arg in args if arg.size]
-    if isinstance(primitive, SetSlice | Put):
+    if isinstance(primitive, SetSlice | Put | SetRows):
         return args[0]
     if isinstance(primitive, Concatenate) and parts:
         return np.concatenate(parts, primitive.axis)
@@ -109,7 +116,7 @@ def _recurrence(recurrence: Recurrence, links: Array, terms: Array) -> Array:
 
 
 def _doublings(length: int) -> list[int]:
-    return [2**power for power in range((length - 1).bit_length())]
+    return [*itertools.takewhile(lambda n: n < length, (2**p for p in itertools.count()))]
 
 
 def _precedes(a: Array, b: Array) -> Array:
@@ -149,6 +156,11 @@ def _put(_: Put, x: Array, values: Array, positions: Array) -> Array:
     return where(last < 0, x, gather(broadcast(values, positions.shape), np.maximum(last, 0)))
 
 
+def _set_rows(setting: SetRows, x: Array, rows: Array, *indices: Array) -> Array:
+    positions = gather(in_order(create(x, Iota(x.shape)), setting.axes), *indices)
+    return reshape(put(*(reshape(a, (a.size,)) for a in (x, rows, positions))), x.shape)
+
+
 def _neighbours(neighbours: Neighbours, index: Array) -> Array:
     order = ArgSort(-1)(index)[:: 1 if neighbours.later else -1]
     sources, targets = order[:-1], order[1:]
@@ -181,6 +193,7 @@ _SUBSTITUTES: dict[type, Substitute] = {
     Permutation: _sorting_order,
     SearchSorted: _bisection,
     Put: _put,
+    SetRows: _set_rows,
     Neighbours: _neighbours,
     Convolve: _convolved,
     Round: _rounded,

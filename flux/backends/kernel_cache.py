@@ -61,10 +61,11 @@ def find_or_build(
     missing = [name for name, source in by_name.items() if source not in loaded]
     if not missing:
         return loaded
+    missing.sort(key=lambda name: (-len(repr(by_name[name])), name))  # the longest must not wait
     alone = [name for name in missing if is_alone(by_name[name])]
-    shared = sorted(set(missing) - set(alone), key=lambda name: (len(repr(by_name[name])), name))
+    shared = [name for name in missing if name not in alone]
     count = min(thread_count(), ceil_div(len(shared), _FEWEST_FUNCTIONS))
-    batches = [shared[i::count] for i in range(count)] + [[name] for name in alone]
+    batches = [[name] for name in alone] + [shared[i::count] for i in range(count)]
     with cache.workshop() as folder, ThreadPoolExecutor(thread_count()) as builders:
 
         def built(names: list[str]) -> Path:

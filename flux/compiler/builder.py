@@ -1,5 +1,6 @@
 """Building a graph by calling NumPy's functions on arrays that only record."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from operator import attrgetter
@@ -10,15 +11,19 @@ import numpy as np
 
 from flux.compiler.graph import DeviceInput, Graph, Input, Node, Number, RuleSlot, Table, Writes
 from flux.compiler.interpreter import value_of
+from flux.compiler.varying import Sizes
 from flux.core.box import Box, concrete, fetched
 from flux.core.capture import copied
 from flux.core.operands import as_array, unlabelled
-from flux.core.primitive import Operands, Primitive
+from flux.core.primitive import DType, Operands, Primitive
+from flux.core.sized import Sized
+from flux.core.sizes import Size, is_fixed, present, shape_evaluator
 from flux.core.trace import Trace
 from flux.errors import DeviceError
 from flux.fast_paths import fast_path
 from flux.numpy_api.surface import NumpySurface
-from flux.tree.leaves import Array, OnDevice, Scope, device_name
+from flux.ops.shapes import Layout
+from flux.tree.leaves import Array, OnDevice, Scope, Shape, device_name
 
 T = TypeVar("T")
 
@@ -33,8 +38,15 @@ class RecordedArray(NumpySurface):
     node: Node
     trace_: "GraphBuilder"
 
-    shape = property(attrgetter("node.shape"))
     dtype = property(attrgetter("node.dtype"))
+
+    @property
+    @fast_path
+    def shape(self) -> Shape:
+        node = self.node
+        if not node.varies or self.trace_.is_symbolic:
+            return node.shape
+        return shape_evaluator(node.shape)() if self.inner is None else self.inner.shape
 
     @property
     @fast_path
@@ -74,6 +86,7 @@ class RecordedArray(NumpySurface):
         flowing = self.node.live & self.trace_.differentiating
         return self.trace_.tapes[flowing.bit_length() - 1] if flowing else None
 
+    @fast_path
     def snapshot(self) -> Box:
         return self.trace_.box(self.node) if self.trace_.open else super().snapshot()
 
@@ -91,6 +104,9 @@ class GraphBuilder(Trace):
     differentiating = 0
     """The bits, in ``Node.live``, of the gradients in progress."""
     examples = 0
+    is_symbolic = False
+    """Whether its arrays show a ``Size`` where one varies. They do while it makes what it keeps."""
+    sizes: Sizes | None = None
 
     def __init__(self, table: Table) -> None:
         self.level, self.open = -1, True
@@ -107,8 +123,20 @@ class GraphBuilder(Trace):
     def fork(self) -> "GraphBuilder":
         """Return a builder for passes, whose constants follow this one's inputs."""
         fork = GraphBuilder(self.table)
+        fork.is_symbolic = True
         fork.arrays, fork.numbers, fork.device = [*self.arrays], [*self.numbers], self.device
         return fork
+
+    def close(self) -> None:
+        if self.sizes is not None:
+            self.sizes.give_back()
+            self.sizes = None
+        super().close()
+
+    def _varying(self) -> Sizes:
+        if self.sizes is None:
+            self.sizes = Sizes.borrowed_from(self.table)
+        return self.sizes
 
     def graph(self, outputs: tuple[Node, ...], writes: Writes = ()) -> Graph:
         """Return what these and the checks depend on, in the order of the program."""
@@ -122,6 +150,7 @@ class GraphBuilder(Trace):
         for arg in args:
             if not isinstance(arg, Box):
                 is_number = type(arg) is float or (type(arg) is int and abs(arg) < 2**63)
+                is_number = is_number or type(arg) is Size
                 parts.append(self.add_number(arg) if is_number else self._captured(arg, args))
             elif arg.trace_ is self:
                 parts.append(arg.node)
@@ -135,11 +164,16 @@ class GraphBuilder(Trace):
             parts[0] = RuleSlot(len(self.rules))
             self.rules.append(primitive)
         key = tuple(parts)
-        node = self.table.get(key) or self.table.setdefault(key, Node.of(*key))
+        node = self.table.get(key) or self._new_node(key)
         self.nodes.append(node)
         if primitive.is_check:
             self.checks.append(node)
         return self.box(node)
+
+    def _new_node(self, key: tuple[Any, ...]) -> Node:
+        if isinstance(key[0], Sized) and not self.is_symbolic:
+            key = self._varying().primitive((len(self.nodes), len(self.arrays)), key), *key[1:]
+        return self.table.get(key) or self.table.setdefault(key, Node.of(*key))  # type: ignore[no-any-return]
 
     def create(self, like: Box, primitive: Primitive, args: Operands) -> Array:
         box = self.apply(primitive, args)
@@ -159,11 +193,16 @@ class GraphBuilder(Trace):
         for arg in args:
             if type(arg) is RecordedArray and arg.trace_ is self:
                 parts.append(arg.node)
-            elif arg is None or type(arg) in (int, bool):
+            elif _is_setting(arg):
                 parts.append(arg)
             else:
                 return f(*args)
-        return self.box(self.memoised(parts, _node_of, f, args))
+        try:
+            return self.box(self.memoised(parts, _node_of, f, args))
+        except Exception:
+            if self.is_symbolic or not (self.sizes and self.sizes.bound):
+                raise
+        return f(*args)  # on plain integers, for its message to show them
 
     def memoised(self, parts: Iterable[Hashable], f: Callable[..., T], *args: Any) -> T:
         """Call ``f``, which returns nodes, or add again what it recorded for the same ``parts``."""
@@ -171,7 +210,11 @@ class GraphBuilder(Trace):
         if (known := self.table.get(key)) is None:
             logs: list[list[Any]] = [self.nodes, self.checks, self.arrays, self.numbers]
             starts = list(map(len, logs))
-            result = f(*args)
+            was_symbolic, self.is_symbolic = self.is_symbolic, True
+            try:
+                result = f(*args)
+            finally:
+                self.is_symbolic = was_symbolic
             self.table[key] = result, *(log[n:] for log, n in zip(logs, starts, strict=True))
             return result
         result, nodes, checks, arrays, numbers = known
@@ -193,7 +236,13 @@ class GraphBuilder(Trace):
             self.boxes.append(ref(box))
 
     def note_examples(self, count: int) -> None:
-        self.examples = count
+        place = "examples", len(self.nodes)
+        found = None if self.is_symbolic else self._varying().at(place, [count], None)
+        self.examples = count if found is None else found[0]
+
+    def maker_of(self, box: Box) -> Primitive | None:
+        primitive = super().maker_of(box)
+        return primitive if self.is_symbolic else present(primitive)
 
     def value_of(self, node: Node) -> Any:
         """Compute a value that Python has asked for, eagerly, and leave the graph whole."""
@@ -223,20 +272,45 @@ class GraphBuilder(Trace):
         if isinstance(array, OnDevice):
             return self._device_input(ordinal)
         shape, strides, dtype, size = array.shape, array.strides, array.dtype, array.itemsize
-        if not (dtype.isnative and array.flags.aligned) or any(step % size for step in strides):
+        is_dense, key = (flags := array.flags).c_contiguous, (ordinal, shape, strides, dtype, True)
+        if not (dtype.isnative and flags.aligned) or math.gcd(size, *strides) < size:
             self.arrays[ordinal] = as_array(array).copy()  # kernels cannot read it as it is
             return self.input_node(ordinal)
-        node = Node(Input(ordinal, tuple(step // size for step in strides)), (), shape, dtype)
-        return self.table.setdefault((ordinal, shape, strides, dtype, True), node)  # type: ignore[no-any-return]
+        steps = tuple([step // size for step in strides])
+        return self._sized_input(Input, ordinal, shape, steps, is_dense, dtype, key)
+
+    def _sized_input(
+        self,
+        kind: Any,
+        ordinal: int,
+        shape: Shape,
+        strides: Shape,
+        is_dense: bool,
+        dtype: DType,
+        key: Any,
+    ) -> Node:
+        """Return the node that is kept under ``key``, or else one for any size that varies."""
+        sizes = None
+        if shape and not self.is_symbolic:
+            place = kind, ordinal, len(self.nodes), len(shape), dtype, is_dense
+            if sizes := self._varying().at(place, shape if is_dense else shape + strides, key):
+                key = place, self.device, *sizes
+        if (node := self.table.get(key)) is not None:
+            return node  # type: ignore[no-any-return]
+        if sizes:
+            shape, strides = tuple(sizes[: len(shape)]), tuple(sizes[len(shape) :])
+            strides = Layout.dense(shape).strides if is_dense else strides
+        return self.table.setdefault(key, Node(kind(ordinal, strides), (), shape, dtype))  # type: ignore[no-any-return]
 
     def add_number(self, number: float) -> Node:
         self.numbers.append(number)
         return self.number_node(len(self.numbers) - 1)
 
     def number_node(self, ordinal: int) -> Node:
-        key = ordinal, type(self.numbers[ordinal])
+        number = self.numbers[ordinal]
+        key = ordinal, type(number) if is_fixed(number) else number
         return self.table.get(key) or self.table.setdefault(  # type: ignore[no-any-return]
-            key, Node(Number(ordinal), (), (), np.dtype(key[1]), weak=True)
+            key, Node(Number(ordinal), (), (), np.dtype(type(present(number))), weak=True)
         )
 
     def _device_input(self, ordinal: int) -> Node:
@@ -248,10 +322,10 @@ class GraphBuilder(Trace):
                     f"with flux.gpu(x, {self.device.name!r}), or both with flux.cpu."
                 )
             self.device = array.trace_
-        (shape, strides, _), dtype = array.inner.layout, array.inner.dtype
-        key = ordinal, shape, strides, dtype, self.device
-        return self.table.get(key) or self.table.setdefault(  # type: ignore[no-any-return]
-            key, Node(DeviceInput(ordinal, strides), (), shape, dtype)
+        layout, dtype = array.inner.layout, array.inner.dtype
+        key = ordinal, layout.shape, layout.strides, dtype, self.device
+        return self.table.get(key) or self._sized_input(
+            DeviceInput, ordinal, layout.shape, layout.strides, layout.is_dense(), dtype, key
         )
 
     def _captured(self, x: Any, args: Operands) -> Node:
@@ -262,3 +336,12 @@ class GraphBuilder(Trace):
 
 def _node_of(f: Callable[..., Array], args: Operands) -> Node:
     return f(*args).node  # type: ignore[no-any-return]
+
+
+def _is_setting(x: Any) -> bool:
+    """Tell whether ``x`` can be part of a key, where it must equal only what means the same."""
+    if type(x) is tuple:
+        return all(type(axis) is int for axis in x)
+    if type(x) is float:
+        return x % 1 > 0  # so not NaN, -0.0, or 1.0 for an axis
+    return x is None or type(x) in (int, bool, str, type) or isinstance(x, np.dtype)

@@ -2,22 +2,23 @@
 
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator
-from dataclasses import dataclass
-from functools import reduce
+from dataclasses import dataclass, field
 from itertools import chain
-from operator import or_
 from typing import Any, NamedTuple
 
 from flux.core.primitive import DType, Operands, Parametrised, Primitive, Stackable
+from flux.core.sized import Sized
+from flux.core.sizes import Size
 from flux.ops.elementwise import Elementwise
 from flux.tree.leaves import Array, Shape
 
 
-class Input(Parametrised):
+class Input(Sized):
     """The array with this ordinal among a run's arrays, with its strides in elements."""
 
     ordinal: int
     strides: Shape
+    sized = ("strides",)
 
 
 class DeviceInput(Input):
@@ -64,20 +65,27 @@ class Node:
     """A bit for each call of ``gradient`` whose sources it depends on, differentiably."""
     origin: Any = None
     """Under ``profile``, the source line that it came from."""
+    varies: bool = field(init=False)
+    """Whether its shape holds a ``Size``."""
+
+    def __post_init__(self) -> None:
+        self.varies = Size in map(type, self.shape)
 
     @staticmethod
     def of(primitive: Primitive, *args: "Node") -> "Node":
         shape, dtype = primitive.infer(*args)
-        numbers_only = isinstance(primitive, Elementwise) and all(arg.weak for arg in args)
-        flows = primitive.differentiable and dtype.kind in "fc"
-        live = reduce(or_, (arg.live for arg in args), 0) if flows else 0
-        return Node(primitive, args, shape, dtype, numbers_only and dtype.kind in "fi", live)
+        kind, live, weak = dtype.kind, 0, isinstance(primitive, Elementwise)
+        for arg in args:
+            live |= arg.live
+            weak &= arg.weak
+        flows = primitive.differentiable and kind in "fc"
+        return Node(primitive, args, shape, dtype, weak and kind in "fi", live if flows else 0)
 
     def __repr__(self) -> str:
         return f"{self.primitive!r} -> {self.dtype}{list(self.shape)}"
 
 
-Table = dict[tuple[Any, ...], Any]
+Table = dict[Any, Any]
 """Every node that a function has recorded, by its primitive and operands, and every pure call."""
 
 
@@ -128,14 +136,17 @@ def written_ordinals(writes: Writes) -> Iterator[int]:
 def ancestors(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
     """List ``roots`` and what they depend on, each after its operands, stopping at ``known``."""
     order: dict[Node, None] = {}
-    pending = [(root, False) for root in roots][::-1]
+    pending = list(roots)[::-1]
     while pending:
-        node, is_ready = pending.pop()
-        if is_ready:
+        if (node := pending[-1]) not in order and node not in known:
+            depth = len(pending)
+            for arg in reversed(node.args):
+                if arg not in order and arg not in known:
+                    pending.append(arg)
+            if len(pending) > depth:
+                continue
             order[node] = None
-        elif node not in order and node not in known:
-            pending.append((node, True))
-            pending += [(arg, False) for arg in reversed(node.args)]
+        pending.pop()
     return list(order)
 
 

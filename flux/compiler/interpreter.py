@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from flux.compiler.graph import Graph, Identity, Input, Node, Number, ancestors
+from flux.core.joint import Joint, Result
+from flux.core.sizes import present
 from flux.tree.leaves import Array, OnDevice
 
 
@@ -15,15 +17,17 @@ def evaluate(
     """Compute ``nodes`` into ``values``. What depends on a device's arrays is computed there."""
     with np.errstate(all="ignore"):
         for node in nodes:
-            primitive, args = node.primitive, [values[arg] for arg in node.args]
+            primitive, args = present(node.primitive), [values[arg] for arg in node.args]
             if isinstance(primitive, Input):
                 values[node] = arrays[primitive.ordinal]
             elif isinstance(primitive, Number):
-                values[node] = numbers[primitive.ordinal]
+                values[node] = present(numbers[primitive.ordinal])
             elif isinstance(primitive, Identity):
                 values[node] = args[0]
             elif any(isinstance(arg, OnDevice) for arg in args):
                 values[node] = primitive(*args)
+            elif isinstance(primitive, Joint | Result):
+                values[node] = primitive.value(*args)
             else:
                 value = np.asarray(primitive.value(*args))
                 values[node] = value.item() if node.weak else value

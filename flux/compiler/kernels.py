@@ -15,6 +15,7 @@ from flux.compiler.graph import Node
 from flux.compiler.matrix_operands import Matrix, length
 from flux.compiler.statements import Kind, Statement
 from flux.core.primitive import DType, Primitive
+from flux.core.sizes import is_fixed, is_same
 from flux.ops.elementwise import Pointwise
 from flux.ops.gathering import Gather, ScatterAdd
 from flux.ops.products import MatMul
@@ -28,6 +29,12 @@ C_TYPES: dict[DType, str] = {
     **{np.dtype(f"{kind}{size}"): f"{kind}{8 * size}" for kind in "iu" for size in (1, 2, 4, 8)},
 }
 """How an element is spelt in memory. Each device's prelude defines these names."""
+
+
+SHORT_SUM = 256
+"""Terms, beyond which a float32 sum would lose digits, and so accumulates in float64."""
+FOLD_LANES = 16
+"""On the CPU, a fold of the last axis deals its terms out to so many totals."""
 
 
 def has_kernel(node: Node) -> bool:
@@ -86,6 +93,8 @@ class Fold(NamedTuple):
     accumulator: str
     drifts: bool = False
     """Whether it is a float sum with no spare digits, whose rounding errors pile up if long."""
+    parts: int | None = None
+    """If it is cut, into how many. The target then has a dense set of results for each."""
 
     def add(self, total: str, value: str) -> list[str]:
         """Return C that folds ``value`` into ``total``, and calls them ``next`` and ``so_far``."""
@@ -99,7 +108,9 @@ class Fold(NamedTuple):
         load = Statement(Kind.LOAD, "share", "a0[o0]", C_TYPES[dtype], operand=0)
         operands, fold = (Operand(dtype, parts.strides), target), self._replace(value="share")
         kernel = Kernel(parts.shape, operands, (), (load,), 1, fold, stores=frozenset({1}))
-        return kernel.with_merged_axes()
+        return (
+            kernel.with_merged_axes() if is_fixed(parts.shape) else kernel
+        )  # there may be one part
 
 
 class Product(NamedTuple):
@@ -158,6 +169,10 @@ class Kernel(NamedTuple):
         strides = () if self.target is None else self.operands[self.target].strides
         return [axis for axis, step in enumerate(strides) if step == 0]
 
+    def kept_shape(self) -> Shape:
+        folded = self.folded_axes()
+        return tuple(1 if axis in folded else size for axis, size in enumerate(self.shape))
+
     def in_memory(self) -> list[int]:
         """Return the operand that each ref of a launch stands for. A counter has no ref."""
         return [i for i, operand in enumerate(self.operands) if operand.dtype is not None]
@@ -194,9 +209,11 @@ class Kernel(NamedTuple):
             strides = [operand.strides[axis] for operand in self.operands]
             if self.product and axis == len(self.shape) - 1:
                 axes = [*(axes or [(1, [0] * len(strides))]), (size, strides)]
-            elif axes and axes[-1][1] == [size * stride for stride in strides]:
+            elif size == 1:
+                continue
+            elif axes and self._merges(axis, axes[-1][1], strides):
                 axes[-1] = axes[-1][0] * size, strides
-            elif size > 1:
+            else:
                 axes.append((size, strides))
         axes = axes or [(1, [0] * len(self.operands))]
         operands = tuple(
@@ -204,3 +221,12 @@ class Kernel(NamedTuple):
             for i, operand in enumerate(self.operands)
         )
         return self._replace(shape=tuple(size for size, _ in axes), operands=operands)
+
+    def _merges(self, axis: int, outer: list[int], inner: list[int]) -> bool:
+        size = self.shape[axis]
+        ends_fold = (
+            self.fold and axis in self.folded_axes() and math.prod(self.shape[axis + 1 :]) == 1
+        )
+        if ends_fold and not is_same(size % FOLD_LANES, 0):
+            return False  # it would change which terms meet in a total
+        return is_same(tuple(outer), tuple(size * stride for stride in inner))

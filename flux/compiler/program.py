@@ -4,7 +4,8 @@ import bisect
 import functools
 import math
 import sys
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from typing import NamedTuple
 from flux.compiler.graph import Graph, Input, Node, Number
 from flux.compiler.kernels import Kernel
 from flux.core.primitive import DType
+from flux.core.sizes import is_fixed, is_same
 from flux.ops.shapes import Broadcast, Layout
 from flux.tree.leaves import Array, Shape
 
@@ -25,6 +27,7 @@ class Home(Enum):
     NUMBER = "number"
     OUTPUT = "output"
     TEMPORARY = "temporary"
+    LAP = "lap"
 
 
 @dataclass(eq=False)
@@ -68,7 +71,9 @@ class Ref(NamedTuple):
         )
 
     def spread(self, shape: Shape) -> "Ref":
-        return self if shape == self.layout.shape else self.seen_as(_spread(self.layout, shape))
+        return (
+            self if is_same(shape, self.layout.shape) else self.seen_as(_spread(self.layout, shape))
+        )
 
 
 def output_refs(graph: Graph) -> list[Ref]:
@@ -123,7 +128,40 @@ class LibraryCall(NamedTuple):
     """``None`` for a copy."""
 
 
-Step = Launch | MatrixProduct | LibraryCall
+class Cursor(NamedTuple):
+    """A storage that lies ``stride`` bytes further on with each lap, from ``start``.
+
+    One that ``alternates`` lies so far on if an odd number of laps remain, and else at ``start``.
+    """
+
+    storage: Storage
+    start: Ref
+    stride: int
+    alternates: bool
+
+
+class Loop(NamedTuple):
+    """Repeats the steps up to its ``EndLoop``, at least once. Loops may nest."""
+
+    name: str
+    laps: int
+    cursors: tuple[Cursor, ...]
+    """Their ordinals follow those of the loops around it."""
+    node: Node
+
+    @property
+    def refs(self) -> tuple[Ref, ...]:
+        return tuple(cursor.start for cursor in self.cursors)
+
+
+class EndLoop(NamedTuple):
+    name: str = "end of the loop"
+    refs: tuple[Ref, ...] = ()
+    """What must last from one lap to the next."""
+    node: None = None
+
+
+Step = Launch | MatrixProduct | LibraryCall | Loop | EndLoop
 
 
 class Program(NamedTuple):
@@ -140,21 +178,42 @@ def plan_memory(
 
     ``uses`` holds the storages of each step. Returns the offsets and the arena's size.
     """
-    last_use = {storage: i for i, storages in enumerate(uses) for storage in storages}
-    padded = {s: -(-max(s.nbytes, 1) // alignment) * alignment for s in last_use}
-    offsets: dict[Storage, int] = {}
-    gaps = [(0, sys.maxsize)]  # sorted spans
-    size = 0
-    for i, storages in enumerate(uses):
-        temporaries = [s for s in dict.fromkeys(storages) if s.home is Home.TEMPORARY]
-        for storage in temporaries:
-            if storage not in offsets:
-                start = offsets[storage] = _take(gaps, padded[storage])
-                size = max(size, start + padded[storage])
-        for storage in temporaries:
-            if last_use[storage] == i:
-                _give_back(gaps, offsets[storage], offsets[storage] + padded[storage])
+    offsets, size = _packed([[s for s in own if is_fixed(s.nbytes)] for own in uses], alignment)
+    # Which of two varying sizes is larger may change, so those share space only with their equals.
+    varying = [[s for s in own if not is_fixed(s.nbytes)] for own in uses]
+    free: defaultdict[int, list[int]] = defaultdict(list)
+    for born, dying in _lifetimes(varying):
+        for storage in born:
+            if not free[storage.nbytes]:
+                free[storage.nbytes].append(size)
+                size -= -storage.nbytes // alignment * alignment
+            offsets[storage] = free[storage.nbytes].pop()
+        for storage in dying:
+            free[storage.nbytes].append(offsets[storage])
     return offsets, size
+
+
+def _lifetimes(uses: list[list[Storage]]) -> Iterator[tuple[list[Storage], list[Storage]]]:
+    """Yield the temporaries that each step uses first, and those that it uses last."""
+    last_use = {storage: i for i, storages in enumerate(uses) for storage in storages}
+    seen: set[Storage] = set()
+    for i, storages in enumerate(uses):
+        own = [s for s in dict.fromkeys(storages) if s.home is Home.TEMPORARY]
+        yield [s for s in own if s not in seen], [s for s in own if last_use[s] == i]
+        seen.update(own)
+
+
+def _packed(uses: list[list[Storage]], alignment: int) -> tuple[dict[Storage, int], int]:
+    spans: dict[Storage, tuple[int, int]] = {}
+    gaps = [(0, sys.maxsize)]  # sorted
+    for born, dying in _lifetimes(uses):
+        for storage in born:
+            padded = -(-max(storage.nbytes, 1) // alignment) * alignment
+            spans[storage] = (start := _take(gaps, padded)), start + padded
+        for storage in dying:
+            _give_back(gaps, *spans[storage])
+    size = max((end for _, end in spans.values()), default=0)
+    return {storage: start for storage, (start, _) in spans.items()}, size
 
 
 def _take(gaps: list[tuple[int, int]], nbytes: int) -> int:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from flux.compiler.graph import Node
 from flux.compiler.kernels import distinct_elements
-from flux.compiler.program import Launch, MatrixProduct, Ref, Step
+from flux.compiler.program import Launch, Loop, MatrixProduct, Ref, Step
+from flux.core.sizes import present
 
 
 class Timing(NamedTuple):
@@ -26,6 +27,12 @@ class Timing(NamedTuple):
         flops, nbytes = sum(map(_flops, steps)), sum(map(_traffic, steps))
         name = heaviest.name + (f" and {len(steps) - 1} more" if steps[1:] else "")
         return Timing(name, heaviest.node, seconds, flops, nbytes)
+
+    @staticmethod
+    def of_loop(loop: Loop, lap: Sequence["Timing"], seconds: float) -> "Timing":
+        flops, nbytes = sum(step.flops for step in lap), sum(step.nbytes for step in lap)
+        name = f"{loop.name}, {len(lap)} kernels each"
+        return Timing(name, loop.node, seconds, *present((loop.laps * flops, loop.laps * nbytes)))
 
 
 def bytes_in(refs: Sequence[Ref]) -> int:

@@ -19,7 +19,7 @@ import numpy as np
 
 from flux.fast_paths import fast_path
 from flux.tree.layer import Layer
-from flux.tree.leaves import Array, Tree
+from flux.tree.leaves import Array, OnDevice, Tree
 from flux.tree.walking import walk
 
 _SMALL, _IN_FULL, _SAMPLES = 2**14, 2**26, 16
@@ -60,6 +60,8 @@ class Guard:
         self._limit = _IN_FULL if next(_calls(code)).bit_count() == 1 else _SMALL
         self._arrays = [*arrays]
         self._locked = _lockable(self._arrays)
+        self._added: set[int] = set()
+        self._sampled: set[int] = set()  # the positions of those that the limit does not apply to
 
     def __enter__(self) -> "Guard":
         if _thread.borrower is None:
@@ -92,13 +94,63 @@ class Guard:
         finally:
             self._arm()
 
+    def lifted_from(self, target: Array, write: Callable[..., Any], *args: Any) -> None:
+        """The same for a write to one array, at a cost that ignores its size and all the others."""
+        if (owner := _owner_of(target)) is None:
+            return self.lifted(write, *args)
+        families, unowned, locks = self._index
+        positions = families.get(id(owner), [])
+        if unowned:
+            positions = positions + [i for i in unowned if may_overlap(self._arrays[i], target)]
+        arrays = [self._arrays[i] for i in positions]
+        limit = _SMALL if self._sampled.issuperset(positions) else self._limit
+        self._compare(arrays, _marks(arrays, limit), [self._marks[i] for i in positions])
+        locked = [x for x in (owner, target) if id(x) in locks]
+        _set_writeable(locked, True)
+        try:
+            return write(*args)  # type: ignore[no-any-return]
+        finally:
+            self._sampled.update(positions)
+            for i, mark in zip(positions, _marks(arrays, _SMALL), strict=True):
+                self._marks[i] = mark
+            _set_writeable(locked if self.is_alone else [], False)
+
+    def add(self, array: Array) -> None:
+        """Watch one more array, though with no lock, as it is not among the arguments."""
+        if id(array) not in self._added:
+            self._added.add(id(array))
+            self._arrays.append(array)
+            self._marks += _marks([array], self._limit)
+            vars(self).pop("_index", None)
+
+    def has_locked(self, array: Array) -> bool:
+        """Tell whether the memory of ``array`` may be read-only just for now."""
+        return id(_owner_of(array)) in self._index[2]
+
+    @functools.cached_property
+    def _index(self) -> tuple[dict[int, list[int]], list[int], set[int]]:
+        """The arrays' positions by their owner's id, those with no owner, and the locked ids."""
+        families, unowned = {id(x): [i] for i, x in enumerate(self._arrays)}, list[int]()
+        for i, x in enumerate(self._arrays):
+            if type(x) is not np.ndarray or x.base is not None:
+                owner = _owner_of(x)
+                (unowned if owner is None else families.setdefault(id(owner), [])).append(i)
+        return families, unowned, set(map(id, self._locked))
+
     def _check(self) -> None:
         if (marks := _marks(self._arrays, self._limit)) != self._marks:
-            pairs = zip(self._arrays, marks, self._marks, strict=True)
+            for i in self._sampled:
+                (marks[i],) = _marks([self._arrays[i]], _SMALL)
+            self._compare(self._arrays, marks, self._marks)
+
+    def _compare(self, arrays: list[Array], marks: list[Any], earlier: list[Any]) -> None:
+        if marks != earlier:
+            pairs = zip(arrays, marks, earlier, strict=True)
             self._refuse({id(array): array for array, now, before in pairs if now != before})
 
     def _arm(self) -> None:
         self._marks = _marks(self._arrays, self._limit)
+        self._sampled.clear()
         self._locked = self._locked if self.is_alone else []
         _set_writeable(self._locked, False)
 
@@ -107,6 +159,7 @@ class Guard:
 
     def _refuse(self, changed: dict[int, Array]) -> None:
         if not self.is_alone:
+            changed = {key: x for key, x in changed.items() if key not in self._added}
             for _, leaf, owner in walk(self._arguments):
                 if isinstance(owner, Layer):  # the other thread may be training it
                     changed.pop(id(leaf), None)
@@ -118,6 +171,7 @@ class Guard:
             )
 
 
+@fast_path
 def _lockable(arrays: list[Array]) -> list[Array]:
     """List what to make read-only: owners first, as a view cannot be unlocked before its own."""
     owners: list[Array] = []
@@ -159,3 +213,17 @@ def _marks(arrays: list[Array], limit: int) -> list[Any]:
 @functools.lru_cache(maxsize=1024)
 def _calls(code: Any) -> Iterator[int]:
     return itertools.count(1)
+
+
+def _owner_of(x: Array) -> Array | None:
+    """Return the array that owns the memory of ``x``, if one of NumPy's does."""
+    if not isinstance(x, np.ndarray):
+        return None
+    owner = x if x.base is None else x.base
+    return owner if isinstance(owner, np.ndarray) and owner.flags.owndata else None
+
+
+def may_overlap(a: Array, b: Array) -> bool:
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return np.may_share_memory(a, b)
+    return isinstance(a, OnDevice) and isinstance(b, OnDevice)

@@ -28,6 +28,7 @@ class Box(StandIn):
     dtype: Any = property(attrgetter("inner.dtype"))
 
     @property
+    @fast_path
     def ndim(self) -> int:
         return len(self.shape)
 

@@ -1,5 +1,6 @@
 """Keeping an operand for later, safe from what the user's code does to it meanwhile."""
 
+import mmap
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -10,6 +11,7 @@ import numpy as np
 from flux.core.borrowing import Guard
 from flux.core.box import Box
 from flux.core.operands import as_array, unlabelled
+from flux.fast_paths import fast_path
 from flux.tree.leaves import Array, OnDevice, Tree
 
 _lenders: ContextVar[tuple[dict[int, Any], ...]] = ContextVar("lenders", default=())
@@ -36,6 +38,7 @@ class Loan:
         finally:
             _lenders.reset(token)
 
+    @fast_path
     def borrow_all(self, arrays: list[Array]) -> list[Array]:
         """Return ``arrays`` themselves, for boxes to hold."""
         self._arrays += [x for x in arrays if not isinstance(x, Box) or isinstance(x, OnDevice)]
@@ -64,6 +67,15 @@ def is_lendable(leaf: Any) -> bool:
     if type(leaf) in (np.ndarray, np.memmap):
         return leaf.dtype.kind in "fiubc"
     return isinstance(leaf, OnDevice)
+
+
+def is_read_only(x: Any) -> bool:
+    """Tell whether ``x`` is read-only, and so is all that it is a view of."""
+    while isinstance(x, np.ndarray | memoryview):
+        if isinstance(x, np.ndarray) and x.flags.writeable:
+            return False
+        x = x.base if isinstance(x, np.ndarray) else x.obj
+    return x is None or (isinstance(x, bytes | mmap.mmap) and memoryview(x).readonly)
 
 
 def capture(x: Any) -> Array:

@@ -6,10 +6,11 @@ import numpy as np
 
 from flux.core.box import Box
 from flux.core.services import services
+from flux.core.sizes import Size
 from flux.tree.layer import Layer
 from flux.tree.leaves import Array
 
-NUMBERS = (float, int, bool, complex)
+NUMBERS = (float, int, bool, complex, Size)
 """Matched by exact type, since ``np.float64`` is a ``float`` but promotes like an array."""
 
 

@@ -2,25 +2,37 @@
 
 import functools
 import inspect
+import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import zip_longest
 from typing import Any, ClassVar, Protocol, dataclass_transform
 
 import numpy as np
 
 from flux.core.box import Box
+from flux.core.sizes import is_fixed, present
+from flux.fast_paths import fast_path
 from flux.tree.leaves import Array, Shape
 
 DType = np.dtype[Any]
 Operands = Sequence[Array]
+Tangents = dict[int, Array]
+"""How some operands change, by position. Each has its operand's shape and dtype."""
+
+NOTHING, RESULT, OPERAND, EVERYTHING = 0, 1, 2, -1
+"""Sets of the values that a derivative reads, as bits. Operand ``i`` is ``OPERAND << i``."""
 
 
 class Typed(Protocol):
     """What a shape rule knows of an operand. ``weak`` marks a Python number."""
 
-    shape: Shape
-    dtype: DType
-    weak: bool
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def dtype(self) -> DType: ...
+    @property
+    def weak(self) -> bool: ...
 
 
 class Primitive:
@@ -32,8 +44,10 @@ class Primitive:
     __slots__ = ()
 
     differentiable: bool = True
-    reads_operands: bool = True
-    """Whether ``vjp`` needs the operands' numbers, and not just their shapes."""
+    may_refuse: bool = False
+    """Whether ``vjp`` raises for some gradients and not for others."""
+    shows_logits: bool = False
+    """Whether it makes probabilities, so that a loss may walk back to its operand."""
     is_check: bool = False
     """Whether it can raise on bad numbers, and so must run even if its result is unused."""
     per_call: ClassVar[bool] = False
@@ -59,6 +73,20 @@ class Primitive:
         """
         raise NotImplementedError
 
+    def jvp(self, tangents: Tangents, out: Array, args: Operands) -> Array | None:
+        """Return how the result changes, or ``NotImplemented`` to have ``vjp`` transposed.
+
+        The forward pass broadcasts and casts it to the result's type. ``None`` stands for zeros.
+        """
+        return NotImplemented
+
+    def reads(self, i: int) -> int:
+        """Return the values whose numbers operand ``i``'s derivative needs, in either direction.
+
+        A tape frees the others, and gives the rules only their shapes and dtypes.
+        """
+        return EVERYTHING
+
     def over_batch(self, size: int) -> "Primitive | None":
         """Return the primitive that does the same when every operand has a new first axis."""
         return None
@@ -72,11 +100,59 @@ class Primitive:
         primitive = self.over_batch(size)
         return None if primitive is None else primitive(*all_mapped(args, mapped, size))
 
+    @fast_path
     def __call__(self, *args: Array) -> Array:
         for arg in args:
             if isinstance(arg, Box):
                 return arg.trace_.apply(self, args)
         return self.value(*args)
+
+
+class Linear(Primitive):
+    """A primitive that is linear in all its operands at once, as a slice or a sum is."""
+
+    __slots__ = ()
+
+    indices_from: int | None = None
+    """If its last operands are positions, and not data: where they begin."""
+
+    def jvp(self, tangents: Tangents, out: Array, args: Operands) -> Array:
+        data, like = args[: self.indices_from], next(iter(tangents.values()))
+        changes = (
+            tangents[i] if i in tangents else np.zeros_like(like, shape=x.shape)
+            for i, x in enumerate(data)
+        )
+        return self(*changes, *args[len(data) :])
+
+    def reads(self, i: int) -> int:
+        return NOTHING if self.indices_from is None else -OPERAND << self.indices_from
+
+
+class Bilinear(Primitive):
+    """A primitive that is linear in each of two operands, as a product is."""
+
+    __slots__ = ()
+
+    def jvp(self, tangents: Tangents, out: Array, args: Operands) -> Array:
+        return total(self(args[0], t) if i else self(t, args[1]) for i, t in tangents.items())
+
+    def reads(self, i: int) -> int:
+        return OPERAND << 1 - i
+
+
+class SelfAdjoint(Primitive):
+    """A primitive whose Jacobians are symmetric, so that ``vjp`` serves in both directions."""
+
+    __slots__ = ()
+
+    def jvp(self, tangents: Tangents, out: Array, args: Operands) -> Array | None:
+        return total(self.vjp(i, t, out, args) for i, t in tangents.items())
+
+
+def total(terms: Iterable[Array | None]) -> Array | None:
+    """Add up ``terms``. Among them and as the result, ``None`` stands for zeros."""
+    given = [term for term in terms if term is not None]
+    return functools.reduce(operator.add, given) if given else None
 
 
 _interned: "weakref.WeakValueDictionary[Any, Any]" = weakref.WeakValueDictionary()
@@ -127,7 +203,15 @@ class Stackable(Parametrised):
 
 @functools.lru_cache(maxsize=4096)
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    return np.broadcast_shapes(*shapes)
+    if all(map(is_fixed, shapes)):
+        return np.broadcast_shapes(*shapes)
+    result: list[int] = []
+    for sizes in zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
+        first, *others = [size for size in sizes if size != 1] or [1]
+        if any(size != first for size in others):
+            np.broadcast_shapes(*present(shapes))  # for its error
+        result.append(next(filter(is_fixed, [first, *others]), first))
+    return tuple(result[::-1])
 
 
 def repeated(x: Array, size: int) -> Array:

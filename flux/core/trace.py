@@ -2,13 +2,18 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from flux.core.box import Box, create, is_traced
 from flux.core.operands import as_operand, unlabelled
 from flux.core.primitive import Operands, Primitive
+from flux.fast_paths import fast_path
 from flux.tree.leaves import Array
+
+Store = Callable[[Any, Any, Any], None]
+"""Takes an array, a key and values, as item assignment and ``np.add.at`` do."""
 
 
 class Trace:
@@ -51,8 +56,12 @@ class Trace:
         """Tell whether ``box`` holds an array just as the user gave it."""
         return self.is_source(box)
 
-    def laid_out(self, node: Any) -> Array:
-        """If it is lazy, compute a box's ``node`` with the strides that eager code would give."""
+    def place_of(self, box: Box) -> Any:
+        """If it is lazy, return a key to the present value of ``box``, for ``laid_out``."""
+        return box.node
+
+    def laid_out(self, place: Any) -> Array:
+        """Return an array with the strides that eager code would give to the one at ``place``."""
         raise NotImplementedError
 
     def maker_of(self, box: Box) -> Primitive | None:
@@ -65,6 +74,13 @@ class Trace:
 
     def refuse_store(self, box: Box, new: Array) -> None:
         """Raise if ``new`` may not be written into ``box``."""
+
+    def store(self, box: Box, key: Any, values: Array, how: Store = operator.setitem) -> bool:
+        """If ``box`` shows memory of the user's, do ``how(box, key, values)`` there and say so.
+
+        The key is NumPy's, or a ``Slice``.
+        """
+        return False
 
     def rebind(self, box: Box, new: Array) -> None:
         """Give ``box`` a new value, which may belong to a newer trace."""
@@ -89,12 +105,15 @@ def pure(f: Callable[..., Array]) -> Callable[..., Array]:
     """Mark a function of the library's own that a recording may note once and then reuse.
 
     It must return a new array, have no other effect, and look only at its arguments: at the
-    arrays' shapes and dtypes, and at settings that are integers or ``None``.
+    arrays' shapes and dtypes, and at settings. Each value of a setting is noted for good, so none
+    should be a size or change from step to step.
     """
 
-    @functools.wraps(f)
+    @fast_path
     def call(*args: Any) -> Array:
-        first = args[0]
-        return first.trace_.call_pure(f, args) if isinstance(first, Box) else f(*args)
+        for arg in args:
+            if isinstance(arg, Box):
+                return arg.trace_.call_pure(f, args)
+        return f(*args)
 
-    return call
+    return functools.wraps(f)(call)

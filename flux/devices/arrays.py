@@ -4,6 +4,7 @@ As with NumPy's own arrays, views share the memory and writes are in place.
 """
 
 import zlib
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -18,14 +19,16 @@ from flux.compiler.graph import Graph, Write
 from flux.compiler.recording import Recording
 from flux.core.box import Box, concrete
 from flux.core.effects import Effect
+from flux.core.joint import Joint, Results
 from flux.core.operands import as_operand, unlabelled
 from flux.core.primitive import Operands, Primitive
 from flux.core.trace import Trace
 from flux.devices.plans import DeviceBackend
-from flux.indexing.views import Lens, Probe, is_scalar, swap_error, writable
+from flux.indexing.views import Lens, Probe, is_scalar, released, swap_error, writable
 from flux.jit.plan_cache import PlanCache
 from flux.numpy_api.surface import NumpySurface
 from flux.ops.elementwise import Copy, cast, copy
+from flux.ops.rows import SetRows
 from flux.ops.shapes import Arrange, Broadcast, Layout, Pattern, View, broadcast
 from flux.ops.windows import Windows
 from flux.tree.leaves import Array, OnDevice, Shape
@@ -182,8 +185,7 @@ class DeviceArray(NumpySurface, OnDevice):
         return writable(self._seen_as(layout, not getattr(lens, "writeable", seen.flags.writeable)))
 
     def assign(self, new: Array, view: Lens | None) -> None:
-        if isinstance(new, Box) and not isinstance(new, DeviceArray):
-            new = new.released("part of a device array")  # type: ignore[attr-defined]
+        new = released(new, "a device array")
         target = self if view is None else view(self)
         store, place = self.node, target.inner.layout
         source = new.inner.layout if isinstance(new, DeviceArray) and new.node is store else None
@@ -195,6 +197,11 @@ class DeviceArray(NumpySurface, OnDevice):
         is_shared = store.is_exported and isinstance(new, DeviceArray) and new.node.is_exported
         if target.claimed() and target.size:
             self.trace_.write(target, new._copied() if source is not None or is_shared else new)
+
+    def set_rows(self, rows: Array, indices: list[Array]) -> None:
+        self.node.last_move = None
+        if self.claimed() and rows.size:
+            self.trace_.write(self, rows, indices)
 
     def blank(self) -> Array:
         return shadows(self.inner)[0]
@@ -239,6 +246,8 @@ class DeviceTrace(Trace):
             return args[0]._through(primitive)
         if isinstance(primitive, Copy):
             return args[0]._copied()
+        if isinstance(primitive, Joint):
+            return self._all_computed(primitive, args)
         if primitive.per_call or isinstance(primitive, Pattern | Arrange):
             return args[0]
         return self._computed(primitive, args)
@@ -249,10 +258,13 @@ class DeviceTrace(Trace):
     def copied(self, resident: Resident) -> Resident:
         return self._computed(copy, [self.array(resident)]).inner
 
-    def write(self, target: DeviceArray, new: Array) -> None:
+    def write(self, target: DeviceArray, new: Array, indices: Sequence[Array] = ()) -> None:
         recording = self._recording()
-        place, value = recording.borrow(target), _operand(recording, new)
-        write = Write(place.node, broadcast(cast(value, place.dtype), place.shape).node)
+        place, value = recording.borrow(target), cast(_operand(recording, new), target.dtype)
+        if indices:
+            at = [_operand(recording, index) for index in indices]
+            value = SetRows(tuple(range(target.ndim)))(place, value, *at)
+        write = Write(place.node, broadcast(value, place.shape).node)
         self._cache.run(recording, (), ((write,),))
 
     def perform(self, effect: Effect) -> None:
@@ -276,9 +288,18 @@ class DeviceTrace(Trace):
         value.links = None  # with no axes it is a scalar, as in NumPy
         return value
 
+    def _all_computed(self, primitive: Joint, args: Operands) -> Results:
+        recording = self._recording()
+        results = primitive(*[_operand(recording, arg) for arg in args]).parts
+        values = self._cache.run(recording, tuple(result.node for result in results), ())
+        for value in values:
+            value.links = None
+        return Results(values)
+
     def _recording(self) -> Recording:
         recording = self._cache.recording()
-        recording.device = self
+        # Unrelated operations meet here, so no size is taken to vary. Their kernels suit any.
+        recording.device, recording.is_symbolic = self, True
         return recording
 
 

@@ -4,16 +4,22 @@ import copyreg
 import functools
 import importlib
 import importlib.util
+import os
 import re
 from typing import NamedTuple
 
+import numpy as np
+
 from flux.backends.backend import opened
 from flux.backends.device import Device
+from flux.core.box import Box
 from flux.core.primitive import DType
 from flux.devices.arrays import DeviceTrace
 from flux.errors import DeviceError
 from flux.system.notices import notify
 from flux.system.ranks import local_rank
+from flux.tree.leaves import Tree
+from flux.tree.walking import walk
 
 
 class Kind(NamedTuple):
@@ -28,6 +34,27 @@ KINDS = {
     "opencl": Kind("pyopencl", "OpenClDevice", "pip install 'flux-nn[opencl]'"),
 }
 """Best first."""
+
+
+def chosen_device(device: str | None, tree: Tree = ()) -> str:
+    """Return the one named, else that of ``$FLUX_DEVICE``, else the best for ``tree``."""
+    name = os.environ.get("FLUX_DEVICE") or None if device is None else device
+    if not isinstance(name, str | None):
+        raise TypeError(
+            f"gpu takes one tree and then a device's name, but got a {type(name).__name__}. "
+            "Move several things as a tuple: flux.gpu((x, y))."
+        )
+    if name == "cpu":
+        return name
+    try:
+        if name is not None:
+            return own_trace(name).name
+        arrays = (leaf for _, leaf, _ in walk(tree) if isinstance(leaf, np.ndarray | Box))
+        return best_device_for({x.dtype for x in arrays if x.dtype.kind in "fc"})
+    except (DeviceError, ValueError) as error:
+        if device is None:
+            error.args = (f"{error} (The name is from FLUX_DEVICE.)",)
+        raise
 
 
 def trace_of(name: str) -> DeviceTrace:

@@ -1,7 +1,6 @@
 """``gpu`` and ``cpu``: copies of arrays and models on a device."""
 
 import copy
-import os
 from typing import Any
 
 import numpy as np
@@ -30,6 +29,8 @@ def gpu(tree: Tree, device: str | None = None) -> Tree:
     the best GPU present that has the arrays' dtypes, else the CPU, with one line that says why.
     Under ``mpiexec``, ``"cuda"`` is this rank's own GPU.
     """
+    from flux.devices.choosing import chosen_device  # not with flux, which must load quickly
+
     return _moved_tree(tree, chosen_device(device, tree))
 
 
@@ -58,28 +59,6 @@ def _devices_of(leaf: Any) -> list[str]:
     if isinstance(leaf, np.ndarray | Box) or is_cuda_array(leaf):
         return [device_name(as_array(leaf) if is_cuda_array(leaf) else leaf)]
     return leaf.held_on() if hasattr(type(leaf), "held_on") else []  # a loader, or an optimiser
-
-
-def chosen_device(device: str | None, tree: Tree = ()) -> str:
-    name = os.environ.get("FLUX_DEVICE") or None if device is None else device
-    if not isinstance(name, str | None):
-        raise TypeError(
-            f"gpu takes one tree and then a device's name, but got a {type(name).__name__}. "
-            "Move several things as a tuple: flux.gpu((x, y))."
-        )
-    if name == "cpu":
-        return name
-    from flux.devices.choosing import best_device_for, own_trace
-
-    try:
-        if name is not None:
-            return own_trace(name).name
-        arrays = (leaf for _, leaf, _ in walk(tree) if isinstance(leaf, np.ndarray | Box))
-        return best_device_for({x.dtype for x in arrays if x.dtype.kind in "fc"})
-    except (DeviceError, ValueError) as error:
-        if device is None:
-            error.args = (f"{error} (The name is from FLUX_DEVICE.)",)
-        raise
 
 
 def _moved_tree(tree: Tree, name: str) -> Tree:

@@ -20,6 +20,7 @@ Wrap = Callable[[Resident], Array]
 class DeviceBackend(Backend):
     def __init__(self, device: Device, wrap: Wrap) -> None:
         self.device, self.wrap, self.own = device, wrap, device.backend()
+        self.takes_sizes = device.takes_sizes
 
     def build(self, graph: Graph) -> "DevicePlan":
         return DevicePlan(self, graph)

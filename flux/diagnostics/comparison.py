@@ -7,7 +7,8 @@ import numpy as np
 
 import flux
 from flux.core.box import fetched, widest_float
-from flux.devices.placement import chosen_device, moved
+from flux.devices.choosing import chosen_device
+from flux.devices.placement import moved
 from flux.diagnostics.survey import describe
 from flux.tree.leaves import Array, Tree
 

@@ -13,8 +13,7 @@ import numpy as np
 import flux
 from flux import fast_paths
 from flux.backends.cpu.toolchain import find_toolchain, why_no_compiler
-from flux.devices.choosing import KINDS, trace_of
-from flux.devices.placement import chosen_device
+from flux.devices.choosing import KINDS, chosen_device, trace_of
 from flux.errors import DeviceError
 from flux.system.cores import thread_count
 from flux.system.folders import cache_root

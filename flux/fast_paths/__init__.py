@@ -30,5 +30,5 @@ built = _load()
 
 
 def fast_path(f: F) -> F:
-    """Try first the C function that ``c/module.c`` lists under the name of ``f``."""
+    """Try first the C function that ``c/`` declares as the twin of ``f``."""
     return f if built is None else functools.update_wrapper(built.FastPath(f), f)  # type: ignore[return-value]

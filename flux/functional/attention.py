@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from flux.core.operands import as_array
+from flux.core.primitive import broadcast_shapes
+from flux.core.trace import pure
 from flux.errors import ShapeError
 from flux.functional.activations.common import as_floats, identity
 from flux.functional.arguments import checked_lengths, is_count, is_flag
@@ -103,7 +105,7 @@ class Pattern:
                 f"Attention needs True or False for causal but got {causal!r}. True aligns the "
                 "queries with the end of the keys. For any other pattern, pass mask=."
             )
-        if causal:
+        if causal and query[-2] != 1:  # a lone query is the last, and sees every key
             earlier = key[-2] - query[-2]
             if lengths is not None and earlier and query[-2] > 1:
                 _NO_PADDING(lengths == key[-2])
@@ -141,6 +143,7 @@ class _Softmax(Softmax):
     name = "softmax"
 
 
+@pure
 @fused
 def _weights(
     query: Array, key: Array, nheads: int, bias: Array, visible: Array, may_hide_all: bool
@@ -159,6 +162,7 @@ def _weights(
     return np.where(sees, softmax(np.where(sees, scores, 0)), 0)
 
 
+@pure
 @fused
 def _mixed(weights: Array, value: Array, nheads: int) -> Array:
     heads = weights @ _split_heads(value, nheads)
@@ -177,7 +181,7 @@ def _batch_of(query: Shape, key: Shape, value: Shape) -> Shape:
         wanted = "at least one key, and a value for each"
     else:
         try:
-            return np.broadcast_shapes(*(shape[:-2] for shape in shapes))
+            return broadcast_shapes(query[:-2], key[:-2], value[:-2])
         except ValueError:
             wanted = "batch axes that match"
     raise ShapeError(f"{_NEEDS} {wanted}, but got {_listed(*shapes)}.")

@@ -50,10 +50,12 @@ def pays_natively(args: tuple[Any, ...], untracked: bool = False) -> bool:
 
 
 def natively(f: Function, args: tuple[Any, ...]) -> Array:
-    arrays = [arg for arg in args if isinstance(arg, np.ndarray | Box)]
+    arrays: list[Array] = [arg for arg in args if isinstance(arg, np.ndarray | Box)]
     settings = tuple(... if isinstance(arg, np.ndarray | Box) else arg for arg in args)
     wanted = tuple(i for i, x in enumerate(arrays) if isinstance(x, Box))
-    return services.native_call(f, settings, wanted)(*arrays)
+    # Shapes that differ at one place in the program vary. Elsewhere, they are another layer's.
+    place = len(arrays[wanted[0]].trace_.nodes) if wanted else arrays[-1].shape
+    return services.native_call(f, settings, wanted, place)(*arrays)
 
 
 def _is_plain(x: Array) -> bool:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from flux.core.trace import pure
 from flux.functional.activations.common import as_floats
 from flux.functional.fusing import fused
 from flux.numpy_api.reductions_and_products import Axis, axes_of, mean_, squared_modulus
@@ -15,9 +16,14 @@ def normalise(x: Array, axis: Axis = 0, eps: float = 1e-5) -> Array:
 
     ``axis`` may be a tuple, or ``None`` for all. The variance is the biased one.
     """
+    return _normalise(x, axis, float(eps))
+
+
+@pure
+def _normalise(x: Array, axis: Axis, eps: float) -> Array:
     x = as_floats(x)
     wide, axes = widened(x), axes_of(x, axis)
-    return cast(standardised(wide, *moments(wide, axes), axes, float(eps)), x.dtype)
+    return cast(standardised(wide, *moments(wide, axes), axes, eps), x.dtype)
 
 
 def moments(x: Array, axes: Shape) -> tuple[Array, Array]:
@@ -34,12 +40,14 @@ def standardised(x: Array, centre: Array, variance: Array, axes: Shape, eps: flo
     return Standardise(axes)(x, centre, 1 / np.sqrt(variance + eps))
 
 
+@pure
 @fused
 def rescaled(x: Array, gain: Array | None, bias: Array | None) -> Array:
     x = x if gain is None else x * gain
     return x if bias is None else x + bias
 
 
+@pure
 @fused
 def mean_square(x: Array, axes: Shape) -> Array:
     return mean_(squared_modulus(x), axes, keepdims=True)
@@ -55,6 +63,7 @@ def _variance(x: Array, centre: Array, axes: Shape) -> Array:
     return mean_square(x - centre, axes)
 
 
+@pure
 @fused
 def scaled(x: Array, variance: Array, eps: float) -> Array:
     """``x / sqrt(variance + eps)``, with one division for each variance and not for each ``x``."""

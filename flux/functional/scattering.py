@@ -99,8 +99,8 @@ def _row_count(size: Any, index: Array, init: Array) -> int:
 def _mean(shape: Shape) -> Callable[[Array, Array], Array]:
     def fold(rows: Array, index: Array) -> Array:
         ones = np.ones_like(index, np.int32 if index.size < 2**31 else None)  # as all GPUs can add
-        counts = np.maximum(gathering.ScatterAdd(shape[:1])(ones, index), 1)
-        column = cast(counts, rows.dtype).reshape(shape[:1] + (1,) * (len(shape) - 1))
+        counts = cast(gathering.ScatterAdd(shape[:1])(ones, index), rows.dtype)
+        column = np.maximum(counts, 1).reshape(shape[:1] + (1,) * (len(shape) - 1))
         return gathering.ScatterAdd(shape)(rows, index) / column
 
     return fold

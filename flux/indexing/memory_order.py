@@ -20,14 +20,14 @@ _doubts: "WeakKeyDictionary[Trace, dict[Any, str]]" = WeakKeyDictionary()
 def strides_of(box: Box) -> Callable[[], Array]:
     """Return a way to get a NumPy array that is laid out as ``box`` is now."""
     x = _innermost(box)
-    return functools.partial(x.trace_.laid_out, x.node) if is_traced(x) else lambda: x
+    return functools.partial(x.trace_.laid_out, x.trace_.place_of(x)) if is_traced(x) else lambda: x
 
 
 def cast_doubt(result: Box, name: str, operands: Iterable[Any] | None) -> None:
     """Note that ``result`` may not have NumPy's order, unless given ``operands`` in C order."""
     inner = [_innermost(x) for x in operands or () if getattr(x, "ndim", 0) > 1]
     for x in filter(is_traced, inner):
-        _doubts.setdefault(x.trace_, {})[x.node] = name
+        _doubts.setdefault(x.trace_, {})[x.trace_.place_of(x)] = name
     if operands is None or not all(is_traced(x) or _has_c_order(x) for x in inner):
         for trace in _traces(result):
             _doubts.setdefault(trace, {})[None] = name
@@ -42,8 +42,8 @@ def doubt_about(box: Box) -> str | None:
     """Name a function that may have given ``box`` another order than NumPy would."""
     if sum(size > 1 for size in box.shape) > 1:
         for trace in _traces(box):
-            for node, name in list(_doubts.get(trace, {}).items()):
-                if trace.open and (node is None or not _has_c_order(trace.laid_out(node))):
+            for place, name in list(_doubts.get(trace, {}).items()):
+                if trace.open and (place is None or not _has_c_order(trace.laid_out(place))):
                     return name
     return None
 

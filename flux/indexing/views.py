@@ -4,6 +4,7 @@ A view remembers its parent and the primitive that made it. A write travels up t
 owns the memory, and every view that is still alive is then derived again.
 """
 
+import functools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ import numpy as np
 
 from flux.core.box import Box, is_traced
 from flux.core.primitive import Operands, Primitive
+from flux.fast_paths import fast_path
 from flux.indexing.memory_order import doubt_about, is_doubted, strides_of
 from flux.indexing.write_log import Pending, defer, settled
 from flux.ops.shapes import Reshape, Slice, Transpose, laid_out_like
@@ -46,14 +48,17 @@ class Links:
     is_dense: bool = False
     """For an owner: whether NumPy's has no gaps, though its value may be part of another."""
     children: list[weakref.ref[Box]] = field(default_factory=list)
-    exports: list[weakref.ref[Any]] = field(default_factory=list)
+    exports: tuple[weakref.ref[Any], ...] = ()
     """Plain arrays that show this box's memory, and that a write could not reach."""
     is_array: bool = False
     """For a box with no axes: whether NumPy would hold an array here, and not a scalar."""
     last_move: tuple[Any, Any] | None = None
     """If the latest write copied one slice of this box to another: the two views."""
+    small_writes: int = 0
+    """For an owner: counts up to where a log of them begins. See ``write_log.defer``."""
 
 
+@fast_path
 def links_of(box: Box) -> Links:
     if box.links is None:
         box.links = Links()
@@ -84,6 +89,11 @@ def ordered(x: Array) -> Array:
     return x
 
 
+def released(x: Array, into: str) -> Array:
+    """Return the numbers of ``x`` to store ``into`` an array, unless that would lose a gradient."""
+    return x.released(f"part of {into}") if is_traced(x) else x
+
+
 def exposed(box: Box) -> Array:
     """Return the numbers of ``box`` for NumPy's own code, which must not write to a live one."""
     array = box.concrete()  # this settles a draft
@@ -92,11 +102,14 @@ def exposed(box: Box) -> Array:
     # Through a buffer, since only then do views of the export keep the export itself alive.
     export = np.asarray(array.data.toreadonly())
     links = links_of(lineage(box)[0])
-    links.exports = [older for older in links.exports if older() is not None]
-    links.exports.append(weakref.ref(export))
+    links.exports = (
+        *(older for older in links.exports if older() is not None),
+        weakref.ref(export),
+    )
     return export
 
 
+@fast_path
 def view_of(x: Array, view: Lens, probe: Probe | None = None) -> Array:
     if isinstance(x, OnDevice):
         return x.viewed(view, probe)
@@ -113,7 +126,8 @@ def view_of(x: Array, view: Lens, probe: Probe | None = None) -> Array:
     return result
 
 
-def assign(box: Box, new: Array, view: Lens | None = None) -> None:
+@fast_path
+def assign(box: Box, new: Array, view: Slice | None = None) -> None:
     """Give ``box``, or a ``view`` of it, and all that shares that memory, the value ``new``."""
     settled(new)  # first, as that may make it a living view of the same memory
     if isinstance(box, OnDevice):
@@ -121,6 +135,8 @@ def assign(box: Box, new: Array, view: Lens | None = None) -> None:
     box.trace_.refuse_store(box, new)
     if box.links and is_doubted(box):
         _part_from_doubtful(box)
+    if box.trace_.store(box, view or ..., new):
+        return None
     write = _Write(box, view, new)
     while _shared_links(write.box) and not _inherits(write.box.links):
         write = write.in_parent()
@@ -152,12 +168,13 @@ class _Write(NamedTuple):
         if not is_source:  # a source is written in place, so exports see it and its strides stay
             _refuse_exports(owner)
             _remember_strides(owner)
-        if isinstance(view, Slice) and defer(owner, view.index, new):
-            _leave_stale(owner, views)
-        else:
-            whole = self.result()
-            owner.trace_.rebind(owner, whole if is_source else laid_out_like(whole, owner))
-            derive_again(owner, views)
+        if isinstance(view, Slice) and defer(owner, view, new):
+            return _leave_stale(owner, views)
+        whole = self.result()
+        if not (is_source or isinstance(view, Slice)):  # which keeps the order by itself
+            whole = laid_out_like(whole, owner)
+        owner.trace_.rebind(owner, whole)
+        return derive_again(owner, views)
 
 
 def _remember_strides(owner: Box) -> None:
@@ -232,7 +249,10 @@ def _from_parent(box: Box, view: Any) -> Slice | None:
     """Return a slice of a slice as one slice of the parent of ``box``."""
     if not (isinstance(view, Slice) and isinstance(box.links.view, Slice)):
         return None
-    return box.links.view.then(view)
+    return _then(box.links.view, view)
+
+
+_then = functools.lru_cache(maxsize=4096)(Slice.then)
 
 
 def _inherits(links: Links) -> bool:
@@ -249,17 +269,21 @@ def _inherits(links: Links) -> bool:
     return links.parent is None
 
 
-def refuse_swap(box: Box, target: Slice, values: Array) -> None:
-    """Raise on ``x[i], x[j] = x[j], x[i]`` for rows, which in NumPy too copies one over the other.
+@fast_path
+def assign_slice(box: Box, target: Slice, values: Array) -> None:
+    """Assign, but raise on ``x[i], x[j] = x[j], x[i]`` for rows, which in NumPy too loses one.
 
     NumPy's ``shuffle`` does that to anything but its own arrays.
     """
-    if box.links is not None:
-        links = values.links if isinstance(values, Box) else None
-        source = links.view if links and links.parent is box else None
-        if source is not target and box.links.last_move == (target, source):
+    if (links := box.links) is not None:
+        theirs = values.links if isinstance(values, Box) else None
+        source = theirs.view if theirs and theirs.parent is box else None
+        if source is not target and links.last_move == (target, source):
             raise swap_error()
-        box.links.last_move = source, target
+        links.last_move = source and (source, target)
+        if source is target and links.strides is not None:  # so it is known to be writable
+            return  # as after ``x[i] += y``, where the view has made the write
+    assign(box, values, target)
 
 
 def swap_error() -> ValueError:

@@ -52,8 +52,8 @@ def explain(f: Function, *args: Any, **kwargs: Any) -> Explanation:
     steps = cache.steps
     return Explanation(
         tuple(ExplainedKernel(name, source) for name, source in steps if source),
-        tuple(name for name, source in steps if not source),
-        tuple(name if source else f"{cache.library}: {name}" for name, source in steps),
+        tuple(name for name, source in steps if source is None),
+        tuple(f"{cache.library}: {name}" if source is None else name for name, source in steps),
     )
 
 

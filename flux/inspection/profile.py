@@ -93,13 +93,14 @@ class _Stopwatch(PlanCache):
                 "Without a C compiler there are no kernels to profile. Install gcc or clang, or "
                 "run: pip install 'flux-nn[cc]'"
             )
-        inputs, written = arrays + plan.arrays, set(written_ordinals(plan.graph.writes))
+        inputs, given = plan.inputs(arrays, numbers)
+        written = set(written_ordinals(plan.graph.writes))
         outputs = plan.run(arrays, numbers)  # this raises if a check fails
         runs: list[list[Timing]] = []
         end = time.perf_counter() + _ENOUGH_SECONDS
         while len(runs) < (_MOST_RUNS if time.perf_counter() < end else _FEWEST_RUNS):
             copies = [twin_of(x) if i in written else x for i, x in enumerate(inputs)]
-            runs.append(executable.time_steps(copies, numbers + plan.numbers))
+            runs.append(executable.time_steps(copies, given))
         for samples in zip(*runs, strict=True):
             median = float(np.median([sample.seconds for sample in samples]))
             self.timings.append(samples[0]._replace(seconds=median))

@@ -1,18 +1,21 @@
 """The arguments of a compiled call: in as recorded arrays, and back out as the caller's own."""
 
 import functools
+from collections.abc import Callable
+from operator import is_
 from typing import Any
 
 import numpy as np
 
 from flux.compiler.builder import RecordedArray
 from flux.compiler.recording import Recording
-from flux.core.box import Box, is_differentiated
+from flux.core.box import is_differentiated
 from flux.core.capture import is_lendable
-from flux.indexing.views import Lens, is_scalar, lineage, view_of
+from flux.fast_paths import fast_path
+from flux.indexing.in_place import seen_through
+from flux.indexing.views import is_scalar, lineage
 from flux.indexing.write_log import settled
 from flux.numpy_api.one_hot import OneHotArray
-from flux.ops.shapes import Slice, numpy_key
 from flux.tree.containers import CONTAINERS, FLAGS, LAYER, RECORD, Children, Container
 from flux.tree.flattening import Flattened, are_same, children_at
 from flux.tree.leaves import SETTINGS, Array, Tree
@@ -27,21 +30,21 @@ class Mirror:
     def __init__(self, recording: Recording, arguments: tuple[Tree, ...]) -> None:
         self.recording, self._sources = recording, recording.sources
         self._flat = flat = Flattened(arguments)
+        leaves, others = _lent(flat.leaves, recording.lend)
         twins: dict[int, Any] = {}
-        leaves = [*flat.leaves]
-        for i, leaf in enumerate(leaves):
-            if type(leaf) is np.ndarray:
-                leaves[i] = recording.lend(leaf)
-            elif type(leaf) not in SETTINGS:
-                leaves[i] = twins.setdefault(id(leaf), self._reflected(leaf))
+        for i in others:
+            leaves[i] = twins.setdefault(id(leaves[i]), self._reflected(leaves[i]))
+        self._others = others
         self._copies = flat.parts(leaves, None, True)
         self.arguments = self._copies[-1]
+        self._met: list[Any] = []  # kept alive, so that their ids stay their own
 
     @functools.cached_property
-    def _restored(self) -> dict[int, tuple[Any, Any]]:
-        """By the id of each copy: itself, so that the id stays its own, and what it stands for."""
-        pairs = zip(self._copies, self._flat.leaves + self._flat.inner, strict=True)
-        return {id(pair[0]): pair for pair in pairs}
+    def _restored(self) -> dict[int, Any]:
+        """What each copy stands for, by its id, and then each other node that has been met."""
+        leaves, copies = self._flat.leaves, self._copies
+        containers = zip(map(id, copies[len(leaves) :]), self._flat.inner, strict=True)
+        return dict(containers) | {id(copies[i]): leaves[i] for i in self._others}
 
     def _reflected(self, leaf: Any) -> Any:
         enlist(leaf)
@@ -76,20 +79,27 @@ class Mirror:
 
     def restore(self, node: Tree, in_model: bool = False) -> Tree:
         """Return ``node`` with plain arrays, and with the caller's own objects for their copies."""
-        if type(node) is RecordedArray and not (in_model or node.shape or node.links):
-            is_computed = node.trace_ is self.recording and node.inner is not None
-            if is_computed and id(node.inner) not in self._sources:
-                return node.inner[()]  # such as a loss
-        if id(node) not in self._restored:
-            self._restored[id(node)] = node, node  # ends a cycle
+        if type(node) is RecordedArray and node.trace_ is self.recording:
+            value = node.inner
+            if self._sources.get(id(value)) is node and id(node) not in self._restored:
+                return value
+            if value is not None and node.links is None and id(value) not in self._sources:
+                return value if in_model or value.shape else value[()]  # such as a loss
+        restored = self._restored
+        if (key := id(node)) not in restored:
+            self._met.append(node)
+            restored[key] = node  # ends a cycle
             container = CONTAINERS[type(node)]
             if container is None:
-                self._restored[id(node)] = node, self._plain(node, in_model)
+                restored[key] = self._plain(node, in_model)
             else:
-                self._restored[id(node)] = node, self._refilled(container, node, in_model)
-        return self._restored[id(node)][1]
+                restored[key] = self._refilled(container, node, in_model)
+        return restored[key]
 
     def _refilled(self, container: Container, node: Tree, in_model: bool) -> Tree:
+        if type(node) is tuple:
+            items = tuple([self.restore(child, in_model) for child in node])
+            return node if all(map(is_, items, node)) else items
         in_model = in_model or container is LAYER or container is RECORD
         before = container.children(node)
         now = {key: self.restore(child, in_model) for key, child in before.items()}
@@ -104,16 +114,15 @@ class Mirror:
         if not is_ours or leaf.inner is None:
             return leaf
         if leaf.links and (found := lineage(leaf))[1] and not has_failed(found[0]):
-            return self._view(*found)
+            # It shares its owner's memory after the call, as it did inside.
+            return seen_through(self.restore(found[0], in_model=True), found[1])
         # NumPy's arithmetic gives scalars, but a 0-d parameter must stay an array.
         return leaf.inner[()] if is_scalar(leaf) and not in_model else leaf.inner
 
-    def _view(self, owner: Box, lenses: list[Lens]) -> Array:
-        """Return a view that shares its owner's memory after the call, as it did inside."""
-        view = self.restore(owner, in_model=True)
-        for lens in lenses:
-            if isinstance(lens, Slice):  # without the dots, one element would be a scalar
-                view = view[*numpy_key(lens.index), ...]
-            else:
-                view = view_of(view, lens)
-        return view
+
+@fast_path
+def _lent(leaves: list[Any], lend: Callable[[Array], Array]) -> tuple[list[Any], list[int]]:
+    """Lend NumPy's arrays. Also list the positions of the leaves that need a closer look."""
+    kinds = list(map(type, leaves))
+    others = [i for i, kind in enumerate(kinds) if kind is not np.ndarray and kind not in SETTINGS]
+    return [lend(leaf) if type(leaf) is np.ndarray else leaf for leaf in leaves], others

@@ -1,6 +1,7 @@
 """One of the library's functions, and its derivative, as native kernels inside eager code."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +10,9 @@ from flux.compiler.builder import GraphBuilder
 from flux.compiler.derivation import GraphTape
 from flux.compiler.graph import Graph
 from flux.compiler.passes.rewrite import rewrite, with_args
-from flux.core.primitive import Operands, Primitive
-from flux.jit.plan_cache import PlanCache
+from flux.core.primitive import Operands, Primitive, Tangents
+from flux.jit.plan_cache import MOST_PLANS, Plan, PlanCache
+from flux.tracker.forward import Forward
 from flux.tracker.gradients import pullback
 from flux.tree.leaves import Array
 
@@ -29,20 +31,26 @@ class Formula(NamedTuple):
 class Native(Primitive):
     """One call of a formula, as one entry on a tape. ``wanted`` lists its tracked operands."""
 
-    def __init__(self, formula: Formula, wanted: tuple[int, ...]) -> None:
-        self.formula, self.wanted = formula, wanted
+    def __init__(self, formula: Formula, wanted: tuple[int, ...], place: Hashable) -> None:
+        self.formula, self.wanted, self.place = formula, wanted, place
         self.name = formula.function.__name__.strip("_")
+        self.shows_logits = any(getattr(s, "shows_logits", False) for s in formula.settings)
         self._shares: dict[int, Array | None] = {}
 
     def value(self, *arrays: Array) -> Array:
-        results = _run(self.formula, (), arrays)
+        results = _run(self.formula, (), arrays, self.place)
         return self.formula(*arrays) if results is None else results[0]
 
     def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array | None:
         if i == self.wanted[0]:  # one plan gives the shares of all
-            shares = _run(self.formula, self.wanted, (*args, out, g))
+            shares = _run(self.formula, self.wanted, (*args, out, g), self.place)
             self._shares = dict(zip(self.wanted, shares or self._composed(g, args), strict=True))
         return self._shares.pop(i)
+
+    def jvp(self, tangents: Tangents, out: Array, args: Operands) -> Array:
+        arrays = *args, *tangents.values()
+        settings = self.formula, tuple(tangents), *[...] * len(arrays)
+        return Native(Formula(_tangent, settings), (), self.place).value(*arrays)
 
     def _composed(self, g: Array, args: Operands) -> Sequence[Array]:
         def of_wanted(*tracked: Array) -> Array:
@@ -52,30 +60,56 @@ class Native(Primitive):
         return pullback(of_wanted, *(args[i] for i in self.wanted))[1](g)
 
 
-_caches: dict[tuple[Callable[..., Array], bool], PlanCache] = {}
-"""For each function, and whether it is its derivative that they run."""
+def _tangent(formula: Formula, changed: tuple[int, ...], *arrays: Array) -> Array:
+    """Given its operands, and then tangents of the ``changed`` ones, return that of ``formula``."""
+    operands, trace = list(arrays[: -len(changed)]), Forward()
+    try:
+        for i, tangent in zip(changed, arrays[-len(changed) :], strict=True):
+            operands[i] = trace.watch(operands[i], tangent)
+        result = trace.settled(formula(*operands))
+        found = trace.tangents([result.node])[0] if trace.owns(result) else None
+        return np.zeros_like(result) if found is None else found
+    finally:
+        trace.release()
 
+
+_MOST_PLACES = 64
+
+_fixed: dict[Hashable, Plan] = {}
+"""The plans whose sizes are constants, by all that decides them."""
+_caches: dict[Hashable, dict[Hashable, PlanCache]] = {}
+"""For each function and derivative, and each place where it is called. Sizes may vary at one."""
 _backends: dict[Any, Any] = {}
 
 
-def _run(formula: Formula, wanted: tuple[int, ...], arrays: Operands) -> list[Array] | None:
+def _run(
+    formula: Formula, wanted: tuple[int, ...], arrays: Operands, place: Hashable
+) -> list[Array] | None:
     """Return the value, or given it and its gradient too, the ``wanted`` operands' gradients."""
     if not all(type(x) is np.ndarray and x.flags.aligned for x in arrays):
         return None
-    if (cache := _caches.get(which := (formula.function, bool(wanted)))) is None:
-        cache = _caches[which] = PlanCache(formula.function, _backends)
-    key = formula.settings, wanted, *[(x.shape, x.strides, x.dtype) for x in arrays]
-    plan = cache.plans.get(key)
-    if plan is None and cache.is_patient and cache.has_compiler:  # each new shape costs a build
-        builder = GraphBuilder({})
-        plan = cache.add(key, builder, _graph(builder, formula, wanted, arrays), len(arrays))
-    return plan.run(arrays, ()) if plan and plan.executable else None
+    key = formula, wanted, *[(x.shape, x.strides, x.dtype) for x in arrays]
+    if (plan := _fixed.get(key)) is not None:
+        return plan.run(arrays, ()) if plan.executable else None
+    places = _caches.setdefault((formula.function, wanted), {})
+    place = place if place in places or len(places) < _MOST_PLACES else None
+    cache = places.get(place) or places.setdefault(place, PlanCache(formula.function, _backends))
+    if not cache.has_compiler:
+        return None
+    with closing(cache.builder()) as builder:
+        inputs = [*map(builder.add_input, arrays)]
+        builder.is_symbolic = True
+        if (plan := cache.plans.get(general := (formula, *inputs))) is None:
+            graph = _graph(builder, formula, wanted, [*map(builder.box, inputs)])
+            plan = cache.add(general, builder, graph, len(arrays))
+        if not (builder.sizes and builder.sizes.bound) and len(_fixed) < MOST_PLANS:
+            _fixed[key] = plan
+        return plan.run(arrays, ()) if plan.executable else None
 
 
 def _graph(
-    builder: GraphBuilder, formula: Formula, wanted: tuple[int, ...], arrays: Operands
+    builder: GraphBuilder, formula: Formula, wanted: tuple[int, ...], inputs: Operands
 ) -> Graph:
-    inputs = [builder.box(builder.add_input(x)) for x in arrays]
     if not wanted:
         return builder.graph((formula(*inputs).node,))
     *operands, out, seed = inputs

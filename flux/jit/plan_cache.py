@@ -1,26 +1,29 @@
 """The plans of one function: made on first sight of a graph, and then looked up by it."""
 
-import gc
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from flux.backends.backend import Backend, Runnable, native_backend, opened
 from flux.compiler.builder import GraphBuilder
 from flux.compiler.graph import Graph, Node, Table, Writes
 from flux.compiler.interpreter import interpret
-from flux.compiler.passes.simplify import simplify
+from flux.compiler.passes.specialise import variables_of
 from flux.compiler.recording import Recording
+from flux.core.sizes import evaluator, is_fixed
+from flux.jit.any_size import AnySize
+from flux.system.garbage import without_collections
 from flux.system.notices import notify
 from flux.tracker.debug_nans import debugging
 from flux.tree.leaves import Array
 
-MOST_MISSES = 32
-"""Calls that may need a new plan, before a function is taken to change without end."""
-
 MOST_PLANS = 512
-"""Plans that one cache keeps. A call needs one for each of its writes and updates."""
+"""Plans that one cache keeps. A call needs one for each different stretch between two cuts."""
+MOST_NODES = 2**20
+"""In its table, unless only a few calls made them. Each takes about a kilobyte, with its plan."""
+MANY_CALLS = 64
+"""That need a new plan, before a function is taken to change without end."""
 
 
 class Plan(NamedTuple):
@@ -31,9 +34,18 @@ class Plan(NamedTuple):
     """With ``arrays``: the constants that planning added, which follow each run's own inputs."""
     repeats: list[tuple[int, int]]
     """Equal results are one output. For each later one, its position and that of the first."""
+    sizes: tuple[list[int], Callable[[], tuple[float, ...]]] | None
+    """The positions of the numbers that are sizes, and what gives their values."""
+
+    def inputs(self, arrays: Sequence[Array], numbers: Sequence[float]) -> tuple[Any, Any]:
+        numbers = [*numbers, *self.numbers]
+        if self.sizes is not None:
+            for position, value in zip(self.sizes[0], self.sizes[1](), strict=True):
+                numbers[position] = value
+        return [*arrays, *self.arrays], numbers
 
     def run(self, arrays: Sequence[Array], numbers: Sequence[float]) -> list[Array]:
-        inputs = [*arrays, *self.arrays], [*numbers, *self.numbers]
+        inputs = self.inputs(arrays, numbers)
         results = self.executable.run(*inputs) if self.executable else None
         if results is None:  # a kernel knows only that a check failed; NumPy will say which
             results = interpret(self.graph, *inputs)
@@ -48,40 +60,50 @@ class PlanCache:
         self.name = getattr(function, "__qualname__", type(function).__name__)
         self.table: Table = {}
         self.plans: dict[Hashable, Plan] = {}
-        self.misses = 0
         self._backends = {} if backends is None else backends
-        self._last_miss: weakref.ref[GraphBuilder] | None = None
+        self._misses = self._plans_seen = 0  # the calls that have made plans, and those plans
+        self._growths = self._nodes_seen = 0  # likewise for the table
 
     @property
     def compiles(self) -> bool:
         """Whether the next call should be recorded, and not just run eagerly."""
-        if self.is_patient:
-            return debugging() is None and (bool(opened) or self.has_compiler)
-        if self.plans:
-            notify(
-                f"{self.name} has needed {self.misses} different plans, so it now runs eagerly. "
-                "For compiled speed, keep its shapes and control flow steady, by padding for one, "
-                "and pass an index that changes as np.array(i)."
-            )
-            self.table, self.plans, self._backends = {}, {}, {}
-        return False
+        if len(self.plans) > self._plans_seen:
+            self._count_miss()
+        return debugging() is None and (bool(opened) or self.has_compiler)
 
-    @property
-    def is_patient(self) -> bool:
-        return self.misses < MOST_MISSES
+    def _count_miss(self) -> None:
+        """Running eagerly from here on would be quicker, but a resumed run would not know to."""
+        self._misses, self._plans_seen = self._misses + 1, len(self.plans)
+        if self._misses == MANY_CALLS:
+            notify(
+                f"{self.name} has needed new plans in {MANY_CALLS} calls, as its operations keep "
+                "changing, and planning is far slower than running eagerly. For a loop of varying "
+                "length use flux.scan. For a network shaped like its data, pass compile=False."
+            )
 
     @property
     def has_compiler(self) -> bool:
         return (backend := self._backend(None)) is not None and backend.works
 
     def recording(self, is_read_only: bool = False) -> Recording:
-        if len(self.plans) >= MOST_PLANS:
+        return Recording(self._table_with_room(), self.run, is_read_only)
+
+    def builder(self) -> GraphBuilder:
+        return GraphBuilder(self._table_with_room())
+
+    def _table_with_room(self) -> Table:
+        if len(self.table) > self._nodes_seen:
+            self._growths, self._nodes_seen = self._growths + 1, len(self.table)
+        is_bloated = self._growths >= MANY_CALLS and len(self.table) > MOST_NODES
+        if len(self.plans) >= MOST_PLANS or is_bloated:
             self.table, self.plans = {}, {}
-        return Recording(self.table, self.run, is_read_only)
+            self._plans_seen = self._growths = self._nodes_seen = 0
+        return self.table
 
     def run(self, builder: GraphBuilder, outputs: tuple[Node, ...], writes: Writes) -> list[Array]:
         arrays, numbers = builder.arrays, builder.numbers
-        key = outputs, writes, tuple(builder.checks), len(arrays), len(numbers), builder.device
+        setting = len(arrays), len(numbers), builder.device, builder.examples
+        key = outputs, writes, tuple(builder.checks), setting
         if (plan := self.plans.get(key)) is None:
             plan = self.add(key, builder, builder.graph(outputs, writes), len(arrays), len(numbers))
         return self.execute(plan, arrays, numbers)
@@ -93,9 +115,9 @@ class PlanCache:
         self, key: Hashable, builder: GraphBuilder, graph: Graph, arrays: int, numbers: int = 0
     ) -> Plan:
         """Make and keep a plan, which will be given the first so many of the builder's inputs."""
-        self.misses += self._last_miss is None or self._last_miss() is not builder
-        self._last_miss = weakref.ref(builder)
-        with _without_collections():
+        from flux.compiler.passes.simplify import simplify  # not with flux, which must load quickly
+
+        with without_collections():
             passes = builder.fork()
             graph = simplify(graph, passes)
             graph = graph if passes.device is None else passes.device.adapted(graph, passes)
@@ -104,10 +126,18 @@ class PlanCache:
             graph = graph._replace(outputs=tuple(firsts))
             constants = passes.arrays[arrays:], passes.numbers[numbers:]
             repeats = [(i, first) for i, first in places if i != first]
-            plan = Plan(graph, self.build(graph, passes.device), *constants, repeats)
+            sizes = {i: n for i, n in enumerate(passes.numbers) if not is_fixed(n)}
+            late = ([*sizes], evaluator(sizes.values())) if sizes else None
+            plan = Plan(graph, self._runnable(graph, passes.device), *constants, repeats, late)
         if len(self.plans) < MOST_PLANS:
             self.plans[key] = plan
         return plan
+
+    def _runnable(self, graph: Graph, device: Any) -> Runnable | None:
+        if not (variables := variables_of(graph)) or (backend := self._backend(device)) is None:
+            return self.build(graph, device)
+        build = without_collections()(lambda special: self.build(special, device))
+        return AnySize(graph, variables, build, backend.takes_sizes)
 
     def build(self, graph: Graph, device: Any) -> Runnable | None:
         """``device`` is the trace of a GPU's arrays, or ``None`` for the CPU."""
@@ -118,18 +148,6 @@ class PlanCache:
         if device not in self._backends:  # a function that runs on a GPU looks for no C compiler
             self._backends[device] = native_backend() if device is None else device.backend()
         return self._backends[device]
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Planning makes many objects that last, and scanning them would take a fifth of its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 _caches: dict[tuple[int, str], PlanCache] = {}

@@ -1,8 +1,6 @@
 """Losses for a choice among classes. A target is one-hot, probabilities or integer labels."""
 
-import functools
 import math
-from collections.abc import Callable
 
 import numpy as np
 
@@ -153,23 +151,17 @@ def _from_logits(loss: str, logits: Array, target: Array, axis: int) -> Array:
     is_last = axis in (-1, len(logits.shape) - 1)
     if isinstance(target, OneHotArray) and is_last and target.shape == logits.shape:
         target = target.indices
-    return _logit_losses(loss)(logits, target, axis)
+    return _logit_losses(logits, target, axis, loss)
 
 
-@functools.cache
-def _logit_losses(loss: str) -> Callable[..., Array]:
-    """Return the function for one loss's name, which a pure function cannot take as an argument."""
-
-    @pure
-    def losses(logits: Array, target: Array, axis: int) -> Array:
-        logits = as_floats(logits)
-        axis = _class_axis(loss, logits, axis)
-        labels = _labels(loss, logits, target, axis)
-        if labels is None:
-            return -_expectation(logsoftmax(logits, axis), target, axis)
-        return _by_label(label_loss, logits, labels, axis)
-
-    return losses
+@pure
+def _logit_losses(logits: Array, target: Array, axis: int, loss: str) -> Array:
+    logits = as_floats(logits)
+    axis = _class_axis(loss, logits, axis)
+    labels = _labels(loss, logits, target, axis)
+    if labels is None:
+        return -_expectation(logsoftmax(logits, axis), target, axis)
+    return _by_label(label_loss, logits, labels, axis)
 
 
 def _require_probabilities(loss: str, p: Array, axis: int) -> None:

@@ -7,6 +7,7 @@ from flux.errors import ShapeError
 from flux.functional.activations.common import as_floats, logsoftmax, logsumexp
 from flux.functional.arguments import checked_lengths, is_whole, read
 from flux.functional.norms import widened
+from flux.loops.scan import scan
 from flux.losses.common import Aggregate, folded, mean_over_examples
 from flux.losses.domains import require_logits
 from flux.numpy_api.one_hot import OneHotArray
@@ -52,9 +53,15 @@ def ctc_loss(
 
     emissions = np.take_along_axis(scores, states[..., None, :], axis=-1)
     reach = np.where(position == 0, 0, -np.inf).astype(scores.dtype)
-    for t in range(steps):
-        advanced = _arrivals(reach, may_skip) + emissions[..., t, :]
-        reach = advanced if lengths is None else np.where(is_real[..., t, None], advanced, reach)
+
+    def advance(reach: Array, step: tuple[Array, Array]) -> tuple[Array, None]:
+        emitted, is_counted = step
+        advanced = _arrivals(reach, may_skip) + emitted
+        return advanced if lengths is None else np.where(
+            is_counted[..., None], advanced, reach
+        ), None
+
+    reach, _ = scan(advance, reach, (np.moveaxis(emissions, -2, 0), np.moveaxis(is_real, -1, 0)))
     is_final = (position == 2 * counts) | (position == 2 * counts - 1)
     losses = -logsumexp(np.where(is_final, reach, -np.inf), axis=-1)
     return folded("ctc_loss", agg, cast(losses, logits.dtype))

@@ -27,7 +27,8 @@ from flux.tree.walking import walk
 UFUNC_CALLS.update({np.matmul: matmul, np.power: numpy_math.power})
 _KEYWORDS = frozenset({"out", "dtype", "where"})
 _OWN_KEYWORDS: dict[np.ufunc, set[str]] = {np.vecdot: {"axis", "keepdims"}}
-_CREATORS = {np.zeros, np.ones, np.empty, np.eye, np.identity, np.arange}
+_CONSTANTS: dict[Any, int] = {np.zeros: 0, np.empty: 0, np.ones: 1}
+_CREATORS = {*_CONSTANTS, np.eye, np.identity, np.arange}
 _REORDERING = frozenset({"where", "shape", "mean"})
 """With one of these keywords, even a simple function's result may not have NumPy's memory order."""
 _UNORDERED = {np.nanquantile, np.nanpercentile, np.unwrap}
@@ -46,7 +47,9 @@ _STEPWISE = {
 
 
 def call_function(like: Box, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if "out" in kwargs or len(args) > 2:
+    if function in _CONSTANTS and like.trace_.is_lazy and kwargs.get("order", "C") in ("C", "F"):
+        return numpy_shapes.constant(like, _CONSTANTS[function], *args, **kwargs)
+    if "out" in kwargs or (len(args) > 2 and len(args) > _from_out(function)[0]):
         out, args, kwargs = _without_out(function, args, kwargs)
         if out is not None:
             return _into(out, function, args, kwargs)

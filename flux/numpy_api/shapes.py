@@ -1,5 +1,7 @@
 """NumPy's functions that reshape, join, split and create arrays, written in primitives."""
 
+import functools
+import inspect
 import math
 import operator
 from collections.abc import Sequence
@@ -11,8 +13,11 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from flux.core.box import Box, create
 from flux.core.operands import as_array, as_operand
+from flux.core.sizes import is_fixed
+from flux.core.trace import pure
+from flux.fast_paths import fast_path
 from flux.indexing.keys import select
-from flux.indexing.views import as_any_array, is_scalar, view_of, writable
+from flux.indexing.views import as_any_array, is_scalar, ordered, view_of, writable
 from flux.indexing.write_log import settled
 from flux.numpy_api.table import Unsupported, as_in_numpy, implements_in_order
 from flux.ops import elementwise, shapes
@@ -22,11 +27,15 @@ from flux.tree.leaves import Array, Shape
 
 
 def as_shape(shape: Any) -> Shape:
-    is_many = isinstance(shape, tuple | list) or np.ndim(shape) > 0
-    return tuple(map(operator.index, shape if is_many else (shape,)))
+    if type(shape) is tuple and {*map(type, shape)} <= {int}:
+        return shape
+    is_many = isinstance(shape, tuple | list) or (is_fixed(shape) and np.ndim(shape) > 0)
+    sizes: Any = shape if is_many else (shape,)
+    return tuple([operator.index(n) if is_fixed(n) else n for n in sizes])
 
 
 @implements_in_order(np.reshape)
+@fast_path
 def reshape(a: Array, shape: Any = None, order: str = "C", *, newshape: Any = None) -> Array:
     wanted = as_shape(newshape if shape is None else shape)
     if order == "F":
@@ -35,7 +44,7 @@ def reshape(a: Array, shape: Any = None, order: str = "C", *, newshape: Any = No
         raise Unsupported(f"with order={order!r}")
     size, known = math.prod(a.shape), math.prod([n for n in wanted if n != -1])
     new = tuple([size // known if n == -1 and known else n for n in wanted])
-    if math.prod(new) != size or wanted.count(-1) > 1 or min(new, default=0) < 0:
+    if math.prod(new) != size or wanted.count(-1) > 1 or any(n < 0 for n in new):
         raise ValueError(f"cannot reshape array of size {size} into shape {wanted}")
     view = Reshape(new)
     is_surely_view = [n for n in new if n != 1] == [n for n in a.shape if n != 1]
@@ -58,17 +67,23 @@ def contiguous(a: Array) -> Array:
 
 @implements_in_order(np.transpose)
 def transpose(a: Array, axes: Sequence[int] | None = None) -> Array:
-    order = tuple(range(a.ndim))[::-1] if axes is None else normalize_axis_tuple(axes, a.ndim)
-    if len(order) != a.ndim:
+    order = range(len(a.shape))[::-1] if axes is None else as_shape(axes)
+    if len(order) != len(a.shape):
         raise ValueError(f"axes {axes} don't match an array of shape {a.shape}")
-    return view_of(a, Transpose(order))
+    return view_of(a, _transposition(*order))
+
+
+@functools.lru_cache(maxsize=1024)
+def _transposition(*axes: int) -> Transpose:
+    return Transpose(normalize_axis_tuple(axes, len(axes)))
 
 
 @implements_in_order(np.swapaxes)
 def swapaxes(a: Array, axis1: int, axis2: int) -> Array:
-    first, second = normalize_axis_tuple((axis1, axis2), a.ndim, allow_duplicate=True)
-    swap = {first: second, second: first}
-    return transpose(a, [swap.get(axis, axis) for axis in range(a.ndim)])
+    axes = list(range(ndim := len(a.shape)))
+    first, second = normalize_axis_index(axis1, ndim), normalize_axis_index(axis2, ndim)
+    axes[first], axes[second] = second, first
+    return view_of(a, _transposition(*axes))
 
 
 @implements_in_order(np.matrix_transpose)
@@ -83,7 +98,12 @@ def hollow(a: Array) -> Array:
 
 @implements_in_order(np.expand_dims)
 def expand_dims(a: Array, axis: Any) -> Array:
-    return reshape(as_any_array(a), np.expand_dims(hollow(a), axis).shape)
+    return reshape(a := as_any_array(a), _with_new_axes(a.shape, axis))
+
+
+def _with_new_axes(shape: Shape, axis: Any) -> Shape:
+    sizes, marks = iter(shape), np.expand_dims(np.empty((0,) * len(shape)), axis).shape
+    return tuple(1 if is_new else next(sizes) for is_new in marks)
 
 
 @implements_in_order(np.squeeze)
@@ -152,11 +172,17 @@ def key_along_axis(arr: Array, indices: Array, axis: int) -> tuple[Array, ...]:
 def concatenate(
     arrays: Sequence[Array], axis: int | None = 0, *, dtype: Any = None, casting: Any = "same_kind"
 ) -> Array:
-    arrays = list(map(as_array, arrays))
+    return _concatenate(axis, dtype, casting, *arrays)
+
+
+@pure
+def _concatenate(axis: int | None, dtype: Any, casting: Any, *parts: Array) -> Array:
+    arrays = list(map(as_array, parts))
     if axis is None:
         arrays, axis = list(map(flat, arrays)), 0
     axis = normalize_axis_index(axis, arrays[0].ndim)
-    if len({(a.ndim, a.shape[:axis], a.shape[axis + 1 :]) for a in arrays}) > 1:
+    others = [(a.ndim, a.shape[:axis], a.shape[axis + 1 :]) for a in arrays]
+    if others.count(others[0]) < len(arrays):
         found = ", ".join(map(str, dict.fromkeys(a.shape for a in arrays)))
         raise ValueError(f"shapes {found} must match on every axis but {axis} to be concatenated")
     dtypes = {a.dtype for a in arrays}
@@ -168,12 +194,24 @@ def concatenate(
 
 
 @implements_in_order(np.stack)
-def stack(arrays: Sequence[Array], axis: int = 0, **options: Any) -> Array:
-    arrays = list(map(as_array, arrays))
-    if len(found := dict.fromkeys(a.shape for a in arrays)) > 1:
-        raise ValueError(f"all arrays must have the same shape to be stacked, not {list(found)}")
-    shape = np.expand_dims(hollow(arrays[0]), axis).shape
-    return concatenate([shapes.reshape(a, shape) for a in arrays], axis, **options)
+def stack(
+    arrays: Sequence[Array], axis: int = 0, *, dtype: Any = None, casting: Any = "same_kind"
+) -> Array:
+    return _stack(axis, dtype, casting, *arrays)
+
+
+@pure
+def _stack(axis: int, dtype: Any, casting: Any, *parts: Array) -> Array:
+    arrays = list(map(as_array, parts))
+    if any(a.shape != arrays[0].shape for a in arrays):
+        found = list(dict.fromkeys(a.shape for a in arrays))
+        raise ValueError(f"all arrays must have the same shape to be stacked, not {found}")
+    shape = _with_new_axes(arrays[0].shape, axis)
+    return _concatenate(axis, dtype, casting, *[shapes.reshape(a, shape) for a in arrays])
+
+
+JOINS = {inspect.unwrap(_concatenate), inspect.unwrap(_stack)}
+"""As a trace's ``call_pure`` meets them."""
 
 
 @implements_in_order(np.column_stack)
@@ -212,13 +250,20 @@ def full_like(a: Array, fill_value: Array, dtype: Any = None, *, shape: Any = No
     return writable(laid_out_like(elementwise.copy(shapes.broadcast(fill, shape)), a))
 
 
+_constant_like = pure(full_like)
+
+
 @implements_in_order(np.zeros_like, np.empty_like)
 def zeros_like(a: Array, dtype: Any = None, *, shape: Any = None) -> Array:
+    if shape is None:
+        return writable(_constant_like(a, 0, dtype))
     return full_like(a, 0, dtype, shape=shape)
 
 
 @implements_in_order(np.ones_like)
 def ones_like(a: Array, dtype: Any = None, *, shape: Any = None) -> Array:
+    if shape is None:
+        return writable(_constant_like(a, 1, dtype))
     return full_like(a, 1, dtype, shape=shape)
 
 
@@ -253,6 +298,20 @@ def full(
     """``np.full(shape, fill_value, like=like)``, whose value may be tracked."""
     fill = array_like(like, fill_value, dtype)
     return writable(Copy(order=order)(shapes.broadcast(fill, as_shape(shape))))
+
+
+@fast_path
+def constant(
+    like: Box, value: int, shape: Any, dtype: Any = None, order: str = "C", **_: Any
+) -> Array:
+    """``np.zeros`` or ``np.ones`` in a recording, where no array need be made and copied."""
+    filled = Broadcast(as_shape(shape))(_scalar_like(like, value, dtype))
+    return ordered(writable(Copy(True, order)(filled)))
+
+
+@pure
+def _scalar_like(like: Box, value: int, dtype: Any) -> Array:
+    return array_like(like, np.asarray(value, np.dtype(dtype)))
 
 
 as_in_numpy(np.moveaxis, np.flip, np.split, np.hstack, np.vstack, keeps_order=True)

@@ -8,7 +8,9 @@ import numpy as np
 
 from flux.core.box import Box, fetched, is_traced
 from flux.core.operands import unlabelled
+from flux.core.trace import pure
 from flux.errors import LostGradientError
+from flux.fast_paths import fast_path
 from flux.indexing.keys import getitem, setitem
 from flux.indexing.views import assign, exposed, is_scalar, ordered, writable
 from flux.indexing.write_log import settled
@@ -28,30 +30,40 @@ def _unary(ufunc: np.ufunc) -> Method:
     return lambda self: self.trace_.apply(primitive, (self,))
 
 
-def _binary(ufunc: np.ufunc) -> Method:
+def _binary(ufunc: np.ufunc, is_reflected: bool = False) -> Method:
     primitive = UFUNCS[ufunc]
-    return lambda self, other: self.trace_.apply(primitive, (self, other))
 
-
-def _arithmetic(ufunc: np.ufunc) -> tuple[Method, Method, Method]:
-    """Return the operator, its reflection and its in-place form."""
-    primitive, forward = UFUNCS[ufunc], _binary(ufunc)
-    return forward, lambda self, x: self.trace_.apply(primitive, (x, self)), _in_place(forward)
-
-
-def _in_place(operation: Method) -> Method:
+    @fast_path
     def method(self: Box, other: Any) -> Array:
-        result = operation(self, other)
-        if is_scalar(self):
-            return result
-        if is_traced(result) and (result.shape, result.dtype) == (self.shape, self.dtype):
-            assign(self, result)
-            return self
-        return store(result, self)
+        return self.trace_.apply(primitive, (other, self) if is_reflected else (self, other))
 
     return method
 
 
+def _arithmetic(ufunc: np.ufunc) -> tuple[Method, Method, Method]:
+    """Return the operator, its reflection and its in-place form."""
+    return (forward := _binary(ufunc)), _binary(ufunc, is_reflected=True), _in_place(forward)
+
+
+def _in_place(operation: Method) -> Method:
+    @fast_path
+    def method(self: Box, other: Any) -> Array:
+        return _updated(self, operation(self, other))
+
+    return method
+
+
+def _updated(x: Box, result: Array) -> Array:
+    """Return what ``x += y`` leaves under the name ``x``."""
+    if is_scalar(x):
+        return result
+    if is_traced(result) and (result.shape, result.dtype) == (x.shape, x.dtype):
+        assign(x, result)
+        return x
+    return store(result, x)
+
+
+@fast_path
 def _power(base: Box, exponent: Any) -> Array:
     # Unlike np.power, an array's operator turns this into np.square, which gives int8.
     if base.dtype.kind == "b" and type(exponent) is int and exponent == 2 and not is_scalar(base):
@@ -59,8 +71,11 @@ def _power(base: Box, exponent: Any) -> Array:
     return numpy_math.power(base, exponent)
 
 
+_product = pure(matmul)
+
+
 def _matmul(a: Box, b: Any) -> Array:
-    return matmul(a, unlabelled(b))
+    return _product(a, b if isinstance(b, Box) else unlabelled(b))
 
 
 def _equality(ufunc: np.ufunc) -> Method:
@@ -118,7 +133,7 @@ class NumpySurface(Box):
     __lshift__, __rlshift__, __ilshift__ = _arithmetic(np.left_shift)
     __rshift__, __rrshift__, __irshift__ = _arithmetic(np.right_shift)
     __pow__, __ipow__ = _power, _in_place(_power)
-    __rpow__ = _arithmetic(np.power)[1]
+    __rpow__ = _binary(np.power, is_reflected=True)
     __matmul__, __imatmul__ = _matmul, _in_place(_matmul)
     __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
     __abs__, __invert__ = _unary(np.abs), _unary(np.invert)
@@ -217,11 +232,13 @@ class NumpySurface(Box):
     def __contains__(self, value: Any) -> bool:
         return bool(np.any(self == value))
 
+    @fast_path
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if method == "__call__" and not kwargs and ufunc in UFUNCS and ufunc is not np.power:
             return self.trace_.apply(UFUNCS[ufunc], args)
         return call_ufunc(ufunc, method, args, kwargs)
 
+    @fast_path
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return call_function(self, function, args, kwargs)
 

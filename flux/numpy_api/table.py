@@ -2,9 +2,9 @@
 
 import functools
 import importlib
+import inspect
 import math
 from collections.abc import Callable
-from inspect import CO_VARARGS, CO_VARKEYWORDS
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -49,10 +49,10 @@ def implements(
     """Enter the decorated function as the version of each NumPy function in ``originals``."""
 
     def enter(f: F) -> F:
-        code = f.__code__
-        positions = math.inf if code.co_flags & CO_VARARGS else code.co_argcount
+        code = inspect.unwrap(f).__code__
+        positions = math.inf if code.co_flags & inspect.CO_VARARGS else code.co_argcount
         names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-        keywords = None if code.co_flags & CO_VARKEYWORDS else frozenset(names)
+        keywords = None if code.co_flags & inspect.CO_VARKEYWORDS else frozenset(names)
         table.update(dict.fromkeys(originals, Version(f, positions, keywords, keeps_order)))
         return f
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from flux.core.primitive import DType, Parametrised, Typed
+from flux.core.sized import Sized
 from flux.errors import NonFiniteError
 from flux.ops.elementwise import Pointwise, all_finite
 from flux.tree.leaves import Array
@@ -15,11 +16,12 @@ class _Check(Pointwise, Parametrised):
     is_check = True
 
 
-class CheckIndex(_Check):
+class CheckIndex(_Check, Sized):
     """Integers as positions in ``range(size)``. Indices may count from the end; labels not."""
 
     size: int
     labels: bool = False
+    sized = ("size",)
 
     def value(self, index: Array) -> Array:
         index = np.asarray(index)

@@ -7,17 +7,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flux.core.primitive import DType, Operands, Parametrised, Typed, repeated
+from flux.core.primitive import Bilinear, DType, Operands, Typed, repeated
+from flux.core.sized import Sized
+from flux.core.sizes import is_fixed, is_same, least, most
+from flux.core.spans import Span, count, span, span_from
 from flux.ops.products import product
 from flux.ops.reductions import Sum
-from flux.ops.shapes import Layout, Slice, Unslice, move_axes, reshape, whole
+from flux.ops.shapes import Layout, SetSlice, Slice, Unslice, move_axes, reshape, whole
 from flux.ops.windows import Windows
 from flux.tree.leaves import Array, Shape
 
 Margins = tuple[tuple[int, int], ...]
 
 
-class Convolve(Parametrised):
+class Convolve(Bilinear, Sized):
     """Cross-correlates ``(N, *space, in)`` with a weight ``(*kernel, in // groups, out)``.
 
     It decomposes into a product with a view of the windows, which the CPU reads where they lie.
@@ -28,6 +31,7 @@ class Convolve(Parametrised):
     margins: Margins
     """Zeros to add at the ends of each spatial axis. One below zero crops."""
     groups: int
+    sized = ("margins",)
 
     def value(self, x: Array, weight: Array) -> Array:
         *_, per_group, outputs = weight.shape
@@ -82,12 +86,17 @@ class Convolve(Parametrised):
         for phase in itertools.product(*itertools.starmap(_phases, zip(*settings, strict=True))):
             cells, taps, dilation, margins = zip(*phase, strict=True)
             kernel = Slice((*taps, *whole(swapped.shape[rank:])))(swapped)
-            places.append((range(len(y)), *cells, range(channels)))
+            places.append((span(0, y.shape[0]), *cells, span(0, channels)))
             parts.append(Convolve((1,) * rank, dilation, margins, self.groups)(y, kernel))
-        shape = (len(y), *space, channels)
-        if not parts:
-            return np.zeros_like(y, shape=shape)
-        return parts[0] if parts[0].shape == shape else Unslice(shape, tuple(places))(*parts)
+        shape = (y.shape[0], *space, channels)
+        if parts and is_same(parts[0].shape, shape):
+            return parts[0]
+        if parts and all(is_fixed(low) for low, _ in self.margins):
+            return Unslice(shape, tuple(places))(*parts)
+        total = np.zeros_like(y, shape=shape)  # which phase comes first may change with the size
+        for place, part in zip(places, parts, strict=True):
+            total = SetSlice(place)(total, part)
+        return total
 
     def batched(self, args: Operands, mapped: Sequence[bool], size: int) -> Array:
         x, weight = args
@@ -154,7 +163,7 @@ class Convolve(Parametrised):
 class _Phase(NamedTuple):
     """Along one axis: some cells of a transpose's result, and the convolution that gives them."""
 
-    cells: range
+    cells: Span
     taps: range
     dilation: int
     margins: tuple[int, int]
@@ -168,12 +177,12 @@ def _phases(
     phases = []
     for first_tap in range(min(size, stride // common)):
         taps = range(first_tap, size, stride // common)[::-1]
-        cells = range((first_tap * dilation - low) % stride, length, stride)
+        cells = span((first_tap * dilation - low) % stride, length, stride)
         before = (taps[0] * dilation - low - cells.start) // stride
         reach = (len(taps) - 1) * (dilation // common)
-        after = len(cells) + reach - before - given
+        after = count(cells) + reach - before - given
         phases += [_Phase(cells, taps, dilation // common, (before, after))] if cells else []
-    return sorted(phases, key=lambda phase: phase.cells.start)
+    return sorted(phases, key=lambda phase: phase.cells.start) if is_fixed(low) else phases
 
 
 def _resized(shape: Shape, margins: Margins) -> Shape:
@@ -183,16 +192,18 @@ def _resized(shape: Shape, margins: Margins) -> Shape:
 
 def _with_margins(x: Array, margins: Margins) -> Array:
     shape = _resized(x.shape, margins)
-    axes = list(zip(x.shape, shape, ((0, 0), *margins, (0, 0)), strict=True))
-    kept = tuple(range(max(-low, 0), old + min(high, 0)) for old, _, (low, high) in axes)
-    place = tuple(range(max(low, 0), new - max(high, 0)) for _, new, (low, high) in axes)
+    axes = list(zip(x.shape, ((0, 0), *margins, (0, 0)), strict=True))
+    kept = tuple(span(most(-low, 0), old + least(high, 0)) for old, (low, high) in axes)
     if not all(kept[1:-1]):
         return np.zeros_like(x, shape=shape)
-    x = x if kept == whole(x.shape) else Slice(kept)(x)
-    return x if x.shape == shape else Unslice(shape, (place,))(x)
+    x = x if is_same(tuple(map(count, kept)), x.shape) else Slice(kept)(x)
+    place = tuple(
+        span_from(most(low, 0), n) for n, (_, (low, _)) in zip(x.shape, axes, strict=True)
+    )
+    return x if is_same(x.shape, shape) else Unslice(shape, (place,))(x)
 
 
 def _among_channels(x: Array) -> Array:
     """Merge the first axis into the last, as its outer part."""
     moved = move_axes(x, (0,), x.ndim - 2)
-    return reshape(moved, (*moved.shape[:-2], len(x) * x.shape[-1]))
+    return reshape(moved, (*moved.shape[:-2], x.shape[0] * x.shape[-1]))

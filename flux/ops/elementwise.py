@@ -1,23 +1,31 @@
 """Primitives that act on each element alone: value, kernel expression and derivative."""
 
+import dis
 import functools
+import inspect
 import math
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from flux.core.operands import NUMBERS
 from flux.core.primitive import (
+    EVERYTHING,
+    OPERAND,
     DType,
+    Linear,
     Operands,
     Parametrised,
     Primitive,
     Stackable,
+    Tangents,
     Typed,
     broadcast_shapes,
 )
-from flux.ops.shapes import padded_examples
+from flux.fast_paths import fast_path
+from flux.ops.shapes import broadcast, padded_examples
 from flux.tree.leaves import Array, OnDevice, Shape
 
 Rule = Callable[..., Array | None]
@@ -29,6 +37,8 @@ class Pointwise(Primitive):
 
     __slots__ = ()
     code: str | None = None
+    is_symmetric = False
+    """Whether ``vjp`` serves forwards even for a complex result, as it does if holomorphic."""
 
     def signature(self, *args: Typed) -> tuple[DType, ...]:
         """Return the dtype to which each operand is cast, then the result's."""
@@ -45,6 +55,17 @@ class Pointwise(Primitive):
     def infer(self, *args: Typed) -> tuple[Shape, DType]:
         return broadcast_shapes(*(arg.shape for arg in args)), self.signature(*args)[-1]
 
+    def jvp(self, tangents: Tangents, out: Array, args: Operands) -> Array | None:
+        shape, dtype, found = out.shape, out.dtype, None
+        if dtype.kind == "c" and not self.is_symmetric:
+            return NotImplemented
+        for i, t in tangents.items():
+            if t.dtype is not dtype or t.shape != shape:  # as a rule expects of a gradient
+                t = broadcast(cast(t, np.promote_types(t.dtype, dtype)), shape)
+            if (share := self.vjp(i, t, out, args)) is not None:
+                found = share if found is None else found + share
+        return found
+
     def batched(self, args: Operands, mapped: Sequence[bool], size: int) -> Array:
         return self(*aligned(args, mapped))
 
@@ -52,7 +73,7 @@ class Pointwise(Primitive):
 def aligned(args: Operands, mapped: Sequence[bool]) -> list[Array]:
     """Pad each mapped operand with axes, so that broadcasting leaves the examples in front."""
     pairs = list(zip(args, mapped, strict=True))
-    ndim = max(np.ndim(arg) - is_mapped for arg, is_mapped in pairs)
+    ndim = max(len(getattr(arg, "shape", ())) - is_mapped for arg, is_mapped in pairs)
     return [padded_examples(a, ndim) if is_mapped else a for a, is_mapped in pairs]
 
 
@@ -66,7 +87,7 @@ class Elementwise(Pointwise):
         *rules: Rule,
         kinds: str = "f",
         like: np.ufunc | None = None,
-        reads_operands: bool = True,
+        is_symmetric: bool = False,
     ) -> None:
         self.value = value
         self.name = value.__name__.strip("_")
@@ -75,7 +96,7 @@ class Elementwise(Pointwise):
         self.rules = rules
         self.like: Any = like or value
         self.differentiable = bool(rules)
-        self.reads_operands = reads_operands
+        self.is_symmetric = is_symmetric
         if isinstance(value, np.ufunc):
             UFUNCS[value] = self
 
@@ -92,10 +113,31 @@ class Elementwise(Pointwise):
     def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array | None:
         return self.rules[i](g, out, *args)
 
+    def reads(self, i: int) -> int:
+        return self._read[i]
+
+    @functools.cached_property
+    def _read(self) -> list[int]:
+        return [EVERYTHING if self.shows_logits else _mentioned_by(rule) for rule in self.rules]
+
+
+def _mentioned_by(rule: Rule) -> int:
+    """Return the values that a rule's code names. Read off the code, they cannot go stale."""
+    if not isinstance(rule, FunctionType) or not rule.__code__.co_argcount:
+        return EVERYTHING
+    code, names = rule.__code__, set[str]()
+    for step in dis.get_instructions(code):
+        if step.opcode in dis.haslocal + dis.hasfree:
+            names.update([step.argval] if isinstance(step.argval, str) else step.argval)
+    _, *values = code.co_varnames[: code.co_argcount]
+    named = sum(1 << place for place, name in enumerate(values) if name in names)
+    return named | (EVERYTHING << len(values) if inspect.getargs(code).varargs in names else 0)
+
 
 class Where(Pointwise):
     value = staticmethod(np.where)
     code = "{0} ? {1} : {2}"
+    is_symmetric = True
 
     def signature(self, *args: Typed) -> tuple[DType, ...]:
         dtype = np.result_type(*map(promoted_as, args[1:]))
@@ -106,10 +148,12 @@ class Where(Pointwise):
             return None
         return where(args[0], g, 0) if i == 1 else where(args[0], 0, g)
 
+    def reads(self, i: int) -> int:
+        return OPERAND
 
-class Cast(Pointwise, Parametrised):
+
+class Cast(Linear, Pointwise, Parametrised):
     dtype: DType
-    reads_operands = False
 
     def value(self, x: Array) -> Array:
         return np.asarray(x).astype(self.dtype)
@@ -125,10 +169,9 @@ class Cast(Pointwise, Parametrised):
         return g
 
 
-class Copy(Stackable):
+class Copy(Linear, Stackable):
     differentiable: bool = True
     order: str = "C"
-    reads_operands = False
 
     def value(self, x: Array) -> Array:
         return x.copy(self.order)
@@ -170,10 +213,15 @@ def all_finite(x: Array) -> bool:
     return math.isfinite(abs(np.vdot(x, x))) or bool(np.isfinite(x).all())
 
 
+@fast_path
+def _has_nan(x: Array) -> bool:
+    probe = np.vdot(x, x)  # one pass, which makes no array
+    return bool(probe != probe)
+
+
 def _chain(g: Array, slope: Array) -> Array:
     product = g * slope
-    probe = np.vdot(product, product)  # the cheapest way to ask whether there is any NaN
-    return product if probe == probe else np.where((g == 0) | (slope == 0), 0, product)
+    return np.where((g == 0) | (slope == 0), 0, product) if _has_nan(product) else product
 
 
 def times(g: Array, slope: Array) -> Array:
@@ -223,7 +271,7 @@ def as_wide_as(x: Array, out: Array) -> Array:
 
 
 def _power_base(g: Array, out: Array, x: Array, y: Array) -> Array:
-    y = _promoted(y, out)
+    y = _promoted(y, g)
     return times(g, times(x ** (y - 1), y))
 
 
@@ -261,7 +309,7 @@ ALL, REAL, WHOLE = "fiub", "fiu", "iub"
 LN2, LN10, DEGREE = math.log(2), math.log(10), math.pi / 180
 # C's integer division may trap on these divisors, and it rounds towards zero.
 _TRAPS, _ROUNDED_UP = "({1} == 0) | ({1} == -1)", "({0} % {1} != 0) & (({0} ^ {1}) < 0)"
-row = Elementwise
+row = functools.partial(Elementwise, is_symmetric=True)
 
 where = Where()
 copy = Copy()
@@ -271,12 +319,11 @@ stop_gradient = Copy(differentiable=False)
 chain = row(_chain, "({0} == 0) | ({1} == 0) ? 0 : {0} * {1}",
             lambda g, out, x, y: times(g, y), lambda g, out, x, y: times(g, x), like=np.multiply)
 
-add = row(np.add, "{0} + {1}", _same, _same, kinds=REAL, reads_operands=False)
-subtract = row(np.subtract, "{0} - {1}", _same, lambda g, out, x, y: -g,
-               kinds=REAL, reads_operands=False)
+add = row(np.add, "{0} + {1}", _same, _same, kinds=REAL)
+subtract = row(np.subtract, "{0} - {1}", _same, lambda g, out, x, y: -g, kinds=REAL)
 multiply = row(np.multiply, "{0} * {1}", *chain.rules, kinds=ALL)
 divide = row(np.divide, "{0} / {1}",
-             lambda g, out, x, y: over(g, _promoted(y, out)),
+             lambda g, out, x, y: over(g, _promoted(y, g)),
              lambda g, out, x, y: times(g, -out / y))
 power = row(np.power, "pow({0}, {1})", _power_base, _power_exponent)
 row(np.remainder, f"{_TRAPS} ? 0 : {{0}} % {{1}} + ({_ROUNDED_UP} ? {{1}} : 0)",
@@ -286,12 +333,13 @@ negative = row(np.negative, "-{0}", lambda g, out, x: -g, kinds=REAL)
 row(np.positive, "{0}", _same, kinds=REAL)
 row(np.absolute, "fabs({0})", _absolute)
 row(np.fabs, "fabs({0})", _absolute)
-row(np.sign, "{0} > 0 ? 1 : {0} < 0 ? -1 : {0} == 0 ? 0 : {0}", _sign, kinds="fi")
+row(np.sign, "{0} > 0 ? 1 : {0} < 0 ? -1 : {0} == 0 ? 0 : {0}", _sign,
+    kinds="fi", is_symmetric=False)
 row(np.copysign, "copysign({0}, {1})",
     lambda g, out, x, y: times(g, np.sign(_promoted(x, out) * np.sign(out))), _flat)
 row(np.heaviside, "{0} > 0 ? 1 : {0} < 0 ? 0 : {0} == 0 ? {1} : {0}",
     _flat, lambda g, out, x, y: where(x == 0, g, 0))
-row(np.nextafter, None, _same, _flat, reads_operands=False)
+row(np.nextafter, None, _same, _flat)
 row(np.ldexp, None, lambda g, out, x, n: np.ldexp(g, n), _flat)
 row(np.conjugate, "{0}", lambda g, out, x: np.conjugate(g), kinds=REAL)
 real = row(np.real, "{0}", _same, like=np.absolute)
@@ -355,9 +403,9 @@ relu = row(_relu, "{0} <= 0 ? 0 : {0}", lambda g, out, x: chain(g, out > 0),
            kinds=REAL, like=np.positive)
 sigmoid: Elementwise = row(_sigmoid, "({0} >= 0 ? 1 : exp(-fabs({0}))) / (1 + exp(-fabs({0})))",
                            lambda g, out, x: times(g, out * (1 - out)), like=np.exp)
+sigmoid.shows_logits = True
 # x - peak, for a softmax: it does not depend on the peak, and infinite entries share its mass.
-shift = row(_shift, "{0} == INFINITY ? 0 : {0} - {1}", _same, _flat,
-            like=np.subtract, reads_operands=False)
+shift = row(_shift, "{0} == INFINITY ? 0 : {0} - {1}", _same, _flat, like=np.subtract)
 
 # These are piecewise constant, so their results are not tracked.
 row(np.floor, "floor({0})")

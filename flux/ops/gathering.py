@@ -7,7 +7,17 @@ from typing import NamedTuple
 import numpy as np
 
 from flux.core.box import create
-from flux.core.primitive import DType, Operands, Parametrised, Primitive, Typed, all_mapped
+from flux.core.primitive import (
+    DType,
+    Linear,
+    Operands,
+    Parametrised,
+    Primitive,
+    Typed,
+    all_mapped,
+    broadcast_shapes,
+)
+from flux.core.sized import Sized
 from flux.ops.checks import INDEX
 from flux.ops.elementwise import aligned, cast, times, where
 from flux.ops.reductions import Extreme
@@ -22,15 +32,17 @@ class Rows(NamedTuple):
     values: Array
 
 
-class Gather(Primitive):
+class Gather(Linear):
     """``table[i, j, ...]``: index arrays, which broadcast together, address the leading axes."""
+
+    indices_from = 1
 
     def value(self, table: Array, *indices: Array) -> Array:
         return table[tuple(map(np.asarray, indices))]
 
     def infer(self, *args: Typed) -> tuple[Shape, DType]:
         table, *indices = args
-        picked = np.broadcast_shapes(*(index.shape for index in indices))
+        picked = broadcast_shapes(*(index.shape for index in indices))
         return picked + table.shape[len(indices) :], table.dtype
 
     def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Rows:
@@ -43,8 +55,10 @@ class Gather(Primitive):
         return self(table, *aligned([create(table, Iota((size,))), *indices], (True, *mapped[1:])))
 
 
-class ScatterAdd(Shaped):
+class ScatterAdd(Linear, Shaped):
     """Zeros, with each row of the first operand added at its index: the adjoint of a gather."""
+
+    indices_from = 1
 
     def value(self, rows: Array, *indices: Array) -> Array:
         total = np.zeros(self.shape, rows.dtype)
@@ -60,8 +74,10 @@ class ScatterAdd(Shaped):
         return ScatterAdd((size, *self.shape))(rows, *indices)
 
 
-class Put(Primitive):
+class Put(Linear):
     """A copy of a vector with ``values`` stored at ``positions``. Of repeats, the last wins."""
+
+    indices_from = 2
 
     def value(self, x: Array, values: Array, positions: Array) -> Array:
         result = x.copy()
@@ -75,8 +91,10 @@ class Put(Primitive):
         x, _, positions = args
         if i == 0:
             return put(g, np.zeros((), g.dtype), positions)
-        order = np.arange(positions.size)
-        winners = gather(put(np.zeros(x.shape, np.int64), order, positions), positions) == order
+        order = create(g, Iota(positions.shape))
+        winners = (
+            gather(put(np.zeros_like(order, shape=x.shape), order, positions), positions) == order
+        )
         return where(winners, gather(g, positions), 0)
 
     def batched(self, args: Operands, mapped: Sequence[bool], size: int) -> Array:
@@ -101,8 +119,10 @@ class RowWise(Primitive):
         return reshape(result, (size, rows, *result.shape[1:]))
 
 
-class Pick(RowWise):
+class Pick(Linear, RowWise):
     """From each row of a matrix, the entry that its label names."""
+
+    indices_from = 1
 
     def value(self, x: Array, labels: Array) -> Array:
         return x[np.arange(len(x)), labels]
@@ -114,13 +134,15 @@ class Pick(RowWise):
         return gather(x, create(x, Iota(labels.shape)), labels)
 
 
-class Place(RowWise, Parametrised):
+class Place(Linear, RowWise, Sized):
     """Rows of zeros, each with one value at its label: the adjoint of ``Pick``.
 
     Unlike a scatter it is elementwise, so it fuses into the gradient of a softmax.
     """
 
     classes: int
+    sized = ("classes",)
+    indices_from = 1
 
     def value(self, values: Array, labels: Array) -> Array:
         rows = np.zeros((len(values), self.classes), values.dtype)

@@ -5,7 +5,18 @@ import math
 import numpy as np
 
 from flux.core.box import Box
-from flux.core.primitive import DType, Operands, Parametrised, Primitive, Typed
+from flux.core.primitive import (
+    NOTHING,
+    OPERAND,
+    RESULT,
+    DType,
+    Operands,
+    Parametrised,
+    Primitive,
+    SelfAdjoint,
+    Tangents,
+    Typed,
+)
 from flux.ops.elementwise import shift, times
 from flux.ops.gathering import Place, RowWise, pick
 from flux.ops.reductions import Max, Sum
@@ -13,8 +24,9 @@ from flux.ops.shapes import reshape
 from flux.tree.leaves import Array, Shape
 
 
-class Softmax(Parametrised):
+class Softmax(SelfAdjoint, Parametrised):
     axes: Shape
+    shows_logits = True
 
     def value(self, x: Array) -> Array:
         weights = np.exp(shift(x, Max(self.axes, keepdims=True)(x)))
@@ -33,7 +45,7 @@ class Softmax(Parametrised):
         return type(self)(tuple(axis + 1 for axis in self.axes))
 
 
-class Standardise(Parametrised):
+class Standardise(SelfAdjoint, Parametrised):
     """``(x - mean) * scale``, for the mean of a real ``x`` and ``1 / sqrt(variance + eps)``.
 
     The derivative for ``x`` includes what flows through those two, so they get none.
@@ -55,6 +67,9 @@ class Standardise(Parametrised):
         share = 1 / max(math.prod(g.shape[axis] for axis in self.axes), 1)
         drift, slope = (Sum(self.axes, keepdims=True)(x) * share for x in (g, times(g, out)))
         return times(g - drift - times(slope, out), args[2])
+
+    def reads(self, i: int) -> int:
+        return NOTHING if i > 0 else RESULT | OPERAND << 2
 
     def over_batch(self, size: int) -> Primitive:
         return Standardise(tuple(axis + 1 for axis in self.axes))
@@ -83,6 +98,9 @@ class LabelLoss(RowWise):
         logits, labels, *residuals = args
         weights, totals = residuals or _softmax_terms(logits)[1:]
         return times(reshape(g, totals.shape) / totals, weights) - Place(logits.shape[1])(g, labels)
+
+    def jvp(self, tangents: Tangents, out: Array, args: Operands) -> Array:
+        return Sum((1,))(times(tangents[0], self.vjp(0, np.ones_like(out), out, args)))
 
 
 def _softmax_terms(logits: Array) -> tuple[Array, Array, Array]:

@@ -6,14 +6,27 @@ from collections.abc import Sequence
 import numpy as np
 
 from flux.core.operands import as_array
-from flux.core.primitive import DType, Operands, Primitive, Typed, broadcast_shapes
+from flux.core.primitive import (
+    NOTHING,
+    Bilinear,
+    DType,
+    Operands,
+    Primitive,
+    Tangents,
+    Typed,
+    broadcast_shapes,
+    total,
+)
 from flux.ops.elementwise import add, aligned, cast
 from flux.ops.reductions import Sum
 from flux.ops.shapes import Transpose, reshape
 from flux.tree.leaves import Array, Shape
 
+_STREAMED_SIDE = 32
+"""A matrix at least so long each way meets a vector faster in a product's kernel than in a sum."""
 
-class MatMul(Primitive):
+
+class MatMul(Bilinear):
     """The product of stacks of matrices, both of one dtype and of two or more axes."""
 
     value = np.matmul
@@ -29,13 +42,18 @@ class MatMul(Primitive):
     def decompose(self, a: Array, b: Array) -> Array:
         """Multiply and sum where a register tile would be mostly empty, or has no kernel."""
         (rows, inner), columns = a.shape[-2:], b.shape[-1]
-        is_thin = 1 in (rows, inner, columns) and a.dtype in (np.float32, np.float64)
-        if not (is_thin or a.dtype.kind in "iu"):
+        if 1 not in (rows, inner, columns) or a.dtype not in (np.float32, np.float64):
+            return _as_sum(a, b) if a.dtype.kind in "iu" else self(a, b)
+        if rows == 1 and a.ndim > 2:  # one query, whose plan should last while its cache grows
+            is_large = columns > 1 and inner > 1 and inner + columns > 2 * _STREAMED_SIDE
+        else:
+            is_large = inner >= _STREAMED_SIDE and rows * columns >= _STREAMED_SIDE
+        if not is_large:
+            return _as_sum(a, b)
+        if rows == 1:
             return self(a, b)
-        if inner == 1:
-            return a * b
-        terms = reshape(a, (*a.shape, 1)) * reshape(b, (*b.shape[:-2], 1, inner, columns))
-        return Sum((terms.ndim - 2,))(terms)
+        row = self(_flipped(b), _flipped(a))
+        return reshape(row, (*row.shape[:-2], rows, 1))
 
     def batched(self, args: Operands, mapped: Sequence[bool], size: int) -> Array:
         a, b = args
@@ -60,6 +78,12 @@ class Affine(Primitive):
     def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
         return g if i == 2 else product.vjp(i, g, out, args)
 
+    def jvp(self, tangents: Tangents, out: Array, args: Operands) -> Array:
+        return total(t if i == 2 else product.jvp({i: t}, out, args) for i, t in tangents.items())
+
+    def reads(self, i: int) -> int:
+        return NOTHING if i == 2 else product.reads(i)
+
     def decompose(self, x: Array, weight: Array, bias: Array) -> Array:
         return product.decompose(x, weight) + bias
 
@@ -71,6 +95,15 @@ class Affine(Primitive):
 
 product = MatMul()
 affine = Affine()
+
+
+def _as_sum(a: Array, b: Array) -> Array:
+    """Return a product as elementwise work, which fuses with what makes its operands."""
+    inner, columns = b.shape[-2:]
+    if inner == 1:
+        return a * b
+    terms = reshape(a, (*a.shape, 1)) * reshape(b, (*b.shape[:-2], 1, inner, columns))
+    return Sum((terms.ndim - 2,))(terms)
 
 
 def _flipped(x: Array) -> Array:

@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from flux.core.box import create
-from flux.core.primitive import DType, Operands, Parametrised, Primitive, Typed
+from flux.core.primitive import DType, Linear, Operands, Parametrised, Primitive, Tangents, Typed
 from flux.ops import elementwise
 from flux.ops.elementwise import Elementwise, cast, times, where
 from flux.ops.shapes import Iota, broadcast, move_axes, reshape
@@ -33,6 +33,10 @@ class Reduce(Parametrised):
         dropped = tuple(size for axis, size in enumerate(shape) if axis not in self.axes)
         return self.kept(shape) if self.keepdims else dropped, args[0].dtype
 
+    def jvp(self, tangents: Tangents, out: Array, args: Operands) -> Array:
+        slopes = self.vjp(0, np.ones_like(out), out, args)  # each element reaches one result
+        return Sum(self.axes, self.keepdims)(times(tangents[0], slopes))
+
     def kept(self, shape: Shape) -> Shape:
         return tuple(1 if axis in self.axes else size for axis, size in enumerate(shape))
 
@@ -44,9 +48,8 @@ class Reduce(Parametrised):
         return type(self)(tuple(axis + 1 for axis in self.axes), self.keepdims)
 
 
-class Sum(Reduce):
+class Sum(Linear, Reduce):
     combine = elementwise.add
-    reads_operands = False
 
     def value(self, x: Array) -> Array:
         # Along outer axes NumPy adds one term after another, and float32 would lose digits.
@@ -75,13 +78,15 @@ class Prod(Reduce):
 
 def _product_of_others(x: Array) -> Array:
     """For each row, the product of all other rows. It halves, since dividing fails at zero."""
-    if len(x) <= 1:
+    rows, room = x.shape[0], 1
+    if rows <= 1:
         return np.ones_like(x)
-    half = (len(x) + 1) // 2
-    padded = np.concatenate([x, np.ones_like(x[: len(x) % 2])])
-    low, high = padded[:half], padded[half:]
+    while room < rows:  # a power of two, so that many lengths have one graph
+        room *= 2
+    padded = x if room == rows else np.concatenate([x, np.ones_like(x[: room - rows])])
+    low, high = padded[: room // 2], padded[room // 2 :]
     rest = _product_of_others(low * high)
-    return np.concatenate([rest * high, rest * low])[: len(x)]
+    return np.concatenate([rest * high, rest * low])[:rows]
 
 
 class Extreme(Reduce):

@@ -2,26 +2,33 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
-from itertools import chain, pairwise
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from flux.core.box import create
 from flux.core.primitive import (
+    NOTHING,
     DType,
+    Linear,
     Operands,
     Parametrised,
     Primitive,
+    SelfAdjoint,
     Stackable,
     Typed,
     broadcast_shapes,
     repeated,
 )
+from flux.core.sized import Sized
+from flux.core.sizes import is_fixed, is_same
+from flux.core.spans import SPANS, Span, count, span, span_from
 from flux.tree.leaves import Array, Shape
 
-Index = tuple[int | range | None, ...]
+Index = tuple[int | Span | None, ...]
 """A basic index, hashable and resolved: an entry for every axis, and ``None`` for a new one."""
 
 
@@ -41,6 +48,10 @@ class Layout(NamedTuple):
     def dense(shape: Shape) -> "Layout":
         return Layout(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
 
+    def is_dense(self) -> bool:
+        steps = zip(self.shape, self.strides, Layout.dense(self.shape).strides, strict=True)
+        return all(size == 1 or step == dense for size, step, dense in steps)
+
     def span(self) -> range:
         """Return the offsets from the lowest element to the highest."""
         if 0 in self.shape:
@@ -50,7 +61,7 @@ class Layout(NamedTuple):
         return range(self.offset + low, self.offset + high + 1)
 
 
-class Shaped(Parametrised):
+class Shaped(Sized):
     """A primitive whose result has this ``shape``, and the dtype of its first operand."""
 
     shape: Shape
@@ -59,11 +70,10 @@ class Shaped(Parametrised):
         return self.shape, args[0].dtype
 
 
-class View(Primitive):
+class View(Linear):
     """A primitive whose result is its operand's memory, read in another order."""
 
     __slots__ = ()
-    reads_operands = False
 
     def layout(self, source: Layout) -> Layout | None:
         """Return the result's layout, or ``None`` if strides cannot express it."""
@@ -79,7 +89,7 @@ class View(Primitive):
         return layout.shape, args[0].dtype
 
 
-class Reshape(View, Parametrised):
+class Reshape(View, Sized):
     shape: Shape
 
     def value(self, x: Array) -> Array:
@@ -94,6 +104,8 @@ class Reshape(View, Parametrised):
     def layout(self, source: Layout) -> Layout | None:
         if 0 in self.shape:
             return Layout.dense(self.shape)
+        if not is_fixed(self.shape) and is_same(source.strides, Layout.dense(source.shape).strides):
+            return Layout.dense(self.shape)._replace(offset=source.offset)  # with no conditions
         # Peel the new axes, innermost first, off runs of evenly spaced elements.
         runs = [run for run in zip(source.shape, source.strides, strict=True) if run[0] > 1]
         strides, length, step = [], 1, 0
@@ -137,7 +149,7 @@ class Transpose(View, Parametrised):
         return Transpose((0, *(axis + 1 for axis in self.axes)))
 
 
-class Broadcast(View, Parametrised):
+class Broadcast(View, Sized):
     shape: Shape
     as_view: bool = False
     """Whether even a small result must have NumPy's strides, since the user's code holds it."""
@@ -173,8 +185,9 @@ class Patch(NamedTuple):
     values: Array
 
 
-class Slice(View, Parametrised):
+class Slice(View, Sized):
     index: Index
+    sized = ("index",)
 
     def value(self, x: Array) -> Array:
         return x[numpy_key(self.index)]
@@ -190,24 +203,24 @@ class Slice(View, Parametrised):
         if None in self.index or None in second.index:
             return None
         picks: Any = iter(numpy_key(second.index))
-        return Slice(tuple(i[next(picks)] if isinstance(i, range) else i for i in self.index))
+        return Slice(tuple(i[next(picks)] if isinstance(i, SPANS) else i for i in self.index))
 
     def layout(self, source: Layout) -> Layout:
         shape, strides, offset = [], [], source.offset
         steps = iter(source.strides)
         for entry in self.index:
             step = 0 if entry is None else next(steps)
-            if isinstance(entry, int):
+            entry = range(1) if entry is None else entry
+            if not isinstance(entry, SPANS):
                 offset += entry * step
                 continue
-            span = range(1) if entry is None else entry
-            shape.append(len(span))
-            strides.append(span.step * step)
-            offset += span.start * step if span else 0
+            shape.append(count(entry))
+            strides.append(entry.step * step)
+            offset += entry.start * step if entry else 0
         return Layout(tuple(shape), tuple(strides), offset)
 
     def over_batch(self, size: int) -> Primitive:
-        return Slice((range(size), *self.index))
+        return Slice((span(0, size), *self.index))
 
 
 class Piece(NamedTuple):
@@ -218,11 +231,10 @@ class Piece(NamedTuple):
     adds: bool = False
 
 
-class Assembly(Primitive):
+class Assembly(Linear):
     """A primitive that fills a new array slice by slice."""
 
     __slots__ = ()
-    reads_operands = False
 
     def pieces(self, shape: Shape) -> Iterator[Piece]:
         raise NotImplementedError
@@ -237,6 +249,7 @@ class Unslice(Assembly, Shaped):
     """Zeros, with each operand added at its slice: the adjoint of slicing."""
 
     places: tuple[Index, ...]
+    sized = "shape", "places"
 
     def value(self, *patches: Array) -> Array:
         total = np.empty(self.shape, patches[0].dtype)
@@ -253,46 +266,71 @@ class Unslice(Assembly, Shaped):
 
     def pieces(self, shape: Shape) -> Iterator[Piece]:
         gaps = _gaps(shape, self.places)
-        yield from (Piece(gap, None) for gap in ([whole(shape)] if gaps is None else gaps))
+        yield from (Piece(gap, None) for gap in (gaps if self.is_mosaic else [whole(shape)]))
         for operand, place in enumerate(self.places):
             yield Piece(place, operand, adds=gaps is None)
 
     @property
     def is_mosaic(self) -> bool:
-        return _gaps(self.shape, self.places) is not None
+        return _gaps(self.shape, self.places) not in (None, _ANYWHERE)
 
     def over_batch(self, size: int) -> Primitive:
-        return Unslice((size, *self.shape), tuple((range(size), *place) for place in self.places))
+        return Unslice((size, *self.shape), tuple((span(0, size), *place) for place in self.places))
+
+
+_ANYWHERE: Any = "anywhere"
+"""Stands for margins whose size varies, and which may be empty in one call and not the next."""
 
 
 @functools.lru_cache(maxsize=256)
-def _gaps(shape: Shape, places: tuple[Index, ...]) -> tuple[Index, ...] | None:
+def _gaps(shape: Shape, places: tuple[Index, ...]) -> Any:
     """Return the margins that ``places`` leave, if between them they fill one box just once."""
-    boxes = [[i if isinstance(i, range) else (i,) for i in p if i is not None] for p in places]
-    cuts = [set(spans) for spans in zip(*boxes, strict=True)]
-    if not len({*map(tuple, boxes)}) == len(boxes) == math.prod(map(len, cuts)):
+    boxes = [
+        [i if isinstance(i, SPANS) else span_from(i, 1) for i in p if i is not None] for p in places
+    ]
+    cuts = [_distinct(spans) for spans in zip(*boxes, strict=True)]
+    cells = {tuple(cut[entry] for cut, entry in zip(cuts, box, strict=True)) for box in boxes}
+    tiles = [[*dict.fromkeys(cut.values())] for cut in cuts]
+    if not len(cells) == len(boxes) == math.prod(map(len, tiles)):
         return None
-    inside: list[range] = []
+    inside: list[Span] = []
     gaps: list[Index] = []
-    for axis, (size, spans) in enumerate(zip(shape, cuts, strict=True)):
-        if len(spans) == 1 and isinstance(span := min(spans), range) and span.step == 1:
-            covered = span
-        elif (cells := sorted(chain(*spans))) and all(j == i + 1 for i, j in pairwise(cells)):
-            covered = range(cells[0], cells[-1] + 1)
-        else:
+    is_unsteady = False
+    for axis, (size, spans) in enumerate(zip(shape, tiles, strict=True)):
+        if not (covered := _union(spans)):
             return None
-        if not covered:
-            return None
-        margins = range(covered.start), range(covered.stop, size)
-        gaps += [(*inside, margin, *whole(shape[axis + 1 :])) for margin in margins if margin]
+        margins = [span(0, covered.start), span(covered.stop, size)]
+        steady = [m for m in margins if is_fixed(count(m))]
+        is_unsteady |= len(steady) < len(margins)
+        gaps += [(*inside, margin, *whole(shape[axis + 1 :])) for margin in steady if margin]
         inside.append(covered)
-    return tuple(gaps)
+    return _ANYWHERE if is_unsteady else tuple(gaps)
 
 
-class SetSlice(Assembly, Parametrised):
+def _distinct(spans: Iterable[Span]) -> dict[Span, Span]:
+    """Map each to the first that has the same entries, made to ascend, and sort them."""
+    rising = {s: s[::-1] if s.step < 0 else s for s in spans}
+    found: dict[Span, Span] = {}
+    last: Any = None
+    for given, own in sorted(rising.items(), key=lambda pair: pair[1].start):
+        found[given] = last = last if own == last else own
+    return found
+
+
+def _union(spans: list[Span]) -> Span | None:
+    """Return the unbroken range that sorted ``spans`` cover once: end to end, or by turns."""
+    whole = span_from(spans[0].start, sum(map(count, spans)))
+    is_solid = all(s.step == 1 or count(s) == 1 for s in spans)
+    if is_solid and all(a.start + count(a) == b.start for a, b in pairwise(spans)):
+        return whole
+    return whole if all(s == whole[i :: len(spans)] for i, s in enumerate(spans)) else None
+
+
+class SetSlice(Assembly, Sized):
     """A copy of the first operand, with the second, of the same dtype, stored at a slice."""
 
     index: Index
+    sized = ("index",)
 
     def value(self, x: Array, values: Array) -> Array:
         result = np.array(x)
@@ -313,16 +351,17 @@ class SetSlice(Assembly, Parametrised):
 
     def batched(self, args: Operands, mapped: Sequence[bool], size: int) -> Array:
         x, values = args
-        ndim = sum(not isinstance(entry, int) for entry in self.index)
+        ndim = sum(entry is None or isinstance(entry, SPANS) for entry in self.index)
         values = padded_examples(values, ndim) if mapped[1] else values
-        return SetSlice((range(size), *self.index))(x if mapped[0] else repeated(x, size), values)
+        return SetSlice((span(0, size), *self.index))(x if mapped[0] else repeated(x, size), values)
 
 
-class Concatenate(Assembly, Parametrised):
+class Concatenate(Assembly, Sized):
     """Operands of one dtype, joined along ``axis``, where they begin and end at ``edges``."""
 
     axis: int
     edges: Shape
+    sized = ("edges",)
     is_mosaic = True
 
     def value(self, *arrays: Array) -> Array:
@@ -333,17 +372,17 @@ class Concatenate(Assembly, Parametrised):
         return (*before, self.edges[-1], *after), args[0].dtype
 
     def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
-        return Slice(along(g.shape, self.axis, range(self.edges[i], self.edges[i + 1])))(g)
+        return Slice(along(g.shape, self.axis, span(self.edges[i], self.edges[i + 1])))(g)
 
     def pieces(self, shape: Shape) -> Iterator[Piece]:
         for operand, (start, stop) in enumerate(pairwise(self.edges)):
-            yield Piece(along(shape, self.axis, range(start, stop)), operand)
+            yield Piece(along(shape, self.axis, span(start, stop)), operand)
 
     def over_batch(self, size: int) -> Primitive:
         return Concatenate(self.axis + 1, self.edges)
 
 
-class Iota(Parametrised):
+class Iota(Sized):
     """Each element's position in row-major order."""
 
     shape: Shape
@@ -354,6 +393,16 @@ class Iota(Parametrised):
 
     def infer(self, *args: Typed) -> tuple[Shape, DType]:
         return self.shape, np.dtype(np.int64)
+
+
+def cells_of(like: Array, rows: int, columns: int) -> tuple[Array, Array]:
+    """Return each cell's row and column, to compare. ``np.tri`` would pin a size that varies."""
+    return create(like, Iota((rows, 1))), create(like, Iota((columns,)))
+
+
+def on_diagonal(like: Array, size: int) -> Array:
+    row, column = cells_of(like, size, size)
+    return row == column
 
 
 class Pattern(Stackable):
@@ -367,10 +416,8 @@ class Pattern(Stackable):
     decompose = value
 
 
-class Arrange(Stackable):
+class Arrange(SelfAdjoint, Stackable):
     """The first operand, in the memory order of the second. A plan has no need of it."""
-
-    reads_operands = False
 
     def value(self, x: Array, pattern: Array) -> Array:
         if x.flags.c_contiguous and pattern.flags.c_contiguous:
@@ -381,6 +428,9 @@ class Arrange(Stackable):
 
     def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
         return g
+
+    def reads(self, i: int) -> int:
+        return NOTHING
 
     def decompose(self, x: Array, pattern: Array) -> Array:
         return x
@@ -395,32 +445,38 @@ def laid_out_like(x: Array, like: Array) -> Array:
 
 
 def whole(shape: Shape) -> Index:
-    return tuple(map(range, shape))
+    return tuple(map(range, shape) if is_fixed(shape) else (span_from(0, n) for n in shape))
 
 
-def along(shape: Shape, axis: int, entry: int | range) -> Index:
+def along(shape: Shape, axis: int, entry: int | Span) -> Index:
     return (*whole(shape[:axis]), entry, *whole(shape[axis + 1 :]))
 
 
 def numpy_key(index: Index) -> tuple[int | slice | None, ...]:
-    return tuple(_as_slice(entry) if type(entry) is range else entry for entry in index)
+    return tuple(_as_slice(entry) if isinstance(entry, SPANS) else entry for entry in index)
 
 
-def _as_slice(span: range) -> slice:
-    return slice(span.start, span.stop if span.stop >= 0 else None, span.step) if span else slice(0)
+def _as_slice(entry: Span) -> slice:
+    stop = entry.stop if entry.stop >= 0 else None
+    return slice(entry.start, stop, entry.step) if entry else slice(0)
+
+
+def are_equal(a: Shape, b: Shape) -> bool:
+    """Tuples compare their entries before their lengths, which would tie unrelated sizes."""
+    return len(a) == len(b) and a == b
 
 
 def reshape(x: Array, shape: Shape) -> Array:
-    return x if x.shape == shape else Reshape(shape)(x)
+    return x if are_equal(x.shape, shape) else Reshape(shape)(x)
 
 
 def broadcast(x: Array, shape: Shape) -> Array:
-    return x if x.shape == shape else Broadcast(shape)(x)
+    return x if are_equal(x.shape, shape) else Broadcast(shape)(x)
 
 
 def padded_examples(x: Array, ndim: int) -> Array:
     """Give each example in ``x`` ``ndim`` axes, so broadcasting keeps the examples in front."""
-    return reshape(x, (len(x), *(1,) * (ndim + 1 - x.ndim), *x.shape[1:]))
+    return reshape(x, (x.shape[0], *(1,) * (ndim + 1 - x.ndim), *x.shape[1:]))
 
 
 def move_axes(x: Array, sources: Shape, start: int) -> Array:

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from flux.core.box import create
-from flux.core.primitive import Operands, Parametrised
+from flux.core.primitive import Linear, Operands, Parametrised
+from flux.core.sizes import is_same
+from flux.core.spans import span, span_from
 from flux.ops.elementwise import Cast, cast, where
 from flux.ops.gathering import RowWise
 from flux.ops.reductions import Max, Min
@@ -38,11 +40,10 @@ class Windows(View, RowWise, Parametrised):
         return Layout(shape, (outer, *between, *within, inner), source.offset)
 
 
-class Overlap(Shaped):
+class Overlap(Linear, Shaped):
     """Zeros of ``shape`` with every window added in its place: the adjoint of ``Windows``."""
 
     windows: Windows
-    reads_operands = False
 
     def value(self, parts: Array) -> Array:
         rank, windows = len(self.windows.size), self.windows
@@ -53,11 +54,11 @@ class Overlap(Shaped):
         by_cell = math.prod(windows.size) <= math.prod(positions)
         cells, spots = (windows.size, windows.dilation), (positions, windows.stride)
         (counts, gaps), (lengths, steps) = (cells, spots) if by_cell else (spots, cells)
-        batch, channels = range(self.shape[0]), range(self.shape[-1])
+        batch, channels = span(0, self.shape[0]), span(0, self.shape[-1])
         places, patches = [], []
         for at in np.ndindex(counts):
             axes = zip(at, gaps, lengths, steps, strict=True)
-            spans = (range(i * gap, i * gap + n * step, step) for i, gap, n, step in axes)
+            spans = (span_from(i * gap, n, step) for i, gap, n, step in axes)
             places.append((batch, *spans, channels))
             inside = (*whole(lengths), *at) if by_cell else (*at, *whole(lengths))
             patches.append(Slice((batch, *inside, channels))(parts))
@@ -75,11 +76,13 @@ class Overlap(Shaped):
         lengths = (n * k for n, k in zip(positions, self.windows.size, strict=True))
         covered = (self.shape[0], *lengths, self.shape[-1])
         tiled = reshape(Transpose((0, *paired, 2 * rank + 1))(parts), covered)
-        return tiled if covered == self.shape else Unslice(self.shape, (whole(covered),))(tiled)
+        return (
+            tiled if is_same(covered, self.shape) else Unslice(self.shape, (whole(covered),))(tiled)
+        )
 
     def batched(self, args: Operands, mapped: Sequence[bool], size: int) -> Array:
         rows = reshape(args[0], (size * self.shape[0], *args[0].shape[2:]))
-        merged = Overlap((len(rows), *self.shape[1:]), self.windows)
+        merged = Overlap((rows.shape[0], *self.shape[1:]), self.windows)
         return reshape(merged(rows), (size, *self.shape))
 
 

@@ -1,18 +1,15 @@
 """Adam and its relatives. ``m`` and ``v`` are running averages of the gradient and its square."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from flux.numpy_api.reductions_and_products import squared_modulus
 from flux.ops.elementwise import cast
-from flux.optim.rules import Rate, Rule, Slots, averaged, zeros
+from flux.optim.rules import Rate, Rule, Slots, averaged, sparing, zeros
 from flux.tree.leaves import Array
 
 Betas = tuple[float, float]
 
 
-@dataclass(eq=False)
 class _Moments(Rule):
     lr: Rate = 1e-3
     betas: Betas = (0.9, 0.999)
@@ -30,7 +27,23 @@ class Adam(_Moments):
         return (m, v), _adam_step(self, m, v, t)
 
 
-@dataclass(eq=False)
+class LazyAdam(_Moments):
+    """Adam for embeddings: a row whose gradient is all zero keeps its value and its averages.
+
+    Rows lie along the first axis. As in PyTorch's ``SparseAdam``, the bias correction counts the
+    updates of the whole array, and ``eps`` is added before it.
+    """
+
+    @sparing("rows")
+    def apply(self, slots: Slots, x: Array, g: Array, t: Array) -> tuple[Slots, Array]:
+        beta1, beta2 = self.betas
+        is_touched = np.any(g != 0, axis=tuple(range(1, g.ndim)), keepdims=True)
+        m = np.where(is_touched, beta1 * slots[0] + (1 - beta1) * g, slots[0])
+        v = np.where(is_touched, beta2 * slots[1] + (1 - beta2) * squared_modulus(g), slots[1])
+        rate = self.lr * (1 - beta2**t) ** 0.5 / (1 - beta1**t)
+        return (m, v), np.where(is_touched, m / (np.sqrt(v) + self.eps) * rate, 0)
+
+
 class AdamW(Rule):
     """Adam's step plus ``lr * weight_decay * x``, or without the ``lr`` if ``couple`` is false."""
 
@@ -73,7 +86,6 @@ class AdaMax(_Moments):
         return (m, u), m / (u + self.eps) * (self.lr / (1 - beta1**t))
 
 
-@dataclass(eq=False)
 class OAdam(_Moments):
     """Optimistic Adam, for adversarial training: twice this Adam step, less the previous one."""
 
@@ -110,7 +122,6 @@ class NAdam(_Moments):
         return (m, v), self.lr * ahead / (np.sqrt(v * (beta2 / (1 - beta2**t))) + self.eps)
 
 
-@dataclass(eq=False)
 class AdaBelief(_Moments):
     """Adam with ``v`` an average of ``(g - m) ** 2``, which also gains ``eps`` at each step."""
 
@@ -122,7 +133,6 @@ class AdaBelief(_Moments):
         return (m, v), _adam_step(self, m, v, t)
 
 
-@dataclass(eq=False)
 class Lion(Rule):
     """Chen et al.'s Lion: ``lr * sign(beta1 * m + (1 - beta1) * g)``; ``m`` decays by ``beta2``."""
 

@@ -1,6 +1,5 @@
 """Rules that arrange other rules. They are plain data, which ``pipeline`` acts on."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,6 @@ from flux.optim.rules import Rule, Slots, require_rule, zeros
 from flux.tree.leaves import Array
 
 
-@dataclass(eq=False)
 class AccumGrad(Rule):
     """Passes on the mean of every ``n`` gradients. In between, the rules after it are skipped.
 
@@ -22,7 +20,6 @@ class AccumGrad(Rule):
         return zeros(x)
 
 
-@dataclass(eq=False, init=False, repr=False)
 class OptimiserChain(Rule):
     """Applies ``rules`` from left to right: each one's step is the next one's gradient."""
 
@@ -43,7 +40,6 @@ class OptimiserChain(Rule):
         return self.rules
 
 
-@dataclass(eq=False)
 class MixedPrecision(Rule):
     """Lets ``rule`` train a master copy in ``dtype``, so that steps too small for a weight add up.
 

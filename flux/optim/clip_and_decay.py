@@ -2,16 +2,14 @@
 
 import functools
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
 from flux.ops.elementwise import cast
-from flux.optim.rules import Rate, Rule, Slots
+from flux.optim.rules import Rate, Rule, Slots, sparing
 from flux.tree.leaves import Array
 
 
-@dataclass(eq=False)
 class WeightDecay(Rule):
     """Adds ``weight_decay * x`` to the gradient: an L2 penalty, on biases too."""
 
@@ -21,7 +19,6 @@ class WeightDecay(Rule):
         return slots, g + self.weight_decay * cast(x, g.dtype)
 
 
-@dataclass(eq=False)
 class SignDecay(Rule):
     """Adds ``weight_decay * sign(x)`` to the gradient: an L1 penalty, on biases too."""
 
@@ -31,30 +28,29 @@ class SignDecay(Rule):
         return slots, g + self.weight_decay * cast(np.sign(x), g.dtype)
 
 
-@dataclass(eq=False)
 class ClipGrad(Rule):
     """Clips each element of the gradient to within ``delta`` of zero."""
 
     delta: Rate = 10.0
 
+    @sparing("elements")
     def apply(self, slots: Slots, x: Array, g: Array, t: Array) -> tuple[Slots, Array]:
         if g.dtype.kind == "c":
             return slots, np.sign(g) * np.minimum(np.abs(g), self.delta)
         return slots, np.clip(g, -self.delta, self.delta)
 
 
-@dataclass(eq=False)
 class ClipNorm(Rule):
     """Scales each array's gradient down, separately, until its ``p``-norm is at most ``omega``."""
 
     omega: Rate = 10.0
     p: float = 2
 
+    @sparing("elements")
     def apply(self, slots: Slots, x: Array, g: Array, t: Array) -> tuple[Slots, Array]:
         return slots, _clipped([g], self.omega, self.p)[0]
 
 
-@dataclass(eq=False)
 class ClipGlobalNorm(Rule):
     """Scales all gradients down together, until their joint ``p``-norm is at most ``omega``.
 
@@ -64,6 +60,7 @@ class ClipGlobalNorm(Rule):
     omega: Rate = 10.0
     p: float = 2
 
+    @sparing("elements")
     def clipped(self, grads: list[Array]) -> list[Array]:
         """Return the gradients of all arrays, scaled by one factor."""
         return _clipped(grads, self.omega, self.p)

@@ -1,25 +1,22 @@
 """Gradient descent, with momentum, and with a rate for each element."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from flux.numpy_api.reductions_and_products import squared_modulus
-from flux.optim.rules import Rate, Rule, Slots, averaged, zeros
+from flux.optim.rules import Rate, Rule, Slots, averaged, sparing, zeros
 from flux.tree.leaves import Array
 
 
-@dataclass(eq=False)
 class Descent(Rule):
     """Gradient descent: the step is ``lr * g``."""
 
     lr: Rate = 0.1
 
+    @sparing("elements")
     def apply(self, slots: Slots, x: Array, g: Array, t: Array) -> tuple[Slots, Array]:
         return slots, self.lr * g
 
 
-@dataclass(eq=False)
 class Momentum(Rule):
     """The step is ``u = rho * u + lr * g``. Unlike in PyTorch, the rate is inside ``u``."""
 
@@ -34,7 +31,6 @@ class Momentum(Rule):
         return (u,), u
 
 
-@dataclass(eq=False)
 class Nesterov(Momentum):
     """Momentum that looks ahead: ``u = rho * u + lr * g``, and the step is ``rho * u + lr * g``."""
 
@@ -45,7 +41,6 @@ class Nesterov(Momentum):
         return (u,), self.rho * u + self.lr * g
 
 
-@dataclass(eq=False)
 class RMSProp(Rule):
     """``lr * g / (sqrt(v) + eps)``, for a mean square ``v``, or if ``centred``, a variance."""
 
@@ -65,7 +60,6 @@ class RMSProp(Rule):
         return (v, *means), self.lr * g / (np.sqrt(spread) + self.eps)
 
 
-@dataclass(eq=False)
 class Rprop(Rule):
     """Steps by the gradient's sign alone, with a size for each element that starts at ``lr``.
 
@@ -92,7 +86,6 @@ class Rprop(Rule):
         return (sign, size), sign * size
 
 
-@dataclass(eq=False)
 class AdaGrad(Rule):
     """``lr * g / (sqrt(total) + eps)``, for a ``total`` of squares that starts at ``eps``."""
 
@@ -102,12 +95,12 @@ class AdaGrad(Rule):
     def init(self, x: Array) -> Slots:
         return zeros(x.real)
 
+    @sparing("elements")
     def apply(self, slots: Slots, x: Array, g: Array, t: Array) -> tuple[Slots, Array]:
         squares = slots[0] + squared_modulus(g)
         return (squares,), self.lr * g / (np.sqrt(squares + self.eps) + self.eps)
 
 
-@dataclass(eq=False)
 class AdaDelta(Rule):
     """``g * sqrt(d + eps) / sqrt(v + eps)``, for averages of squared steps and gradients."""
 

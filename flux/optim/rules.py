@@ -5,7 +5,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal, TypeVar, dataclass_transform
 
 import numpy as np
 
@@ -16,16 +16,22 @@ Rate = Any
 
 Slots = tuple[Array, ...]
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 _SHAPES_THE_PLAN = ("n", "p")
 """Numbers that a rule may branch on, and that are therefore not inputs of a plan."""
 
 
+@dataclass_transform(eq_default=False)
 @dataclasses.dataclass(eq=False)
 class Rule:
-    """Immutable numbers and two functions.
+    """Immutable numbers, declared as a dataclass's fields are, and two functions.
 
     In a compiled step the numbers are inputs of the plan, so ``apply`` must not branch on them.
     """
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(cls, eq=False)
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -64,6 +70,20 @@ class Rule:
         It may update the slots in place, which spares the eager path much memory traffic.
         """
         raise NotImplementedError
+
+
+def sparing(part: Literal["elements", "rows"]) -> Callable[[F], F]:
+    """Mark a method under which such a part, if its gradient is zero, has no step and no effect.
+
+    It may then be given only the parts that a look-up has touched. The mark is on the method and
+    not on the rule, so that a subclass which replaces the method does not inherit it.
+    """
+
+    def mark(method: F) -> F:
+        method.spares = part  # type: ignore[attr-defined]
+        return method
+
+    return mark
 
 
 def zeros(*likes: Array) -> Slots:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flux.core.box import Box, fetched
+from flux.fast_paths import fast_path
 from flux.optim.chains import AccumGrad
 from flux.optim.pipeline import initial_slots
 from flux.optim.progress import Progress
@@ -102,6 +103,7 @@ class OptimiserState:
         """Return the rules with the next of ``numbers`` in the place of each of theirs."""
         return map_numbers(lambda _: next(numbers), self._rules)  # type: ignore[no-any-return]
 
+    @fast_path
     def check_fits(self, parameters: Parameters) -> None:
         """Raise unless it can train ``parameters``, and follow them to their devices."""
         if (found := _layout_of(parameters.arrays)) != self._layout:

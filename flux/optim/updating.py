@@ -1,6 +1,7 @@
 """Applying gradients. The same code runs at once on NumPy, or as the last part of a plan."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 import numpy as np
 
@@ -12,8 +13,10 @@ from flux.core.randomness import claim_stream
 from flux.errors import DeviceError, NonFiniteError, ShapeError
 from flux.ops.checks import CheckFinite, NonFinite
 from flux.ops.elementwise import cast
+from flux.ops.gathering import Rows
 from flux.optim.pending import Update
 from flux.optim.rules import Slots
+from flux.optim.sparse import SparseGradient, sparse_if_cheaper
 from flux.optim.states import OptimiserState, require_state
 from flux.system.interrupts import uninterrupted
 from flux.tracker.classic import is_param
@@ -86,14 +89,14 @@ def apply_gradients(
     def step(
         arrays: Sequence[Array], slots: Sequence[Slots], given: Sequence[Array], numbers: Array
     ) -> None:
-        for x, g in zip(targets, given, strict=False):
+        rest = iter(given)
+        found = [next(rest) if n == 0 else Rows([*islice(rest, n)], next(rest)) for n in depths]
+        for x, g in zip(targets, found, strict=False):
             _require_match(x, g, parameters)
-        for value in given[len(grads) :]:
+        for value in rest:
             CheckFinite(None)(value)
-        checked = [cast(g, gradient_dtype(x.dtype)) for x, g in zip(arrays, given, strict=False)]
-        for i, g in zip(pending.positions, checked, strict=False):
-            CheckFinite(i)(g)
-        with np.errstate(all="ignore"):  # an error from here on would leave the step half taken
+        with np.errstate(all="ignore"):  # an error after the checks would leave the step half taken
+            checked = list(map(_checked, pending.positions, arrays, found))
             values = [x.concrete() if is_param(x) else x for x in arrays]
             # All steps are found before any is taken, as a gradient may be a view of a parameter.
             flows = pending.flows(iter(numbers), values, slots, checked)
@@ -105,17 +108,30 @@ def apply_gradients(
     for i in pending.positions:
         targets.append(parameters.arrays[i])
         state.append(pending.opt.slots[i])
-    effect = Effect(
-        step, targets, state, [*grads, *loss], pending.numbers, pending.key, pending.count
-    )
+    key, depths = pending.key, [0] * len(grads)
+    if Rows in map(type, grads):  # an effect's operands are arrays
+        depths = [len(g.indices) if type(g) is Rows else 0 for g in grads]
+        grads = [x for g in grads for x in ((*g.indices, g.values) if type(g) is Rows else (g,))]
+        key = key, *depths
+    effect = Effect(step, targets, state, [*grads, *loss], pending.numbers, key, pending.count)
     try:
         effect.perform()
     except NonFinite as failure:
         raise not_finite(failure, pending.opt, parameters) from None
 
 
+def _checked(position: int, x: Array, g: Array) -> Array:
+    """Return the gradient of ``x`` in the form and dtype that rules take, if it is finite."""
+    g, dtype = sparse_if_cheaper(g, x.shape), gradient_dtype(x.dtype)
+    values = cast(g.values if isinstance(g, SparseGradient) else g, dtype)
+    CheckFinite(position)(values)
+    return g._replace(values=values) if isinstance(g, SparseGradient) else values
+
+
 def _require_match(x: Array, g: Array, parameters: Parameters) -> None:
-    if g.shape != x.shape:
+    if isinstance(g, Rows):
+        g = g.values
+    elif g.shape != x.shape:
         raise ShapeError(
             f"{parameters.path(x)} has shape {x.shape} but its gradient has {g.shape}."
         )

@@ -2,33 +2,25 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from flux.core.box import Box, create
-from flux.core.primitive import Operands, Primitive, gradient_dtype
+from flux.core.joint import Share, Shares
+from flux.core.primitive import gradient_dtype
 from flux.indexing.views import writable
-from flux.ops.elementwise import (
-    UFUNCS,
-    Cast,
-    cast,
-    conjugate,
-    copy,
-    multiply,
-    real,
-    sqrt,
-    square,
-    times,
-)
+from flux.ops.elementwise import Cast, cast, conjugate, copy, multiply, real, square
 from flux.ops.gathering import Rows, ScatterAdd
 from flux.ops.reductions import unbroadcast
+from flux.ops.rows import is_sparse
 from flux.ops.shapes import Patch, Reshape, Slice, Transpose, Unslice, broadcast, reshape
-from flux.tracker.debug_nans import check_sources
+from flux.tracker.debug_nans import check_sources, debugging
 from flux.tracker.nodes import Node
-from flux.tracker.repeated_spectra import refuse_matrix_functions
 from flux.tracker.segments import Segment, follower, newest_first
+from flux.tracker.singular.repeated_spectra import refuse_matrix_functions
+from flux.tracker.singular.squares import smoothed
 from flux.tree.leaves import Array, OnDevice
 
 _DEEPEST = 4
@@ -49,23 +41,34 @@ def backpropagate(
     seeds: dict[Node, Array],
     segments: Sequence[Segment] = (),
     keep: bool = False,
+    as_rows: Container[Node] = (),
+    apart: Mapping[Node, list[Any]] = {},
 ) -> dict[Node, Array]:
     """Return the gradient of each source that the ``seeds`` reach.
 
     Nodes are released on the way, unless ``keep`` is set. Complex gradients travel conjugated,
     which lets one rule serve real and complex operands. Those of float16 travel, and are
     returned, in float32: that does what scaling the loss would, with no scale to find.
+    A source in ``as_rows`` that was only looked up gets its ``Rows``, and no array of its shape.
+    For one in ``apart``, the gradients of small slices and gathers are added to its list instead.
     """
     refuse_matrix_functions(nodes, segments, seeds, _sweep)
     is_plain = not segments and follower.get() is None
-    return _sweep(reversed(nodes) if is_plain else newest_first(nodes, segments), seeds, keep)
+    order = reversed(nodes) if is_plain else newest_first(nodes, segments)
+    return _sweep(order, seeds, keep, as_rows=as_rows, apart=apart)
 
 
 def _sweep(
-    nodes: Iterable[Node], seeds: dict[Node, Array], keep: bool, ends: Container[Node] = ()
+    nodes: Iterable[Node],
+    seeds: dict[Node, Array],
+    keep: bool,
+    ends: Container[Node] = (),
+    as_rows: Container[Node] = (),
+    apart: Mapping[Node, list[Any]] = {},
 ) -> dict[Node, Array]:
     grads = {node: conjugate(_fitted(seed, seed.dtype)) for node, seed in seeds.items()}
     sparse: defaultdict[Node, list[Any]] = defaultdict(list)
+    looked_up: dict[Node, Array] = {}
     with np.errstate(all="ignore"):  # a branch that was not taken may overflow harmlessly
         for node in nodes:
             if node in sparse:
@@ -75,30 +78,37 @@ def _sweep(
                     if not keep:
                         node.release()
                     continue
-                grads[node] = _merged(node.out, grads.get(node), parts)
+                if node in as_rows and node not in grads and _are_rows(node.out, parts):
+                    looked_up[node] = joined(parts, node.out.shape)
+                    continue
+                if type(parts[0]) is Share:
+                    grads[node] = Shares(parts, [i for i, _ in node.parents])
+                else:
+                    grads[node] = merged(node.out, grads.get(node), parts)
             primitive = node.primitive
             if primitive is None or node not in grads or node in ends:
                 continue
-            g, out, args, parents = grads.pop(node), node.out, node.args, node.parents
-            if (primitive is square or primitive is multiply) and (root := _root_under(node)):
-                primitive, args, parents = _SQUARED[root.primitive], root.args, root.parents
-            for i, parent in parents:
+            step = smoothed(node) if primitive is square or primitive is multiply else node
+            g, primitive, out, args = grads.pop(node), step.primitive, step.out, step.args
+            for i, parent in step.parents:
                 share = primitive.vjp(i, g, out, args)
                 if share is None:
                     continue
                 if isinstance(share, tuple):
-                    sparse[parent].append(share)
+                    is_apart = parent in apart and _is_small(share, args[i].shape)
+                    (apart if is_apart else sparse)[parent].append(share)
                     continue
                 operand = args[i]
-                if share.shape != operand.shape:
-                    share = unbroadcast(share, operand.shape)
+                shape = operand.shape  # comparing other ranks would tie a varying size
+                if len(share.shape) != len(shape) or share.shape != shape:
+                    share = unbroadcast(share, shape)
                 if share.dtype is not operand.dtype or share.dtype.char == "e":
                     share = _fitted(share, operand.dtype)
                 grads[parent] = grads[parent] + share if parent in grads else share
             if not keep:
                 node.release()
     check_sources(grads.values())
-    return {node: conjugate(g) for node, g in grads.items()}
+    return {node: conjugate(g) for node, g in grads.items()} | looked_up
 
 
 def unit_seed(loss: Array) -> Array:
@@ -122,23 +132,6 @@ def _fitted(g: Array, dtype: Any) -> Array:
     return cast(real(g) if g.dtype.kind == "c" and dtype.kind != "c" else g, gradient_dtype(dtype))
 
 
-class _SquaredModulus(Primitive):
-    def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
-        return times(g, 2 * conjugate(args[0]))
-
-
-_SQUARED: dict[Any, Primitive] = {sqrt: copy, UFUNCS[np.absolute]: _SquaredModulus()}
-"""Rules for ``sqrt(x) ** 2`` and ``abs(x) ** 2``. They are smooth at zero, but their parts not."""
-
-
-def _root_under(node: Node) -> Node | None:
-    """Return the square root or modulus that ``node`` squares, if it does."""
-    root = node.parents[0][1]
-    if root.primitive not in _SQUARED or root.args[0] is None:  # a checkpoint may have dropped it
-        return None
-    return root if [parent for _, parent in node.parents] == [root] * len(node.args) else None
-
-
 def _kept_sparse(node: Node, parts: list[Any]) -> Viewed | None:
     """Spare a look-up such as ``table[:, i]`` an array of zeros for the transpose within it."""
     if not isinstance(node.primitive, Slice | Transpose | Reshape):
@@ -147,7 +140,7 @@ def _kept_sparse(node: Node, parts: list[Any]) -> Viewed | None:
     return Viewed(node.primitive, node.out, parts, depth) if depth <= _DEEPEST else None
 
 
-def _merged(like: Array, total: Array | None, parts: list[Any]) -> Array:
+def merged(like: Array, total: Array | None, parts: list[Any]) -> Array:
     """Add up gradients of slices and gathers with one array of zeros, not one for each."""
     shape = like.shape
     dense = []
@@ -158,7 +151,7 @@ def _merged(like: Array, total: Array | None, parts: list[Any]) -> Array:
             by_view[part.view].append(part)
     for view, group in by_view.items():
         out = group[0].out
-        g = _merged(out, None, [part for viewed in group for part in viewed.parts])
+        g = merged(out, None, [part for viewed in group for part in viewed.parts])
         share = view.vjp(0, g, out, (like,))
         if isinstance(share, Patch):
             patches.append(share)
@@ -171,12 +164,29 @@ def _merged(like: Array, total: Array | None, parts: list[Any]) -> Array:
     for part in parts:
         if isinstance(part, Rows):
             by_depth[len(part.indices)].append(part)
-    for depth, gathers in by_depth.items():
-        columns = zip(*(_flattened(rows, shape[depth:]) for rows in gathers), strict=True)
-        dense.append(ScatterAdd(shape)(*(np.concatenate(c) if c[1:] else c[0] for c in columns)))
+    for gathers in by_depth.values():
+        indices, values = joined(gathers, shape)
+        dense.append(ScatterAdd(shape)(values, *indices))
     for part in dense:
         total = part if total is None else total + part
     return total
+
+
+def _is_small(part: Any, shape: tuple[int, ...]) -> bool:
+    return isinstance(part, Patch | Rows) and is_sparse(shape, part.values.shape)
+
+
+def _are_rows(like: Array, parts: list[Any]) -> bool:
+    depths = {len(part.indices) if isinstance(part, Rows) else 0 for part in parts}
+    return len(depths) == 1 and 0 not in depths and like.dtype.kind == "f" and debugging() is None
+
+
+def joined(gathers: list[Rows], shape: tuple[int, ...]) -> Rows:
+    """Put the rows of several gathers one after another, with a vector for each index."""
+    row_shape = shape[len(gathers[0].indices) :]
+    columns = zip(*(_flattened(rows, row_shape) for rows in gathers), strict=True)
+    values, *indices = (np.concatenate(c) if c[1:] else c[0] for c in columns)
+    return Rows(indices, values)
 
 
 def _flattened(rows: Rows, row_shape: tuple[int, ...]) -> list[Array]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from flux.core.box import Box, concrete, is_differentiated
 from flux.core.operands import as_array, is_cuda_array
-from flux.errors import LostGradientError
+from flux.errors import LostGradientError, ShapeError
 from flux.indexing.write_log import settled
 from flux.tracker.backward import backpropagate, owned
 from flux.tracker.gradients import as_seed, loss_in
@@ -86,6 +86,11 @@ def back(loss: TrackedArray, seed: Array | None = None) -> None:
         raise LostGradientError(
             "back needs a value that was computed from a flux.param, outside flux.gradient. "
             "To differentiate a function or a model, use flux.gradient(f, model)."
+        )
+    if seed is None and loss.size != 1:
+        raise ShapeError(
+            f"back needs one number but got shape {loss.shape}. Reduce it with np.sum or np.mean, "
+            "or pass a seed of that shape."
         )
     seed = np.ones(loss_in(loss).shape) if seed is None else seed
     history = _history(loss.node)

@@ -51,13 +51,17 @@ class Memory:
             yield map_leaves(swap, self.f)
 
     def _read(self, tree: Any, leaves: list[Any]) -> None:
-        for _, node, _ in walk(tree):
-            if isinstance(node, FunctionType):
+        pending, entered = [tree], {}
+        while pending:
+            container = CONTAINERS[type(node := pending.pop())]
+            if type(node) is FunctionType:
                 self._read_function(node)
-            elif isinstance(node, Layer):
-                self._read(type(node).__call__, leaves)
-            elif CONTAINERS[type(node)] in (None, METHOD) and not _is_inert(node):
+            elif container in (None, METHOD) and not _is_inert(node):
                 leaves.append(node)
+            if container is not None and id(node) not in entered:
+                entered[id(node)] = node
+                pending += reversed(container.children(node).values())
+                pending += [type(node).__call__] if isinstance(node, Layer) else ()
 
     def _read_function(self, f: FunctionType) -> None:
         if id(f) in self._seen:
@@ -67,11 +71,13 @@ class Memory:
             with suppress(ValueError):  # a variable that was never assigned
                 self._read(cell.cell_contents, self.held)
                 self.cells.append(cell)
-        self._read((f.__defaults__, f.__kwdefaults__), self.fixed)
+        if f.__defaults__ or f.__kwdefaults__:
+            self._read((f.__defaults__, f.__kwdefaults__), self.fixed)
         if not str(f.__module__).startswith("flux."):
             self.names |= (names := set(names_in(f.__code__)))
             for found in map(f.__globals__.get, sorted(names)):
-                if not isinstance(found, FunctionType) or found.__globals__ is f.__globals__:
+                is_foreign = type(found) is FunctionType and found.__globals__ is not f.__globals__
+                if not (found is None or is_foreign):
                     self._read(found, self.fixed)  # but not on into other libraries
 
 

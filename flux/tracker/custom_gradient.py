@@ -9,15 +9,17 @@ from typing import Any
 import numpy as np
 
 from flux.core.box import is_differentiated, is_traced
+from flux.core.capture import capture
 from flux.core.operands import as_array
-from flux.core.primitive import Operands, Primitive
+from flux.core.primitive import OPERAND, Operands, Primitive
 from flux.core.randomness import draws
 from flux.errors import LostGradientError, NeedsOneValue, ShapeError
 from flux.indexing.views import is_scalar
 from flux.ops.checks import Require
 from flux.tracker.closures import Memory
+from flux.tracker.forward import skipped_hooks
 from flux.tracker.gradients import Function, detach
-from flux.tracker.jacobians import jvp, skipped_hooks
+from flux.tracker.jacobians import jvp
 from flux.tree.flattening import map_leaves
 from flux.tree.leaves import Array, Tree
 from flux.tree.parameters import Parameters
@@ -53,7 +55,7 @@ def custom_gradient(f: Function) -> Function:
             return value
         if isinstance(value, tuple | list | dict):
             raise TypeError(f"The value of {_name(f)} must be one array. Join it with np.stack.")
-        result, value = value, as_array(value)
+        result, value = value, value if is_traced(value) else capture(value)
         if value.dtype.kind not in "fc":
             raise LostGradientError(
                 f"The value of {_name(f)} has dtype {value.dtype}, which carries no gradient, "
@@ -146,9 +148,12 @@ class CustomRule(Primitive):
             )
         return share.conj() if share.dtype.kind == "c" else share.copy()
 
+    def reads(self, i: int) -> int:
+        return ~OPERAND  # which is the result again
+
     def _answer(self, g: Array, out: Array, operands: Operands) -> Shares:
         if skipped_hooks.get() is not None:
-            self._require_linear(detach(g))
+            require_linear(lambda g: self._shares(self.back, _real(g)), detach(g), _name(self.f))
         if not any(map(is_differentiated, operands)):
             return self._shares(self.back, _real(g))
         memory, swaps = Memory(self.back), self._swaps(out, operands)
@@ -169,15 +174,6 @@ class CustomRule(Primitive):
         if any(id(leaf) in swaps for leaf in memory.held):
             self._verify(detach(list(swaps.values())), lambda xs: joined(_real(xs)), joined)
         return shares(g, list(swaps.values()))
-
-    def _require_linear(self, g: Array) -> None:
-        once, scaled = (_joined(self._shares(self.back, _real(g * k))) for k in (1, -1024))
-        is_off = _size(scaled / 1024 + once) > 0.01 * _size(once)
-        Require(
-            LostGradientError,
-            f"The back of {_name(self.f)} is not linear in its gradient, so it gives no derivative "
-            "in a direction. To clip or rescale a gradient, use flux.hook, which jvp passes over.",
-        )(_real(~is_off))
 
     def _swaps(self, out: Array, operands: Operands) -> dict[int, Array]:
         """Map the value, and each argument that ``f`` did not overwrite, to its tracked form."""
@@ -273,8 +269,20 @@ class CustomRule(Primitive):
 class _Hook(CustomRule):
     """Its ``back`` remembers nothing of the call, and is compiled like any other code."""
 
+    is_hook = True
+
     def _answer(self, g: Array, out: Array, operands: Operands) -> Shares:
         return self._shares(self.back, g)
+
+
+def require_linear(back: Callable[[Array], Shares], g: Array, name: str) -> None:
+    once, scaled = (_joined(back(g * k)) for k in (1, -1024))
+    is_off = _size(scaled / 1024 + once) > 0.01 * _size(once)
+    Require(
+        LostGradientError,
+        f"The back of {name} is not linear in its gradient, so it gives no derivative "
+        "in a direction. To clip or rescale a gradient, use flux.hook, which jvp passes over.",
+    )(_real(~is_off))
 
 
 def _joined(shares: Shares) -> Array:

@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from flux.core.box import is_traced
-from flux.core.primitive import Operands, Primitive
+from flux.core.primitive import Operands, Primitive, Tangents
 from flux.errors import NonFiniteError
 from flux.ops.elementwise import Pointwise
+from flux.tracker.nodes import Node
 from flux.tree.leaves import Array
 
 _infinities: ContextVar[list[str] | None] = ContextVar("infinities", default=None)
@@ -89,6 +90,18 @@ class Witness(Primitive):
             infinities.append(where)
         return share
 
+    def jvp(self, tangents: Tangents, out: Array, args: Operands) -> Array | None:
+        t, given = self.primitive.jvp(tangents, out, args), (out, *args, *tangents.values())
+        is_nan = t is not None and t is not NotImplemented and _holds(np.isnan, t)
+        if is_nan and not any(_holds(np.isnan, x) for x in given):
+            raise NonFiniteError(f"The derivative of {self.name} made a NaN at {self.line}")
+        return t
+
+
+def rule_of(node: Node) -> Any:
+    """Return the primitive of ``node``, seen through a witness."""
+    return node.primitive.primitive if isinstance(node.primitive, Witness) else node.primitive
+
 
 def check_sources(grads: Any) -> None:
     """End a backward pass, whose last sums no ``Witness`` has seen."""
@@ -107,6 +120,8 @@ def _on_the_way_back(what: str) -> NonFiniteError:
 
 def _holds(test: Any, x: Array) -> bool:
     while is_traced(x):
+        if x.trace_.is_lazy:  # the body of a scan is watched when its laps run
+            return False
         x = x.unwrapped()
     return bool(test(x).any())
 

@@ -1,6 +1,6 @@
 """``gradient`` and its relatives: differentiate a function of arrays, numbers and models."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import compress
 from types import NoneType
 from typing import Any
@@ -29,6 +29,8 @@ from flux.tree.walking import blank_prefixes, layers_of, walk
 
 Function = Callable[..., Any]
 
+_SHAPED_LIKE = {"seed": "the result", "direction": "the argument"}
+
 
 def gradient(f: Function, *args: Tree) -> tuple[Tree, ...]:
     """Differentiate the number ``f(*args)``: one gradient for each argument, shaped like it.
@@ -47,13 +49,13 @@ def withgradient(f: Function, *args: Tree) -> tuple[Any, tuple[Tree, ...]]:
 def _withgradient(f: Function, args: tuple[Tree, ...]) -> tuple[Any, tuple[Tree, ...]]:
     tape = _new_tape()
     try:
-        watched, copies, sources = _watch_all(tape, args, loan := Loan())
+        watched, copies, sources = watch_all(tape, args, loan := Loan())
         with loan.guarding(f, args):
             result = call_clearly(f, *copies)
-        loss = tape.settled(loss_in(result))
+        loss, result = tape.settled(loss_in(result)), tape.unwrap(result)
         grads = tape.backward(loss, sources) if tape.owns(loss) else [None] * len(sources)
         _refuse_mistakes(watched, grads)
-        return tape.unwrap(result), _trees(watched, tape.gradients(grads, sources))
+        return result, _trees(watched, tape.gradients(grads, sources))
     finally:
         tape.release()
 
@@ -81,7 +83,7 @@ def _new_tape() -> BaseTape:
     recording = effects.recording.get()
     if recording is None or params_alive or draws.get() or debugging() is not None:
         return Tape()
-    return Tape() if Tape in map(type, open_tapes()) else recording.tape()
+    return Tape() if any(isinstance(tape, Tape) for tape in open_tapes()) else recording.tape()
 
 
 def pullback(f: Function, *args: Tree) -> tuple[Any, Callable[[Tree], tuple[Tree, ...]]]:
@@ -89,37 +91,55 @@ def pullback(f: Function, *args: Tree) -> tuple[Any, Callable[[Tree], tuple[Tree
 
     The function may be called any number of times, also after the arguments have changed.
     """
-    return provisionally(_pullback, f, args)
+    return provisionally(Pullback.of, f, args)
 
 
-def _pullback(f: Function, args: tuple[Tree, ...]) -> tuple[Any, Function]:
-    tape = Tape()
-    try:
-        watched, copies, sources = _watch_all(tape, args, loan=None)
-        result = call_clearly(f, *copies)
-        map_leaves(settled, result)  # a draft that another thread wrote to
-    except BaseException:
-        tape.release()
-        raise
-    tape.close()
-    nodes, segments, tape.nodes = tape.nodes, tape.segments, []
-    found = ((path, tape.settled(x)) for path, x, _ in walk(result, "seed"))
-    outputs = [(path, x.node) for path, x in found if tape.owns(x)]
+class Pullback:
+    """A finished tape, as the function from a seed to the gradients."""
 
-    def back(seed: Tree) -> tuple[Tree, ...]:
-        entries = {path: entry for path, entry, _ in walk(seed, "seed")}
-        blanks = blank_prefixes(entries)
+    def __init__(self, tape: Tape, watched: list[Watched], result: Tree) -> None:
+        self.tape, self._watched = tape, watched
+        self.nodes, tape.nodes = tape.nodes, []  # an array that outlives it must not keep them
+        self.sources = [source for argument in watched for source in argument.sources]
+        found = ((path, tape.settled(x)) for path, x, _ in walk(result, "seed"))
+        self.outputs = [(path, x.snapshot()) for path, x in found if tape.owns(x)]
+
+    @staticmethod
+    def of(f: Function, args: tuple[Tree, ...]) -> tuple[Any, "Pullback"]:
+        tape = Tape()
+        try:
+            watched, copies, _ = watch_all(tape, args, loan=None)
+            result = call_clearly(f, *copies)
+            map_leaves(settled, result)  # a draft that another thread wrote to
+        except BaseException:
+            tape.release()
+            raise
+        tape.close()
+        back = Pullback(tape, watched, result)
+        return tape.unwrap(result), back
+
+    def __call__(self, seed: Tree) -> tuple[Tree, ...]:
         seeds: dict[Node, Array] = {}
-        for path, node in outputs:
-            if path not in entries and not path.startswith(blanks):
-                raise ValueError(f"The seed must have the result's structure, but lacks {path}.")
-            if entries.get(path) is not None:
-                g = as_seed(entries[path], node.out)
-                seeds[node] = seeds[node] + g if node in seeds else g
-        grads = backpropagate(nodes, seeds, segments, keep=True)
-        return _trees(watched, tape.gradients(list(map(grads.get, sources)), sources))
+        for output, g in paired(self.outputs, seed, "seed"):
+            seeds[output] = seeds[output] + g if output in seeds else g
+        grads = backpropagate(self.nodes, seeds, self.tape.segments, keep=True)
+        found = list(map(grads.get, self.sources))
+        return _trees(self._watched, self.tape.gradients(found, self.sources))
 
-    return tape.unwrap(result), back
+
+def paired(
+    boxes: Iterable[tuple[str, Box]], given: Tree, name: str
+) -> Iterator[tuple[Node, Array]]:
+    """Yield the node of each box, with what ``given`` has at its path, unless that is ``None``."""
+    entries = {path: entry for path, entry, _ in walk(given, name)}
+    blanks = blank_prefixes(entries)
+    for path, box in boxes:
+        if path not in entries and not path.startswith(blanks):
+            raise ValueError(
+                f"The {name} must have {_SHAPED_LIKE[name]}'s structure, but lacks {path}."
+            )
+        if entries.get(path) is not None:
+            yield box.node, as_seed(entries[path], box.inner, name)
 
 
 def detach(x: Tree) -> Tree:
@@ -134,7 +154,7 @@ def detach(x: Tree) -> Tree:
     return map_leaves(cut, x)
 
 
-def _watch_all(
+def watch_all(
     tape: BaseTape, args: tuple[Tree, ...], loan: Loan | None
 ) -> tuple[list[Watched], list[Tree], list[Any]]:
     """Return each argument as watched, each one's tracked copy, and the sources of them all."""
@@ -188,10 +208,12 @@ def loss_in(result: Any) -> Array:
     return loss
 
 
-def as_seed(seed: Any, output: Array) -> Array:
+def as_seed(seed: Any, output: Array, name: str = "seed") -> Array:
     seed = seed.snapshot() if isinstance(seed, Box) else capture(seed)
     if seed.shape != output.shape:
-        raise ShapeError(f"The seed has shape {seed.shape} but the result has {output.shape}.")
+        raise ShapeError(
+            f"The {name} has shape {seed.shape} but {_SHAPED_LIKE[name]} has {output.shape}."
+        )
     seed = cast(seed, output.dtype)
     if device_name(seed) == "cpu" != device_name(output):  # or a gradient might never leave it
         return seed * create(output, Cast(seed.dtype), 1.0)

@@ -2,106 +2,116 @@
 
 import math
 from contextlib import suppress
-from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
+from flux.core.box import Box
+from flux.core.capture import Loan
 from flux.core.operands import as_array
 from flux.errors import LostGradientError, NeedsOneValue
-from flux.tracker.gradients import Function, gradient, pullback
+from flux.indexing.views import is_scalar, writable
+from flux.indexing.write_log import settled
+from flux.tracker.backward import owned
+from flux.tracker.forward import Forward, linearised
+from flux.tracker.gradients import Function, Pullback, call_clearly, gradient, paired, watch_all
 from flux.tracker.vmap import vmap
-from flux.tree.flattening import Flattened, map_leaves
+from flux.tree.buffer import Buffer
+from flux.tree.flattening import Flattened
+from flux.tree.layer import Layer
 from flux.tree.leaves import Array, Tree, is_array, is_parameter
 from flux.tree.modes import evaluating
 from flux.tree.parameters import counterparts
-from flux.tree.walking import walk
+from flux.tree.transaction import provisionally
+from flux.tree.walking import Owner, walk
 
 _AT_ONCE = 128
-"""Rows of a Jacobian in one pass. Each needs the memory of a backward pass."""
-
-skipped_hooks: ContextVar[list[Function] | None] = ContextVar("skipped_hooks", default=None)
-"""Set while a backward pass must stay linear, to collect the hooks that it passes over."""
+"""Rows or columns of a Jacobian in one pass. Each needs the memory of a pass of its own."""
 
 
 def jacobian(f: Function, x: Array) -> Array:
-    """Return the derivatives of ``f(x)`` by each element of ``x``: ``f(x).shape + x.shape``."""
-    x = _real("its argument", x)
-    with evaluating():
-        y, back = pullback(lambda x: _real("the function's result", f(x)), x)
-        shape = y.shape + x.shape
-        if 0 in shape:
-            return np.zeros(shape, x.dtype)
-        if 4 * x.size < y.size:  # a pass for each column is then far less work
-            with suppress(LostGradientError):  # a custom back may give rows and not columns
-                forward, has_hooks = _transposed(back, y)
-                if not has_hooks:
-                    return _stacked_over_basis(forward, x).T.reshape(shape).astype(x.dtype)
-        return _stacked_over_basis(lambda seed: back(seed)[0], y).reshape(shape)
+    """Return the derivatives of ``f(x)`` by each element of ``x``: ``f(x).shape + x.shape``.
+
+    It calls ``f`` once, and then takes columns forwards or rows backwards, whichever are fewer.
+    """
+    return _jacobian(f, x, is_hessian=False)
 
 
 def hessian(f: Function, x: Array) -> Array:
     """Return the second derivatives of the number ``f(x)``, in shape ``x.shape + x.shape``."""
-    return jacobian(lambda x: gradient(f, x)[0], x)
+    return _jacobian(lambda x: gradient(f, x)[0], x, is_hessian=True)
 
 
 def jvp(f: Function, x: Tree, v: Tree) -> tuple[Any, Any]:
-    """Return ``f(x)``, and its derivative in the direction ``v``, which is shaped like ``x``."""
+    """Return ``f(x)``, and its derivative in the direction ``v``, which is shaped like ``x``.
+
+    Both come from one forward pass, whose memory does not grow with its length.
+    """
     with evaluating():
-        y, back = pullback(f, x)
         counterparts(Flattened(x), v)  # raises unless v has the structure and the ties of x
-        return y, _transposed(back, y)[0](v)
+        return provisionally(_jvp, f, x, v)
 
 
 def hvp(f: Function, x: Tree, v: Tree) -> Tree:
     """Return the Hessian of the number ``f(x)`` times ``v``, without forming the Hessian."""
-    with evaluating():
-        counterparts(Flattened(x), v)
-        return _pullback_of_gradient(lambda x: gradient(f, x)[0], x)(v)
+    return jvp(lambda x: gradient(f, x)[0], x, v)[1]
 
 
-def _transposed(back: Function, y: Tree) -> tuple[Function, bool]:
-    """Return the map from a change of the argument to that of ``y``, and if it skips a hook.
-
-    ``back`` is linear, and is the transpose of that map, so its own pullback is the map.
-    """
-
-    rng = np.random.default_rng(0)
-
-    def seed_for(leaf: Any) -> Any:
-        """Any seed would do, but at zero a rule that has no derivative would not object."""
-        if not (is_parameter(leaf) or isinstance(leaf, float | complex | np.inexact)):
-            return None
-        dtype, (real, imaginary) = np.result_type(leaf), rng.uniform(0.5, 1.5, (2, *np.shape(leaf)))
-        return (real + 1j * imaginary if dtype.kind == "c" else real).astype(dtype)
-
-    hooks: list[Function] = []
-    token = skipped_hooks.set(hooks)
+def _jvp(f: Function, x: Tree, v: Tree) -> tuple[Any, Any]:
+    trace = Forward()
     try:
-        forward = _pullback_of_gradient(lambda seed: back(seed)[0], map_leaves(seed_for, y))
+        _, (dual,), _ = watch_all(trace, (x,), loan := Loan())
+        boxes = ((path, leaf) for path, leaf, _ in walk(dual, "direction") if trace.owns(leaf))
+        for source, tangent in paired(boxes, v, "direction"):
+            source.tangent = tangent
+        with loan.guarding(f, (x,)):
+            result = call_clearly(f, dual)
+        found = _tangents_of(trace, result)
+        return trace.unwrap(result), found
     finally:
-        skipped_hooks.reset(token)
-    return forward, bool(hooks)
+        trace.release()
 
 
-def _pullback_of_gradient(f: Function, x: Tree) -> Function:
-    """Pull back through ``f``, which returns a gradient, with one seed for each tied array."""
-    paths: list[str] = []
+def _tangents_of(trace: Forward, result: Tree) -> Tree:
+    """Return a tree like ``result`` with a tangent for each float, and ``None`` for integers."""
+    flat, handed_out = Flattened(result), set[int]()
+    leaves = {id(leaf): trace.settled(settled(leaf)) for leaf in flat.leaves}
+    duals = {key: leaf.node for key, leaf in leaves.items() if trace.owns(leaf)}
+    tangents = dict(zip(duals, trace.tangents(list(duals.values())), strict=True))
+    made: dict[int, Array] = {}
 
-    def distinct_arrays(x: Tree) -> list[Array]:
-        found = {id(g): (path, g) for path, g, _ in walk(f(x), "v") if is_array(g)}
-        paths.extend(path for path, _ in found.values())
-        return [g for _, g in found.values()]
+    def tangent_of(leaf: Any, owner: Owner) -> Any:
+        is_number = isinstance(leaf, float | complex | np.inexact) and not isinstance(owner, Layer)
+        if not (is_parameter(leaf) or is_number):
+            return None if owner is None or is_array(leaf) or isinstance(leaf, Buffer) else leaf
+        if (key := id(leaf)) not in made:
+            value = leaves[key].inner if key in duals else as_array(leaves[key])
+            t = tangents.get(key)
+            t = np.zeros_like(value) if t is None else owned(t, value.dtype, handed_out)
+            is_scalar_like = is_scalar(leaf) if isinstance(leaf, Box) else not is_array(leaf)
+            made[key] = t[()] if is_scalar_like else writable(t)
+        return made[key]
 
-    back = pullback(distinct_arrays, x)[1]
+    return flat.rebuilt(map(tangent_of, flat.leaves, flat.owners))
 
-    def along(v: Tree) -> Tree:
-        entries = {path: entry for path, entry, _ in walk(v, "v")}
-        if missing := [path for path in paths if path not in entries]:
-            raise ValueError(f"v must have the structure of x, but lacks {missing[0]}.")
-        return back([entries[path] for path in paths])[0]
 
-    return along
+def _jacobian(f: Function, x: Array, is_hessian: bool) -> Array:
+    x = _real("its argument", x)
+    with evaluating():
+        y, back = provisionally(Pullback.of, lambda x: _real("the function's result", f(x)), (x,))
+        shape = y.shape + x.shape
+        if 0 in shape:
+            return np.zeros(shape, x.dtype)
+        if back.outputs and (is_hessian or x.size < y.size):
+            with suppress(LostGradientError):  # a custom back may give rows and not columns
+                (source,), result = back.sources, back.outputs[0][1].node
+                push, has_hooks = linearised(back.nodes, back.tape.segments, source, result)
+                if is_hessian or not has_hooks:
+                    columns = _stacked_over_basis(
+                        lambda t: np.zeros_like(y) if (t := push(t)) is None else t, x
+                    )
+                    return columns.T.reshape(shape).astype(x.dtype)
+        return _stacked_over_basis(lambda seed: back(seed)[0], y).reshape(shape)
 
 
 def _stacked_over_basis(linear: Function, like: Array) -> Array:

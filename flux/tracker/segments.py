@@ -6,9 +6,10 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from flux.core.box import Box
-from flux.core.primitive import DType, Operands, Parametrised, Primitive
+from flux.core.primitive import Operands, Parametrised, Primitive
 from flux.ops.shapes import Layout, View
-from flux.tree.leaves import Array, Shape
+from flux.tracker.nodes import Hollow
+from flux.tree.leaves import Array
 
 follower: ContextVar[Callable[[Any, str], None] | None] = ContextVar("follower", default=None)
 """Under ``profile``: is told of each node that a backward pass comes to, and then of ``None``."""
@@ -17,13 +18,6 @@ follower: ContextVar[Callable[[Any, str], None] | None] = ContextVar("follower",
 class Segment(NamedTuple):
     start: int
     stop: int
-
-
-class _Forgotten(NamedTuple):
-    shape: Shape
-    dtype: DType
-    origin: Any
-    """Of a recorded value, for ``profile``."""
 
 
 class _Afresh(View, Parametrised):
@@ -47,8 +41,7 @@ class _Afresh(View, Parametrised):
 def forget(nodes: Sequence[Any], segment: Segment) -> None:
     inside = {n for n in nodes[segment.start : segment.stop] if n.primitive and n.out is not None}
     for node in inside:
-        out = node.out
-        node.out = _Forgotten(out.shape, out.dtype, node.origin())
+        node.out = Hollow(node.out)
         for i, parent in node.parents:
             if parent in inside:
                 node.args[i] = None

@@ -12,18 +12,22 @@ import numpy as np
 from flux.core.box import Box, create, is_differentiated, is_traced
 from flux.core.capture import capture
 from flux.core.operands import NUMBERS, as_array, unlabelled
-from flux.core.primitive import Operands, Primitive
+from flux.core.primitive import EVERYTHING, NOTHING, OPERAND, RESULT, Operands, Primitive
 from flux.core.trace import Trace
+from flux.fast_paths import fast_path
 from flux.numpy_api.surface import NumpySurface
 from flux.ops.elementwise import copy
 from flux.tracker.backward import backpropagate, owned, unit_seed
 from flux.tracker.debug_nans import Witness, debugging
-from flux.tracker.nodes import Node
+from flux.tracker.nodes import Hollow, Node
 from flux.tracker.segments import Segment, forget, recompute
 from flux.tree.flattening import map_leaves
 from flux.tree.leaves import Array, OnDevice, Scope, Tree
 
 new_level = itertools.count(1).__next__
+
+SMALL = 256
+"""An array of up to this many elements takes about as much memory as its entry on a tape."""
 
 
 class _Open(threading.local):
@@ -122,6 +126,10 @@ class BaseTape:
     @abstractmethod
     def release(self) -> None: ...
 
+    def are_sources(self, boxes: list[Any], sources: list[Any]) -> bool:
+        """Tell whether ``boxes`` still hold what they were watched with."""
+        return [box.node for box in boxes] == sources
+
     def gradients(self, grads: list[Array], sources: Sequence[Any]) -> list[Array]:
         """Return the results of a backward pass as arrays for the user, with zeros for ``None``."""
         handed_out: set[int] = set()
@@ -150,9 +158,13 @@ class BaseTape:
 class Tape(Trace, BaseTape):
     """One call of ``gradient``. Its level is a tag that is never reused, so calls can nest."""
 
-    def __init__(self) -> None:
+    is_frugal = False
+    """Whether it has met an array large enough that freeing values is worth the time."""
+
+    def __init__(self, keeps_rows: bool = False) -> None:
+        """If it ``keeps_rows``, the gradient of a source that was only looked up is ``Rows``."""
         BaseTape.__init__(self)
-        self.level, self.nodes = new_level(), []
+        self.level, self.nodes, self._keeps_rows = new_level(), [], keeps_rows
 
     def watch_all(self, values: list[Array]) -> list[Any]:
         return [self.watch(x.snapshot() if is_traced(x) else x) for x in values]
@@ -166,7 +178,7 @@ class Tape(Trace, BaseTape):
         if not self.open:
             return super().apply(primitive, args)
         values: list[Array] = []
-        parents = []
+        parents, constants = [], []
         for arg in args:
             if isinstance(arg, Box):
                 if arg.trace_ is self:
@@ -175,12 +187,12 @@ class Tape(Trace, BaseTape):
                 elif arg.trace_.level > self.level:
                     return arg.trace_.apply(primitive, args)
                 else:
+                    if isinstance(arg, OnDevice):
+                        constants.append(len(values))
                     arg = arg.snapshot()
             elif type(arg) not in NUMBERS:
-                is_kept = (
-                    primitive.reads_operands or self.checkpoints
-                ) and primitive.differentiable
-                arg = (capture if is_kept else as_array)(unlabelled(arg))
+                constants.append(len(values))
+                arg = as_array(unlabelled(arg))
             values.append(arg)
         applied = primitive if debugging() is None else Witness.of(primitive)
         if applied.with_residuals is None or self.checkpoints:
@@ -191,12 +203,42 @@ class Tape(Trace, BaseTape):
         if not primitive.differentiable or out.dtype.kind not in "fc":
             return out
         node = Node(applied, out, values, parents)
-        self.nodes.append(node)
+        if constants or self.is_frugal or isinstance(out, Box) or out.size > SMALL:
+            self.keep(node, constants)
+        else:
+            self.nodes.append(node)
         return TrackedArray(out, node, self)
+
+    @fast_path
+    def keep(self, node: Node, constants: Sequence[int]) -> None:
+        """Add ``node``, with only the values that its derivatives read.
+
+        The operands at ``constants`` are the user's own arrays, so those that it keeps are copied.
+        """
+        out, values, primitive = node.out, node.args, node.primitive
+        read = EVERYTHING if self.checkpoints else NOTHING
+        for i, _ in node.parents:
+            read |= primitive.reads(i)
+        for i in constants:
+            is_kept = read & OPERAND << i or not values[i].shape
+            values[i] = capture(values[i]) if is_kept else Hollow(values[i])
+        if self.is_frugal or isinstance(out, Box) or out.size > SMALL:
+            self.is_frugal = True
+            for i, parent in node.parents:
+                if not read & OPERAND << i:
+                    values[i] = parent.out  # which has the shape, and takes no more memory
+            if not read & RESULT and out.shape:
+                node.out = Hollow(out)
+        self.nodes.append(node)
 
     def create(self, like: Box, primitive: Primitive, args: Operands) -> Array:
         value = create(like.inner, primitive, *args)
-        return self.watch(value) if self.open and value.dtype.kind in "fc" else value
+        if not (self.open and value.dtype.kind in "fc"):
+            return value
+        box = self.watch(value)
+        if value.shape:
+            box.node.out = Hollow(value)
+        return box
 
     def is_argument(self, box: Box) -> bool:
         inner = box.inner
@@ -239,7 +281,8 @@ class Tape(Trace, BaseTape):
 
     def backward(self, loss: Box, sources: Sequence[Node]) -> list[Array]:
         self.close()
-        grads = backpropagate(self.nodes, {loss.node: unit_seed(loss.inner)}, self.segments)
+        seeds, as_rows = {loss.node: unit_seed(loss.inner)}, {*sources} if self._keeps_rows else ()
+        grads = backpropagate(self.nodes, seeds, self.segments, as_rows=as_rows)
         return list(map(grads.get, sources))
 
     def follows(self, box: TrackedArray) -> bool:

@@ -124,6 +124,10 @@ class _BatchedRule(Primitive):
     seed: tuple[Array, Array] = (None, None)
     """The last gradient and its box, which stays the same so that ``back`` is called once."""
 
+    @property
+    def is_hook(self) -> bool:
+        return getattr(self.rule, "is_hook", False)
+
     def value(self, result: Array, *operands: Array) -> Array:
         return result
 
@@ -164,7 +168,7 @@ def vmap(f: Function) -> Function:
             return given[id(leaf)][2] if is_array(leaf) else leaf
 
         args, kwargs = map_leaves(example_of, (args, kwargs))
-        watched = {rng: pickle.dumps(rng) for rng in _generators_of(f, args, kwargs)}
+        watched = {rng: pickle.dumps(rng) for rng in generators_of(f, args, kwargs)}
         token = draws.set((*draws.get(), Draws(batch.size, batch.box, watched)))
         try:
             result = _stacked_tree(batch, call_clearly(functools.partial(f, **kwargs), *args))
@@ -186,7 +190,7 @@ def vmap(f: Function) -> Function:
     return mapped
 
 
-def _generators_of(*parts: Any) -> list[Any]:
+def generators_of(*parts: Any) -> list[Any]:
     """List those that a call may draw from. Any others that change are another thread's."""
     memory, kinds = Memory(parts), np.random.Generator | np.random.RandomState
     found = [leaf for leaf in memory.held + memory.fixed if isinstance(leaf, kinds)]

@@ -9,6 +9,7 @@ from flux.core.box import is_traced
 from flux.core.capture import Loan
 from flux.core.effects import recording
 from flux.core.operands import as_array, is_cuda_array, unlabelled
+from flux.fast_paths import fast_path
 from flux.indexing.views import is_scalar, writable
 from flux.tracker.tape import BaseTape
 from flux.tree.buffer import Buffer
@@ -32,7 +33,7 @@ class Watched:
         for leaf in parameters.stateful:
             enlist(leaf)  # a layer may draw from a generator of its own
         values = list(map(_copied, trained)) if loan is None else loan.borrow_all(trained)
-        self.boxes = tape.watch_all(values)
+        self.boxes, self._tape = tape.watch_all(values), tape
         self.sources, swaps = [], {}
         for i, array in enumerate(trained):
             box = swaps[id(array)] = self.boxes[i]
@@ -48,6 +49,7 @@ class Watched:
             self._watch_numbers(tape, leaves)
         self.copy = flat.rebuilt(leaves, tape)
 
+    @fast_path
     def _watch_numbers(self, tape: BaseTape, leaves: list[Any]) -> None:
         """Sort out the leaves that are not parameters: variables, and what has no gradient."""
         flat = self.parameters.flat
@@ -68,13 +70,14 @@ class Watched:
 
     def refuse_writes(self) -> None:
         """Raise if a parameter was assigned into, since that changed only its tracked copy."""
-        if [box.node for box in self.boxes] != self.sources:
+        if not self._tape.are_sources(self.boxes, self.sources):
             raise TypeError(
                 "A parameter was assigned into inside a gradient, where it is a copy, so the "
                 "change would be lost. Keep state in a flux.Buffer and assign to its .value, or "
                 "write into a .copy()."
             )
 
+    @fast_path
     def gradient(self, grads: list[Array]) -> Tree:
         """Return the tree as it was, with one of ``grads`` in the place of each source."""
         parameters, swaps, count = self.parameters, {}, len(self.parameters.trained)

@@ -50,7 +50,7 @@ def train_step(
 
 def take_step(loss: Function, model: Tree, batch: Any, opt: OptimiserState, compile: bool) -> Any:
     def step(recording: Recording | None) -> Any:
-        found = differentiate(loss, model, unpacked(batch), opt, recording)
+        found = differentiate(loss, model, unpacked(batch), opt, recording, keeps_rows=True)
         pending = Update(opt, found.parameters.positions, examples)
         apply_gradients(pending, found.parameters, found.grads, found.loss)
         return found.result
@@ -70,7 +70,7 @@ class Differentiated(NamedTuple):
     loss: Array
     parameters: Parameters
     grads: list[Array]
-    """One for each parameter that is trained."""
+    """One for each parameter that is trained. If asked for, that of a table may be ``Rows``."""
 
 
 def differentiate(
@@ -79,11 +79,12 @@ def differentiate(
     batch: tuple[Any, ...],
     opt: OptimiserState,
     recording: Recording | None = None,
+    keeps_rows: bool = False,
 ) -> Differentiated:
     """As ``withgradient``, but with no tree of gradients. A ``recording`` borrows the arrays."""
     stage = recording or effects.recording.get()
     loan: Any = recording or Loan()
-    tape = Tape() if stage is None else stage.tape()
+    tape = Tape(keeps_rows) if stage is None else stage.tape()
     try:
         watched = Watched(tape, model, loan, numbers=False)
         opt.check_fits(watched.parameters)

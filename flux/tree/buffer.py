@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from flux.tree.leaves import Array, describe
-from flux.tree.transaction import Cell, drafted, owned, seen
+from flux.tree.transaction import Cell, drafted, handed_out, owned, seen
 
 
 class Buffer(Cell):
@@ -20,7 +20,7 @@ class Buffer(Cell):
     @property
     def value(self) -> Array:
         """The array. Assigning to it stores a copy, without its gradient."""
-        return drafted(self)._value  # the reader may write in place
+        return handed_out(self)
 
     @value.setter
     def value(self, array: Array) -> None:

@@ -74,6 +74,10 @@ class OnDevice(StandIn):
         """Write ``new`` into its memory, or into a ``view`` of that."""
         raise NotImplementedError
 
+    def set_rows(self, rows: Array, indices: list[Array]) -> None:
+        """Write new ``rows`` at checked vectors of indices, whose repeats bring equal rows."""
+        raise NotImplementedError
+
     def resident(self) -> Any:
         """Return where its numbers lie now, as its device's back end describes that."""
         raise NotImplementedError

@@ -135,6 +135,7 @@ def counterparts(flat: Flattened, other: Tree) -> dict[int, Any]:
     return found
 
 
+@fast_path
 def refuse_overlaps(model: Tree, arrays: list[Array] | None = None) -> None:
     """Raise if two parameters are views of the same memory: a copy would silently untie them."""
     if arrays is None:

@@ -5,8 +5,10 @@ What a step changes before that is buffers and random generators. It works on pr
 buffers, which no other thread sees until it commits, and notes each generator's state to rewind to.
 """
 
+import functools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -16,6 +18,9 @@ from flux.tree.leaves import Array, OnDevice, StandIn
 from flux.tree.streams import is_same_state, stream_of
 
 T = TypeVar("T")
+
+_LARGE_BYTES = 2**16
+"""A compiled call borrows a buffer of this size, and does not make a draft just to read it."""
 
 
 class Cell:
@@ -37,7 +42,36 @@ class _Draft(Cell):
         return not is_same or self._mark is None or _mark(self._value) != self._mark
 
 
+class WrittenDraft(_Draft):
+    """A draft that differs from its source by one write, and is copied only if it is read."""
+
+    is_changed = True
+
+    def __init__(self, source: Cell, write: Callable[[Array], None]) -> None:
+        self._original, self._write, self._settled = source._value, write, source._settled
+
+    @functools.cached_property
+    def written(self) -> Array:
+        self._write(array := self._original.copy())
+        return array
+
+    @functools.cached_property
+    def _value(self) -> Array:
+        return self.written
+
+    def write_in_place(self) -> None:
+        if vars(self).keys().isdisjoint(("written", "_value")):
+            self._write(self._original)
+            self.written = self._original
+
+
+Lender = Callable[[Cell, Array], Array]
+
+
 class _Thread(threading.local):
+    lender: Lender | None = None
+    refusal: Callable[[], Exception] | None = None
+
     def __init__(self) -> None:
         self.open: list[Transaction] = []
         self.unsettled: dict[Any, tuple[Any, Any]] = {}
@@ -76,6 +110,8 @@ class Transaction:
                 self._publish(drafted(cell), draft)
 
     def _publish(self, target: Cell, draft: Cell) -> None:
+        if isinstance(draft, WrittenDraft) and not _thread.open:
+            draft.write_in_place()
         target._value, target._settled = _plain(draft._value), None
 
     def _rewind(self) -> None:
@@ -173,12 +209,58 @@ def seen(cell: Cell) -> Cell:
 
 def drafted(cell: Cell) -> Cell:
     """Return the version of ``cell`` that this thread may write to."""
+    if _thread.refusal is not None:
+        raise _thread.refusal()
     if not _thread.open:
         return cell
     drafts = _thread.open[-1]._drafts
     if cell not in drafts:
         drafts[cell] = _Draft(seen(cell))
     return drafts[cell]
+
+
+def handed_out(cell: Cell) -> Array:
+    """Return the value of ``cell`` for code that may write to it in place."""
+    value, lender = seen(cell)._value, _thread.lender
+    if lender and value.nbytes >= _LARGE_BYTES and isinstance(value, np.ndarray | OnDevice):
+        value = lender(cell, value)
+    elif _thread.refusal is None:
+        value = drafted(cell)._value
+    return value if _thread.refusal is None else np.broadcast_to(value, value.shape)  # read-only
+
+
+@contextmanager
+def buffers_locked(refusal: Callable[[], Exception]) -> Iterator[None]:
+    """In this block buffers are read-only, and assigning to one raises ``refusal()``."""
+    earlier, _thread.refusal = _thread.refusal, refusal
+    try:
+        yield
+    finally:
+        _thread.refusal = earlier
+
+
+def lend_through(lender: Lender | None) -> Lender | None:
+    """Have large buffers handed out by ``lender``, which sees writes. Return the one before."""
+    earlier, _thread.lender = _thread.lender, lender
+    return earlier
+
+
+def is_free_to_write(cell: Cell, array: Array) -> bool:
+    """Tell whether ``array`` is the value of ``cell``, and no failure would need it as it is."""
+    if seen(cell)._value is not array:
+        return False
+    return all(isinstance(t, Deferred) for t in _thread.open) or cell in _thread.open[-1]._drafts
+
+
+def private_copy(cell: Cell, array: Array) -> Array:
+    """Return a copy of such an ``array``, which takes its place in ``cell`` if it still has one."""
+    return write_later(cell, lambda _: None).written if seen(cell)._value is array else array.copy()
+
+
+def write_later(cell: Cell, write: Callable[[Array], None]) -> WrittenDraft:
+    """Put off a ``write`` that cannot fail. If ``cell`` is not read again, it needs no copy."""
+    draft = _thread.open[-1]._drafts[cell] = WrittenDraft(seen(cell), write)
+    return draft
 
 
 def enlist(rng: Any) -> None:

@@ -16,7 +16,7 @@ from support import optimising, kernel_checks
 from flux.backends.cpu.toolchain import find_toolchain
 
 check_values([random_program(seed) for seed in range(0, len(OPERATIONS), 4)])
-kernel_checks.check_products(kernel_checks.PRODUCTS[-16:], np.float32)
+kernel_checks.check_products(kernel_checks.PRODUCTS[-29:], np.float32)
 kernel_checks.check_elementary_functions()
 optimising.check_compiled("convolutions")
 toolchain = find_toolchain()

@@ -23,7 +23,8 @@ from support.random_programs import (
 import flux
 from flux import Chain, Conv, Dense, relu
 from flux.backends.cpu import frames
-from flux.jit import eager_kernels, plan_cache
+from flux.jit import eager_kernels
+from flux.loops.primitive import Scan
 
 pytestmark = pytest.mark.usefixtures("native")
 
@@ -148,11 +149,11 @@ def test_rows_that_read_their_neighbours_wait_for_them():
 # Loops
 
 
-def test_an_lstm_takes_five_kernels_a_step_and_builds_them_once():
-    model = flux.LSTM(8, 16)
-    short, long = (flux.explain(gradients, model, normal(4, n, 8)).kernels for n in (20, 60))
-    assert len(long) - len(short) <= 5 * 40
-    assert len({kernel.source for kernel in long}) == len({kernel.source for kernel in short})
+def test_an_lstm_takes_five_kernels_a_step_at_any_length():
+    for length in 20, 60:
+        lines = repr(flux.explain(gradients, flux.LSTM(8, 16), normal(4, length, 8))).splitlines()
+        first, second, third, fourth = (i for i, line in enumerate(lines) if "loop" in line)
+        assert second - first - 1 + fourth - third - 1 <= 5
 
 
 def test_a_weight_used_on_every_lap_gets_its_gradient_from_one_product():
@@ -220,6 +221,7 @@ def test_a_steady_step_allocates_nothing_large():
 
 @pytest.fixture
 def eager_plans(monkeypatch):
+    monkeypatch.setattr(eager_kernels, "_fixed", {})
     monkeypatch.setattr(eager_kernels, "_caches", caches := {})
     return caches
 
@@ -230,13 +232,17 @@ def test_eager_gradients_are_the_same_through_native_kernels(eager_plans, name):
     with native_from(0):
         assert_close(results(model, x), wanted)
     assert eager_plans
-    for cache in eager_plans.values():
+    for cache in (cache for places in eager_plans.values() for cache in places.values()):
         assert cache.plans and all(plan.executable for plan in cache.plans.values())
+
+
+def has_loop(graph):
+    return any(isinstance(node.primitive, Scan) for node in graph.nodes)
 
 
 @pytest.mark.parametrize("shape", [(2, 23, 3), (10, 3), (2, 1, 3)])
 @pytest.mark.parametrize("kind", [flux.LSTM, flux.GRU, flux.GRUv3])
-def test_an_eager_recurrence_carries_its_state_from_stretch_to_stretch(eager_plans, kind, shape):
+def test_an_eager_recurrence_gives_natively_what_numpy_gives(builds, kind, shape):
     layer, x = flux.f64(kind(3, 4, return_state=True)), normal(*shape).astype(float)
     with native_from(np.inf):
         _, state = layer(x)
@@ -253,17 +259,16 @@ def test_an_eager_recurrence_carries_its_state_from_stretch_to_stretch(eager_pla
         wanted = everything()
     with native_from(0):
         assert_close(everything(), wanted)
-    assert "loop" in [function.__name__ for function, _ in eager_plans]
+    assert any(map(has_loop, builds))
 
 
-def test_an_eager_recurrence_needs_no_new_loop_for_a_new_length(eager_plans):
+def test_an_eager_recurrence_needs_no_new_plan_for_a_new_length(builds):
     layer, counts = flux.LSTM(3, 4), []
     with native_from(0):
-        for length in 20, 30, 50:
+        for length in 20, 30, 50, 70:
             gradients(layer, normal(2, length, 3))
-            loops = (cache for (f, _), cache in eager_plans.items() if f.__name__ == "loop")
-            counts.append(sum(len(cache.plans) for cache in loops))
-    assert counts == [counts[0]] * 3 != [0] * 3
+            counts.append(sum(map(has_loop, builds)))
+    assert 0 < counts[1] == counts[2] == counts[3]
 
 
 def test_native_kernels_compose_with_the_transforms():
@@ -293,11 +298,11 @@ def test_only_a_convolution_is_native_outside_a_gradient(eager_plans):
     assert [function.__name__ for function, _ in eager_plans] == ["_convolved"]
 
 
-def test_shapes_without_end_stop_being_built(eager_plans, monkeypatch):
-    monkeypatch.setattr(plan_cache, "MOST_MISSES", 2)
+def test_shapes_without_end_stop_being_built(eager_plans):
     layer = Conv((1,), 2, 2)
     with native_from(0):
-        for n in range(1, 6):
+        for n in range(1, 12):
             x = normal(n, 3, 2)
             np.testing.assert_allclose(layer(x), x @ layer.weight[0], atol=1e-6)
-    assert [len(cache.plans) for cache in eager_plans.values()] == [2]
+    ((cache,),) = (places.values() for places in eager_plans.values())
+    assert len(cache.plans) == 2

@@ -6,65 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 from support.kernel_checks import (
-    PRODUCTS,
     SPECIALS,
     assert_identical,
     check_bad_indices,
     check_elementary_functions,
-    check_products,
     normal,
 )
 
 import flux
-from flux.backends.cpu import products
-from flux.backends.cpu.source import MOST_TASKS, SCRATCH_BYTES
-from flux.backends.cpu.toolchain import Target
-from flux.compiler.kernels import Product
-from flux.compiler.matrix_operands import Matrix, Run
 from flux.compiler.program import ALIGNMENT, Home, Storage, plan_memory
 from flux.optim.rules import Rule
 
 pytestmark = pytest.mark.usefixtures("native")
-
-
-# Matrix products
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_products_are_exact_for_awkward_shapes_and_strides(dtype):
-    check_products(PRODUCTS, dtype)
-
-
-def test_an_epilogue_sees_each_element_of_its_product():
-    def f(a, b):
-        y = flux.relu(a @ b + b[..., :1, :]) * a[..., :1]
-        return np.concatenate([np.where(y > 3, y, -1), y[..., :2]], axis=-1)
-
-    check_products(PRODUCTS[-15:-6], np.float32, f)
-
-
-def test_nan_and_infinity_stay_in_their_rows_and_columns_of_a_product():
-    a, b = np.ones((13, 9), np.float32), np.ones((9, 35), np.float32)
-    a[12, 8], b[0, 34] = np.nan, np.inf
-    with np.errstate(invalid="ignore"):
-        assert_identical(flux.compile(np.matmul)(a, b), a @ b)
-
-
-@pytest.mark.parametrize("target", [Target(16, 16), Target(16, 32), Target(32, 16), Target(64, 32)])
-@pytest.mark.parametrize("dtype", [np.dtype("f4"), np.dtype("f8")])
-def test_the_blocks_of_any_product_fit_the_scratch_space(target, dtype):
-    sizes = [2, 9, 64, 65, 264, 270, 1024, 1031, 8192, 16_385, 10**6]
-    for m, n, k, is_transposed in itertools.product(sizes, sizes, sizes, [False, True]):
-        a = Matrix.of(
-            [(Run(m, 1 if is_transposed else k),), (Run(k, m if is_transposed else 1),)], ()
-        )
-        b = Matrix.of([(Run(k, n),), (Run(n, 1),)], ())
-        tile = products.Tile.of(n, dtype, target)
-        g = products.blocking(Product(a, b), n, tile, MOST_TASKS)
-        packed = g.block_k * (tile.width + g.packs_a * g.block_m)
-        assert (g.block_m * g.block_n + packed) * dtype.itemsize <= SCRATCH_BYTES
-        assert g.block_m % tile.rows == g.block_n % tile.width == g.part_k % g.block_k == 0
-        assert (tile.rows + 1) * tile.vectors + 1 <= target.registers
 
 
 # Accuracy

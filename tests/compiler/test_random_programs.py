@@ -67,6 +67,7 @@ def test_the_programs_meet_every_primitive(monkeypatch):
 
     others = "flux.ops.linalg", "flux.ops.maths"  # which have no kernels
     others += "flux.tracker", "flux.backends", "flux.jit", "flux.compiler.passes"
+    others += "flux.loops", "flux.core.joint", "flux.ops.rows"  # in tests/loops and tests/optim
     everything = gc.get_objects()
     named = [*vars(elementwise).values(), *vars(special).values(), *UFUNCS.values()]
     rows = {x for x in named if type(x) is Elementwise}
@@ -129,15 +130,31 @@ def sanitised():
 
 
 @pytest.mark.slow
+def test_loops_pass_under_address_sanitizer(sanitised):
+    done = sanitised("""
+from flux.backends.cpu import banded_loops
+from support import loops, optimising
+
+banded_loops._ENOUGH_WORK = 0
+for seed in range(6):
+    loops.check_random_program(seed, [(5, 12), (2, 12), (8, 3), (1, 1)])
+optimising.check_compiled("recurrences")
+""")
+    assert done.stderr == ""
+
+
+@pytest.mark.slow
 def test_kernels_pass_under_address_sanitizer(sanitised):
     done = sanitised("""
 from support.random_programs import *
-from support import optimising, kernel_checks
+from support import optimising, kernel_checks, sized_programs
 
 check_values([random_program(seed) for seed in range(len(OPERATIONS))])
 check_compiled_derivatives([random_program(seed, True) for seed in range(0, len(OPERATIONS), 5)])
 kernel_checks.check_products(kernel_checks.PRODUCTS, np.float32)
 kernel_checks.check_bad_indices()
+sized = map(sized_programs.Program.of, range(0, len(sized_programs.STEPS), 3))
+sized_programs.check(sized, sizes=sized_programs.SIZES[:7], afresh=())
 optimising.check_compiled("convolutions")
 flux.compile(np.ones_like)(np.empty((0, 3)))
 """)

@@ -19,6 +19,13 @@ def straight_through(x):
     return np.rint(x), lambda g: (2 * g,)
 
 
+def filled(x):
+    out = np.zeros_like(x)
+    for i in range(1, len(x)):
+        out[i] = flux.softmax(out[i - 1] + x[i]) * x.max(0)
+    return out @ x.T
+
+
 TRANSFORMS = {
     "gradient of a sum": lambda x, v: flux.gradient(lambda x, unused: np.sum(x), x, v),
     "nested": lambda x, v: flux.gradient(lambda x: np.sum(flux.gradient(energy, x)[0] * v), x),
@@ -26,6 +33,10 @@ TRANSFORMS = {
     "jacobian of a view": lambda x, v: flux.jacobian(lambda x: x[::-1], x[0]),
     "hessian": lambda x, v: flux.hessian(energy, x[0]),
     "jvp": lambda x, v: flux.jvp(np.square, x, v),
+    "jvp of a loop": lambda x, v: flux.jvp(filled, x, v),
+    "jvp of a custom_gradient": lambda x, v: flux.jvp(straight_through, x, v),
+    "jvp of a jvp": lambda x, v: flux.jvp(lambda x: flux.jvp(energy, x, v)[1], x, v),
+    "jacobian by columns": lambda x, v: flux.jacobian(lambda x: np.tanh(v * x), x[0]),
     "hvp": lambda x, v: flux.hvp(energy, x, v),
     "vmap": lambda x, v: flux.vmap(lambda x, v: flux.withgradient(energy, x * v))(x, v),
     "checkpoint": lambda x, v: flux.gradient(flux.checkpoint(energy), x),

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import gc
+import itertools
 import pickle
 import sys
 import tracemalloc
@@ -16,6 +17,9 @@ from support import require, run_python
 import flux
 from flux import fast_paths
 from flux.core import borrowing
+from flux.indexing import keys, views
+from flux.numpy_api import shapes
+from flux.ops.elementwise import _has_nan
 from flux.tree.flattening import Flattened
 from flux.tree.parameters import _sorted_leaves
 from flux.tree.unreachable_layers import is_inert
@@ -158,6 +162,79 @@ def test_arrays_are_marked_alike():
             assert borrowing._marks(given, limit) == borrowing._marks.__wrapped__(given, limit)
 
 
+def outcome(f, *args):
+    try:
+        result = f(*args)
+    except (IndexError, TypeError, ValueError) as error:
+        return repr(error)
+    links = result.links
+    return result.node.primitive, result.shape, links and (links.is_array, links.probe)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", ">f8", "c8"])
+def test_nans_are_found_alike(dtype):
+    for size, place in itertools.product([1, 7, 2000], [None, 0, -1]):
+        x = np.ones(size, dtype) / 8
+        x[slice(0) if place is None else place] = np.nan
+        for form in x, x[::-1], x.astype(dtype), x[place or 0]:
+            assert _has_nan(form) is _has_nan.__wrapped__(form) is (place is not None)
+
+
+def test_keys_are_parsed_alike():
+    rng = np.random.default_rng(0)
+    bounds = [None, None, 0, 1, -1, 2, -9, 9, np.int8(2), np.uint64(2**63), 2**70, -(2**63), 1.0]
+    others = [0, 1, -1, 3, -4, np.int64(1), np.uint8(2), True, 1.0, 2**70, None, None, ...]
+
+    def entry():
+        if rng.random() < 0.4:
+            return slice(*(bounds[i] for i in rng.integers(len(bounds), size=3)))
+        return others[rng.integers(len(others))]
+
+    for shape in (), (0,), (3,), (3, 4), (2, 0, 3), (2,) * 9:
+        x = flux.param(np.ones(shape))
+        for _ in range(500):
+            key = tuple(entry() for _ in range(rng.integers(4))) if rng.random() < 0.8 else entry()
+            assert outcome(keys.getitem, x, key) == outcome(keys.getitem.__wrapped__, x, key)
+
+
+def test_reshapes_are_resolved_alike():
+    for shape in (), (0, 2), (6,), (2, 1, 3):
+        x = flux.param(np.ones(shape))
+        for count in range(4):
+            for new in itertools.product([-2, -1, 0, 1, 2, np.int8(3), 6], repeat=count):
+                ways = shapes.reshape, shapes.reshape.__wrapped__
+                fast, slow = (outcome(way, x, new[0] if count == 1 else new) for way in ways)
+                assert fast == slow
+
+
+def test_arguments_are_bound_as_python_binds_them():
+    x = flux.param(np.ones((2, 3)))
+    calls = [((x,), {"shape": 6}), ((), {"shape": 6, "a": x}), ((x, 6), {"order": "F"})]
+    calls += [((x,), {"newshape": 6}), ((x, 6), {"shape": 6}), ((x, 6), {"other": 1}), ((), {})]
+    for args, kwargs in calls:
+        ways = shapes.reshape, shapes.reshape.__wrapped__
+        fast, slow = (outcome(functools.partial(way, **kwargs), *args) for way in ways)
+        assert fast == slow
+    calls = [((x,), {"key": 0}), ((), {"key": 0, "x": x}), ((x, 0), {"key": 1}), ((x,), {})]
+    for args, kwargs in [*calls, ((x, 0, 0), {}), ((x, 0), {"other": 1})]:
+        ways = keys.getitem, keys.getitem.__wrapped__
+        fast, slow = (outcome(functools.partial(way, **kwargs), *args) for way in ways)
+        assert fast == slow
+
+
+def test_a_view_has_its_links_where_the_c_expects_them():
+    x = flux.param(np.ones((2, 3))) * 2
+    view, probe = (row := x[0]).links.view, object()
+    for links, expected in [
+        (views.view_of(x, view, probe).links, views.Links(x, view, probe, is_array=True)),
+        (x.links, views.Links(children=x.links.children)),
+    ]:
+        for name in views.Links.__slots__:
+            found, wanted = getattr(links, name), getattr(expected, name)
+            assert found is wanted or found == wanted == []
+    assert x.links.children[0]() is row
+
+
 PROGRAM = """
 import pickle, sys
 if sys.argv[2] == "python":
@@ -180,6 +257,20 @@ def step(model, x, labels, scale):
 scales = 1, 2.5, 3, True, 2**63 - 1, -2**63, 2**70
 batches = [(flux.randn32(5, 4), np.arange(5) % 3, scale) for scale in scales]
 results = [step(model, *batch) for batch in batches * 2], flux.params(model), len(step._cache.plans)
+
+@flux.compile
+def filled(x):
+    def fill(x):
+        out, edge = np.zeros_like(x), x[0]
+        for i in range(1, 4):
+            out[i] = out[i - 1] * np.float64(0.5) + edge
+            out[i, 1:-1] += out[i - 1][2:]
+            out[i][0] -= out[i - 1, -1]
+            out[:, i] *= 2
+        return np.sum(out**2)
+    return flux.withgradient(fill, x)
+
+results += tuple(filled(flux.randn32(4, n)) for n in (5, 5, 128, 128))
 pickle.dump((flux.fast_paths.built is None, results), open(sys.argv[1], "wb"))
 """
 
@@ -198,7 +289,12 @@ def test_no_reference_is_leaked_or_lost(native):
     opt, x, labels = flux.setup(flux.Adam(), model), flux.randn32(5, 3), np.arange(5) % 2
 
     def loss(model, x, labels):
-        return flux.logitcrossentropy(model(x * 1.5), labels)
+        y = model(x * 1.5)
+        scratch = np.zeros_like(y, shape=(5, 200))
+        scratch[0, :2], scratch[1, :2] = y[0], y[1]
+        scratch[1][0] += scratch[0, 1] * np.float32(2)
+        y[1:] *= scratch[1:, :2]
+        return flux.logitcrossentropy(y, labels)
 
     @flux.compile
     def step(model, x, labels):
@@ -215,11 +311,11 @@ def test_no_reference_is_leaked_or_lost(native):
     run(5)
     tracemalloc.start()
     try:
-        (counts, memory), (later_counts, later_memory) = run(20), run(500)
+        (counts, memory), (later_counts, later_memory) = run(20), run(300)
     finally:
         tracemalloc.stop()
     assert later_counts == counts
-    assert later_memory - memory < 500 * 16  # less than the smallest object, for each step
+    assert later_memory - memory < 300 * 16  # less than the smallest object, for each step
 
 
 def test_a_box_has_its_slots_where_the_c_expects_them():

@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 from support import aliasing_programs
+from support.directions import assert_directions_agree
 
 import flux
 from flux.compiler.interpreter import interpret
@@ -184,6 +185,7 @@ def test_a_tracked_program_gives_numpys_values_and_their_derivatives(f):
     for a, b in zip(flux.pullback(f, X)[0], f(X.copy()), strict=True):
         np.testing.assert_allclose(a, b, rtol=1e-13, strict=True)
     assert flux.gradcheck(lambda x: [y * y for y in f(x)], X, order=2)
+    assert_directions_agree(f, X)
 
 
 @pytest.mark.usefixtures("native")
@@ -362,6 +364,7 @@ def test_an_array_made_from_the_batch_takes_no_tracked_value(make, compiled, sta
     ("check", "count"),
     [
         (aliasing_programs.check_gradient, 400),
+        (aliasing_programs.check_tangent, 150),
         (aliasing_programs.check_compiled, 30),
         (aliasing_programs.check_compiled_gradient, 10),
     ],

@@ -118,6 +118,8 @@ def shuffle_about(x, seed):
 @pytest.fixture
 def always(monkeypatch):
     monkeypatch.setattr(write_log, "LEAST_SIZE", 1)
+    monkeypatch.setattr(write_log, "_MEDIUM", 1)
+    monkeypatch.setattr(write_log, "_FEW", 2)
 
 
 @pytest.mark.usefixtures("always")

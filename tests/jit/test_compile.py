@@ -20,16 +20,6 @@ def x():
     return np.float32([1, 2, 3])
 
 
-@pytest.fixture
-def builds(native, monkeypatch):
-    """Lists the graphs that get built."""
-    graphs, build = [], plan_cache.PlanCache.build
-    monkeypatch.setattr(
-        plan_cache.PlanCache, "build", lambda cache, g, on: graphs.append(g) or build(cache, g, on)
-    )
-    return graphs
-
-
 def by_hand(model, opt, x, y):
     value, (grads,) = flux.withgradient(lambda m: entropy(m, x, y), model)
     flux.update(opt, model, grads)
@@ -346,11 +336,10 @@ def test_two_threads_share_one_compiled_function(native, x):
         assert list(pool.map(f, [x] * 2000, range(2000))) == list(range(0, 12000, 6))
 
 
-def test_a_function_that_keeps_changing_goes_eager_and_says_so_once(builds, caplog):
+def test_an_index_that_keeps_changing_is_an_argument_of_one_plan(builds):
     table, f = np.arange(100, dtype=np.float32), flux.compile(lambda table, i: table[i] * 2)
     assert [f(table, i) for i in range(100)] == list(range(0, 200, 2))
-    assert len(builds) == plan_cache.MOST_MISSES
-    assert caplog.text.count("now runs eagerly") == 1
+    assert len(builds) == 2
 
 
 def test_one_long_call_cannot_fill_the_cache_without_bound(native, monkeypatch, x):

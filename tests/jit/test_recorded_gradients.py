@@ -11,7 +11,7 @@ from flux.compiler import derivation
 def derivations(native, monkeypatch):
     calls, backpropagate = [], derivation.backpropagate
     monkeypatch.setattr(
-        derivation, "backpropagate", lambda *a: calls.append(1) or backpropagate(*a)
+        derivation, "backpropagate", lambda *a, **k: calls.append(1) or backpropagate(*a, **k)
     )
     monkeypatch.setattr("flux.tracker.gradients.params_alive", ())  # other tests may keep some
     return calls

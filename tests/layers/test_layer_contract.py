@@ -7,6 +7,7 @@ import re
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from support.directions import assert_directions_agree
 from support.tables.layers import LAYERS, NAMES, WITHOUT_PARAMETERS
 
 import flux
@@ -37,6 +38,12 @@ def output_and_gradient(layer, x):
 def test_two_derivatives_agree_with_finite_differences(source):
     layer = made(source)
     assert flux.gradcheck(output, layer, input_for(layer), order=2)
+
+
+@pytest.mark.parametrize("source", LAYERS)
+def test_forward_mode_agrees_with_the_backward_pass(source):
+    layer = made(source, np.float64)
+    assert_directions_agree(output, layer, input_for(layer, np.float64))
 
 
 def test_compiled_values_and_gradients_equal_eager_ones(native):

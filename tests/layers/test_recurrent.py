@@ -316,6 +316,24 @@ def test_any_array_like_input_gives_the_same_float32_result(staged):
         assert_close(y, layer(x, lengths=[1, 2]), 1e-6)
 
 
+def test_rrelu_draws_anew_at_each_step(staged):
+    layer = RNN(1, 1, flux.rrelu, init_kernel=flux.ones32, init_recurrent_kernel=flux.zeros32)
+    flux.seed(0)
+    y = staged(lambda layer, x: layer(x))(layer, -np.ones((6, 1), np.float32))
+    assert len(np.unique(y)) == 6
+
+
+@pytest.mark.parametrize("name", ["dawsn", "signbit", "sin"])
+def test_any_ufunc_serves_as_an_activation(name):
+    act = getattr(np, name, None) or getattr(pytest.importorskip("scipy.special"), name)
+    flux.seed(0)
+    layer, x = RNN(3, 4, act), flux.randn32(2, 300, 3)
+    layer.cell.recurrent_weight /= 4
+    by_steps = Recurrence(lambda x, h: layer.cell(x, h))(x)
+    assert layer(x).dtype == by_steps.dtype
+    assert_allclose(layer(x), by_steps, atol=1e-5)
+
+
 def test_one_hot_input_acts_as_its_dense_form(staged):
     layer, lengths = randomised(Bidirectional(RNN(3, 2), GRU(3, 2))), np.array([2, 1])
     x = flux.OneHotArray([[0, 2], [2, 1]], 3)

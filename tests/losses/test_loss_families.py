@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from support import optional
+from support.directions import assert_directions_agree
 from support.tables.losses import DRAWS, LOSSES
 
 import flux
@@ -60,6 +61,7 @@ def test_compiled_losses_match_pytorch_in_value_and_gradient(native):
 def test_a_loss_agrees_with_finite_differences_in_both_arguments_to_second_order(name):
     loss, p, y, _ = drawn(name, 1)
     assert flux.gradcheck(loss, p[:2], y[:2], order=2)
+    assert_directions_agree(loss, p, y)
 
 
 @every_loss

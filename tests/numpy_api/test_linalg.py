@@ -5,6 +5,7 @@ import pytest
 from numpy import linalg
 from numpy.testing import assert_allclose, assert_array_equal
 from support import optional, run_python
+from support.directions import assert_directions_agree
 
 import flux
 from flux.errors import LostGradientError
@@ -98,6 +99,7 @@ def test_any_stack_agrees_with_numpy_and_with_finite_differences(f, shape, dtype
     # A plane through the point keeps the second order cheap, and still moves every entry.
     plane = sample(*shape, 2, dtype=dtype, seed=1) / 8
     assert flux.gradcheck(lambda t: flattened(f(a + plane @ t)) ** 2, np.zeros(2), order=2)
+    assert_directions_agree(f, a)
 
 
 WITH_PYTORCH = {
@@ -238,6 +240,7 @@ INVARIANT = {
 @pytest.mark.parametrize("name", INVARIANT)
 def test_repeated_values_leave_an_invariant_loss_its_gradient(name):
     assert flux.gradcheck(*INVARIANT[name])
+    assert_directions_agree(*INVARIANT[name])
 
 
 MATRIX_FUNCTIONS = {
@@ -264,6 +267,8 @@ def test_a_matrix_function_at_repeated_values_raises(name, staged):
     f, a = MATRIX_FUNCTIONS[name]
     with pytest.raises(LostGradientError, match="matrix function"):
         staged(lambda a: flux.gradient(lambda a: np.sum(f(a)).real, a))(a)
+    with pytest.raises(LostGradientError, match="matrix function"):
+        staged(lambda a: flux.jvp(f, a, a))(a)
 
 
 def test_a_step_refuses_a_matrix_function_only_when_values_repeat(compiled):
@@ -333,6 +338,9 @@ def test_a_gradient_that_reaches_what_has_no_derivative_raises(reason):
     assert not back(np.zeros_like(value))[0].any()
     with pytest.raises(LostGradientError, match=reason):
         back(np.ones_like(value))
+    with pytest.raises(LostGradientError, match=reason):
+        flux.jvp(f, a, a)
+    assert_array_equal(flux.jvp(lambda a: (f(a), 2 * a)[1], a, a)[1], 2 * a)
 
 
 def test_a_plan_refuses_such_a_gradient_on_any_call(staged):

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 from support import optional
+from support.directions import assert_directions_agree
 from support.numpy_cases import W, X, Y, Z
 from support.numpy_cases.everyday import ARITHMETIC, PLAIN_METHODS
 from support.tables.numpy_functions import (
@@ -93,6 +94,11 @@ def test_derivatives_equal_finite_differences_to_second_order(name):
     # Squaring makes even a linear function's rule run on tracked gradients.
     assert flux.gradcheck(lambda x, y: squares(CASES[name](x, y)), X, Y, order=2)
     assert flux.gradcheck(lambda x, y: (CASES[name](x, y), x), X, Y)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_forward_mode_agrees_with_the_backward_pass(name):
+    assert_directions_agree(CASES[name], X, Y)
 
 
 # Their shapes, dtypes or Python results depend on the numbers.
@@ -187,6 +193,7 @@ def complex_loss(name, module):
 @pytest.mark.parametrize("name", COMPLEX)
 def test_complex_derivatives_equal_finite_differences(name):
     assert flux.gradcheck(complex_loss(name, np), Z, W, order=2)
+    assert_directions_agree(lambda z, w: COMPLEX[name](np, z, w), Z, W)
 
 
 def test_complex_gradients_equal_pytorchs():

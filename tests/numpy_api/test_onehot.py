@@ -2,10 +2,10 @@
 
 import copy
 import pickle
-import tracemalloc
 
 import numpy as np
 import pytest
+from support.memory import warm_peak_bytes
 
 import flux
 from flux import OneHotArray, onecold, onehot, onehotbatch
@@ -149,16 +149,6 @@ def test_it_prints_and_pickles_as_its_indices():
     assert repr(pickle.loads(pickle.dumps(Y[0]))) == "OneHotArray([2, 0, 3], 4)"
 
 
-def peak_bytes(f, *args):
-    f(*args)  # building a plan allocates too
-    tracemalloc.start()
-    try:
-        f(*args)
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-
-
 def test_a_product_and_a_dense_layer_gather(staged):
     y, layer = OneHotArray(np.arange(2000), 50_000), flux.Dense(50_000, 2)
 
@@ -166,7 +156,7 @@ def test_a_product_and_a_dense_layer_gather(staged):
         return flux.gradient(lambda m: np.sum(y[::-1] @ m.weight + m(y)), layer)
 
     assert y.nbytes == 4 * 2000
-    assert peak_bytes(staged(run), layer, y) < y.size / 20
+    assert warm_peak_bytes(staged(run), layer, y) < y.size / 20
 
 
 @pytest.mark.parametrize(

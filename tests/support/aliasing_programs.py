@@ -141,6 +141,15 @@ def check_gradient(program, staged=lambda f: f):
     np.testing.assert_allclose(slope, (ahead - behind) / 2e-6, rtol=1e-4, atol=1e-4)
 
 
+def check_tangent(program):
+    arguments = program.arguments()
+    values, tangents = flux.jvp(lambda xs: program(*xs), arguments, [*map(direction, arguments)])
+    assert_same(values, program(*program.arguments()))
+    assert_same(arguments, program.arguments())
+    ahead, behind = (program(*program.arguments(shift))[0] for shift in (1e-6, -1e-6))
+    np.testing.assert_allclose(tangents[0], (ahead - behind) / 2e-6, rtol=1e-4, atol=1e-4)
+
+
 def check_compiled_gradient(program):
     check_gradient(program, flux.compile)
 

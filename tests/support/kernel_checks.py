@@ -28,12 +28,18 @@ PRODUCTS = [
     *(((13, 9), (9, 35), *pair) for pair in itertools.product(LAYOUTS, repeat=2)),
     *(((m, 5), (5, n), "dense", "dense") for m in (2, 7, 49) for n in (2, 32, 64, 65)),
     ((301, 270), (270, 523), "dense", "transposed"),  # several blocks each way
-    ((301, 270), (270, 523), "transposed", "dense"),  # both operands packed
+    ((301, 270), (270, 523), "transposed", "dense"),
+    ((512, 70), (70, 140), "transposed", "dense"),  # both operands packed
     ((5, 20_011), (20_011, 7), "dense", "dense"),  # the inner axis in parts
     ((33, 9001), (9001, 130), "transposed", "reversed"),
     ((1001, 601), (601, 10), "dense", "dense"),  # streamed by rows
     ((61, 10_007), (10_007, 10), "transposed", "dense"),  # streamed by columns
     ((1031, 601), (601, 10), "transposed", "dense"),
+    ((2, 515, 1030), (2, 1030, 19), "transposed", "spaced"),  # turned, with no parts
+    *(((m, 300), (300, 1111), "dense", right) for m in (3, 8) for right in ("dense", "transposed")),
+    *(((1, 70), (70, 99), "dense", right) for right in ("dense", "transposed", "spaced")),
+    *(((99, 70), (70, 1), left, "dense") for left in ("dense", "transposed")),
+    *(((5, 1, k), (5, k, n), "dense", "transposed") for k, n in [(64, 3), (3, 64)]),  # one query
     ((3, 1, 7, 5), (4, 5, 9), "reversed", "transposed"),  # stacks that broadcast
     ((2, 3, 9001), (2, 9001, 3), "dense", "spaced"),
     *(((m, k), (k, n), "dense", "dense") for m, k, n in [(1, 9, 35), (9, 1, 35), (35, 9, 1)]),

@@ -7,9 +7,11 @@ import pytest
 
 import flux
 from flux import Chain, Conv, Dense, relu
-from flux.backends.cpu import band_chunks, bands, packing
+from flux.backends.cpu import band_chunks, bands
+from flux.backends.cpu.products import packing
 from flux.compiler.passes import recomputing
 from flux.functional import fusing
+from flux.jit import eager_loops
 
 
 @contextmanager
@@ -27,6 +29,8 @@ def at_any_size():
 def native_from(elements):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fusing, "LARGE", elements)
+        patch.setattr(eager_loops, "_MANY_CALLS", elements)
+        patch.setattr(eager_loops, "_caches", {})
         yield
 
 

@@ -484,6 +484,9 @@ def check_against_differences(program):
     for name in second:
         bend = difference(lambda floats, name=name: flux.gradient(program.loss, floats)[0][name])
         assert_near(second[name], bend, 1e-5, program)
+    assert_near(flux.jvp(program.loss, program.floats, v)[1], _dot(first, v), 1e-10, program)
+    for name, bend in flux.hvp(program.loss, program.floats, v).items():
+        assert_near(bend, second[name], 1e-10, program)
 
 
 def check_compiled_derivatives(programs):

@@ -141,3 +141,8 @@ def test_100000_steps_need_no_recursion_to_differentiate_or_to_free():
 def test_a_misuse_is_told_its_fix(error, fix, misuse):
     with pytest.raises(error, match=fix):
         misuse(param([1.0, 2.0]))
+
+
+def test_back_on_an_array_asks_for_a_seed():
+    with pytest.raises(flux.ShapeError, match=r"shape \(3,\).*pass a seed"):
+        flux.back(flux.param(np.ones(3)) * 2)

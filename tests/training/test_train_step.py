@@ -11,7 +11,7 @@ from support.models import LABELS, Centre, X, entropy, everything_in, mlp
 
 import flux
 from flux import Adam, Chain, Descent, Dropout
-from flux.jit.plan_cache import MOST_MISSES, cache_of
+from flux.jit.plan_cache import cache_of
 
 
 def plans_of(opt):
@@ -392,14 +392,13 @@ def test_10000_kept_losses_hold_their_values_and_not_their_steps(compiled):
     assert list(map(float, kept)) == returned and len(set(returned)) == 10_000
 
 
-def test_a_graph_that_keeps_changing_goes_eager_and_says_so_once(native, caplog):
-    table = np.ones((2 * MOST_MISSES, 3), np.float32)
+def test_an_index_that_keeps_changing_is_an_argument_of_one_plan(native):
+    table = np.ones((64, 3), np.float32)
     weight, step = stepper(lambda w, rows, i: np.sum(w * rows[i]), compiled=True)
     for i in range(len(table)):
         step(table, i)
     assert_array_equal(weight, 1 - len(table))
-    assert caplog.text.count("now runs eagerly") == 1
-    assert plans_of(step.opt) == 0
+    assert plans_of(step.opt) == 2
 
 
 def test_two_threads_train_their_own_models(compiled):

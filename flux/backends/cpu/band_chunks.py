@@ -1,13 +1,15 @@
 """Cutting a kernel into equal chunks along its outermost axis."""
 
 import math
-from typing import NamedTuple, TypeVar
+from collections.abc import Container
+from typing import NamedTuple
 
-from flux.compiler.kernels import Kernel, Operand
+from flux.backends.cpu.folds import in_parts, parts_of_fold, rounds_of
+from flux.backends.cpu.products.blocking import parts_of
+from flux.backends.cpu.source import VECTOR
+from flux.compiler.kernels import Kernel
 from flux.compiler.matrix_operands import Axis, Matrix, Run
-from flux.compiler.program import Home, Launch, Ref, Storage
-
-T = TypeVar("T")
+from flux.compiler.program import Launch, Storage
 
 _FEWEST_ROWS = 32
 """Of a product in one chunk, which must pay for reading all of the right operand."""
@@ -46,10 +48,15 @@ def finest_cut(launch: Launch) -> int:
     counts_rows = any(operand.dtype is None and operand.strides[0] for operand in kernel.operands)
     if counts_rows or kernel.scatters:
         return 1
+    if kernel.fold and 0 in kernel.folded_axes():  # a chunk must be whole parts
+        parts, is_even = parts_of_fold(kernel), kernel.shape[1:] or kernel.shape[0] % VECTOR == 0
+        return math.gcd(kernel.shape[0], parts) if is_even and rounds_of(kernel) % parts == 0 else 1
     if kernel.product is None:
-        return kernel.shape[0]
-    a, b = kernel.product
-    cut = (a.stack, b.stack) if kernel.product.stacks > 1 else (a.rows,)
+        return kernel.shape[0] if parts_of_fold(kernel) == 1 else 1
+    a, b = product = kernel.product
+    if parts_of(product.stacks, product.rows, kernel.shape[-1], product.depth) > 1:
+        return 1  # a chunk sums its inner axis whole, which would round differently
+    cut = (a.stack, b.stack) if product.stacks > 1 else (a.rows,)
     return math.gcd(kernel.shape[0], *(axis[0].size for axis in cut))
 
 
@@ -58,15 +65,23 @@ def most_chunks(launch: Launch) -> float:
     return product.rows // _FEWEST_ROWS if product and product.stacks == 1 else math.inf
 
 
-def spans_of(launches: list[Launch], count: int, known: dict[Storage, Span]) -> dict[Storage, Span]:
+def spans_of(
+    launches: list[Launch],
+    count: int,
+    known: dict[Storage, Span],
+    among: Container[Storage] | None = None,
+) -> dict[Storage, Span]:
     """Return the span of each storage, were there ``count`` chunks, joined with those ``known``."""
     found = dict(known)
     for launch in launches:
         kernel, strides = _cut(launch.kernel, count)
         layouts = kernel.layouts()
         for i, ref, stride in zip(kernel.in_memory(), launch.refs, strides, strict=True):
-            covered, size = layouts[i]._replace(offset=ref.layout.offset).span(), ref.dtype.itemsize
-            start, stop = covered.start * size, covered.stop * size
+            if among is not None and ref.storage not in among:
+                continue
+            covered, size = layouts[i]._replace(offset=0).span(), ref.dtype.itemsize
+            first = ref.layout.offset  # which may vary, and a range would pin it
+            start, stop = (first + covered.start) * size, (first + covered.stop) * size
             if i in kernel.tables:
                 start, stop, stride = 0, ref.storage.nbytes, 0
             span = Span(start, stop, stride, 0 if stride else stop - start)
@@ -76,25 +91,18 @@ def spans_of(launches: list[Launch], count: int, known: dict[Storage, Span]) -> 
 
 def chunk_of(launch: Launch, count: int) -> tuple[Chunk, Launch | None]:
     """Return the first chunk, and for a fold across chunks, the launch that joins their results."""
-    kernel, strides = _cut(launch.kernel, count)
-    if 0 not in kernel.folded_axes():
-        return Chunk(launch._replace(kernel=kernel), strides), None
-    assert kernel.target is not None and kernel.fold is not None
-    position = kernel.in_memory().index(kernel.target)
-    result, target = launch.refs[position], kernel.operands[kernel.target]
-    kept = [n if step else 1 for n, step in zip(kernel.shape, target.strides, strict=True)]
-    partials = Ref.fresh(Home.TEMPORARY, (count, *kept[1:]), result.dtype)
-    dense = partials.layout.strides
-    own = Operand(result.dtype, tuple(d * (n > 1) for d, n in zip(dense, kept, strict=True)))
-    first = launch._replace(
-        kernel=kernel._replace(operands=_with(kernel.operands, kernel.target, own)),
-        refs=_with(launch.refs, position, partials),
+    first, *join = in_parts(launch)
+    kernel, strides = _cut(first.kernel, count)
+    if not join:
+        return Chunk(first._replace(kernel=kernel), strides), None
+    assert kernel.target is not None and kernel.fold is not None and kernel.fold.parts is not None
+    kernel = kernel._replace(fold=kernel.fold._replace(parts=kernel.fold.parts // count))
+    position, share = (
+        kernel.in_memory().index(first.kernel.target or 0),
+        first.target.storage.nbytes // count,
     )
-    join = kernel.fold.joining(partials.layout, result.dtype, target)
-    strides = _with(strides, position, dense[0] * result.dtype.itemsize)
-    name = f"join over {partials.layout.shape}"
-    last = launch._replace(name=name, kernel=join, refs=(partials, result))
-    return Chunk(first, strides), last
+    strides = (*strides[:position], share, *strides[position + 1 :])
+    return Chunk(first._replace(kernel=kernel), strides), join[0]
 
 
 def _cut(kernel: Kernel, count: int) -> tuple[Kernel, tuple[int, ...]]:
@@ -118,7 +126,3 @@ def _cut(kernel: Kernel, count: int) -> tuple[Kernel, tuple[int, ...]]:
 def _share(axis: Axis, count: int) -> tuple[Axis, int]:
     (size, stride), *inner = axis
     return (Run(size // count, stride), *inner), size // count * stride
-
-
-def _with(items: tuple[T, ...], position: int, item: T) -> tuple[T, ...]:
-    return (*items[:position], item, *items[position + 1 :])

@@ -10,14 +10,25 @@ from collections import Counter
 from typing import NamedTuple
 
 from flux.backends.cpu.band_chunks import Chunk, Span, chunk_of, finest_cut, most_chunks, spans_of
-from flux.backends.cpu.packing import Pack
+from flux.backends.cpu.products.packing import Pack
 from flux.backends.cpu.source import SCRATCH_BYTES
-from flux.compiler.program import Home, Launch, LibraryCall, Ref, Step, Storage, plan_memory
+from flux.compiler.program import (
+    EndLoop,
+    Home,
+    Launch,
+    LibraryCall,
+    Loop,
+    Ref,
+    Step,
+    Storage,
+    plan_memory,
+)
+from flux.core.sizes import sizes_in
 
 _FEWEST_CHUNKS = 16
 _CHUNK_BYTES = 2**18
 """That one kernel touches in a chunk. Several such must fit the second-level cache."""
-_SHARED_BYTES = 2**19
+SHARED_BYTES = 2**19
 """That every chunk reads, such as weights, which must stay in that cache too."""
 _LARGE_BYTES = 2**18
 """A kernel that touches less finds its operands in the cache anyway."""
@@ -34,12 +45,16 @@ class Band(NamedTuple):
     """The refs to all other storages."""
     launches: tuple[Launch, ...]
     """What it stands for."""
+    loop: Loop | None = None
+    """If each task takes its chunk through all the laps of one."""
 
 
 CpuStep = Step | Pack | Band
 
 
-def with_bands(steps: list[Step | Pack]) -> list[CpuStep]:
+def with_bands(steps: list[CpuStep]) -> list[CpuStep]:
+    if any(isinstance(step, Launch) and _varies(step) for step in steps):
+        return [*steps]  # equal chunks depend on what divides a size
     uses = Counter(storage for step in steps for storage in {ref.storage for ref in step.refs})
     result: list[CpuStep] = []
     band = _Builder()
@@ -66,9 +81,15 @@ class _Builder:
         self.later: set[Storage] = set()
         """Storages that are not complete until the band is over."""
 
-    def absorbs(self, step: Step | Pack) -> bool:
-        if isinstance(step, LibraryCall) or any(s.home is Home.INPUT for s in _stores(step)):
+    def absorbs(self, step: CpuStep) -> bool:
+        if isinstance(step, LibraryCall | Band | Loop | EndLoop) or any(
+            s.home is Home.INPUT for s in _stores(step)
+        ):
             return False
+        if changed := {storage for storage in _stores(step) if storage.home is Home.LAP}:
+            earlier = (ref.storage for each in (*self.launches, *self.after) for ref in each.refs)
+            if not changed.isdisjoint(earlier):  # a carry that is overwritten where it lies
+                return False
         storages = {ref.storage for ref in step.refs}
         if isinstance(step, Launch) and not storages & self.later and self.joins(step):
             return True
@@ -95,7 +116,7 @@ class _Builder:
         spans = spans_of([launch], finest, known)
         if joined & written or not all(spans[storage].is_confined for storage in written):
             return False
-        if sum(span.shared for span in spans.values()) > _SHARED_BYTES:
+        if sum(span.shared for span in spans.values()) > SHARED_BYTES:
             return False
         self.spans = spans
         self.launches.append(launch)
@@ -122,21 +143,31 @@ class _Builder:
         inside = Counter(storage for launch in self.launches for storage in _storages(launch))
         spans = spans_of(self.launches, count, {})
         private = [s for s in self.written if s.home is Home.TEMPORARY and inside[s] == uses[s]]
-        small = {s: Storage(Home.TEMPORARY, nbytes=spans[s].stride or 0) for s in private}
-        offsets, size = plan_memory(
-            [[small[r.storage] for r in each.refs if r.storage in small] for each in self.launches]
-        )
-        starts = {s: offsets[small[s]] - spans[s].start for s in private}
-        local = starts if size <= SCRATCH_BYTES else {}
+        local = in_scratch(self.launches, {s: spans[s] for s in private}) or {}
         chunks, joins = zip(*(chunk_of(launch, count) for launch in self.launches), strict=True)
         refs = tuple(r for chunk in chunks for r in chunk.launch.refs if r.storage not in local)
         name = f"in {count} chunks: " + "; ".join(launch.name for launch in self.launches)
         return [Band(name, count, chunks, local, refs, tuple(self.launches)), *filter(None, joins)]
 
 
+def in_scratch(launches: list[Launch], spans: dict[Storage, Span]) -> dict[Storage, int] | None:
+    """Place one chunk of each of these storages in a thread's scratch space, if they fit."""
+    small = {s: Storage(Home.TEMPORARY, nbytes=span.stride or 0) for s, span in spans.items()}
+    offsets, size = plan_memory(
+        [[small[r.storage] for r in each.refs if r.storage in small] for each in launches]
+    )
+    starts = {s: offsets[small[s]] - span.start for s, span in spans.items()}
+    return starts if size <= SCRATCH_BYTES else None
+
+
 def _counts(finest: int, fewest: int, most: float) -> list[int]:
     """List numbers of chunks that will do, from ``fewest`` to not far above."""
     return [n for n in range(fewest, int(min(most, finest, 16 * fewest)) + 1) if finest % n == 0]
+
+
+def _varies(launch: Launch) -> bool:
+    """A kernel of a fixed shape may yet have strides that vary, or a product's inner axis."""
+    return bool(sizes_in(tuple(launch.kernel.layouts())))
 
 
 def _is_large(launch: Launch) -> bool:

@@ -3,31 +3,37 @@
 import ctypes
 import time
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, chain, groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from flux.backends.cpu.bands import Band, CpuStep
 from flux.backends.cpu.building import Function, load
+from flux.backends.cpu.callbacks import callback_for
 from flux.backends.cpu.frames import Arena, Argument, Frame
 from flux.backends.cpu.schedule import routines_of, schedule, timing_of
 from flux.backends.cpu.source import SCRATCH_BYTES, Routine
 from flux.backends.cpu.toolchain import Toolchain
 from flux.compiler.codegen.source import template
 from flux.compiler.graph import Graph
-from flux.compiler.program import Home, LibraryCall, Ref
+from flux.compiler.laps import outermost, with_lifetimes
+from flux.compiler.program import EndLoop, Home, LibraryCall, Loop, Ref
 from flux.compiler.timings import Timing
+from flux.core.sizes import Size, evaluator, is_fixed, is_same
 from flux.system.notices import notify
 from flux.tree.leaves import Array
 
 _RUNTIME = Function(template("c/runtime.c", __file__), flags=("-O1", "-pthread"))
 _BAND = Function(template("c/band.c", __file__))
 _RUN = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_char_p)
+_END_LOOP, _LOOP = 1, 2
+"""As ``enum mark`` in runtime.c."""
 
 
 class CpuBackend:
+    takes_sizes = True
     works = True
     """Turns false for the whole process once a build has failed."""
 
@@ -61,6 +67,9 @@ class _Shift(NamedTuple):
 
     in_scratch: bool = False
     stride: int = 0
+    lap_stride: int = 0
+    alternates: bool = False
+    """With ``lap_stride``: how it moves if it is a cursor of the band's own loop."""
 
 
 class _Member(NamedTuple):
@@ -81,7 +90,8 @@ class _Entry(NamedTuple):
 
 class Executable:
     def __init__(self, graph: Graph, toolchain: Toolchain, arena: Arena) -> None:
-        self.steps, outputs = schedule(graph, toolchain.target)
+        steps, outputs = schedule(graph, toolchain.target)
+        self.steps = with_lifetimes(steps)
         routines = [routines_of(step, toolchain.target) for step in self.steps]
         workspaces = list(map(_workspace, routines))
         uses = [[*step.refs, *own] for step, own in zip(self.steps, workspaces, strict=True)]
@@ -92,10 +102,14 @@ class Executable:
         self._linker = _Linker(toolchain, [_RUNTIME, *functions], self._frame)
         self._native = _RUN(self._linker.address(_RUNTIME))
         self._phases = list(map(self._linker.phases, self.steps, routines, workspaces))
-        self._segments = self._segments_of(range(len(self.steps)))
+        self._units = list(outermost(self.steps))
+        self._segments = self._segments_of(self._units)
+        self._fill_in_sizes = self._linker.filler()
 
     def run(self, arrays: Sequence[Array], numbers: Sequence[float]) -> list[Array] | None:
         """Return the outputs, or ``None`` if a check failed, in which case nothing was written."""
+        if self._fill_in_sizes is not None:
+            self._fill_in_sizes()
         fresh, operands, frame = self._frame.fill(arrays, numbers)
         for segment in self._segments:
             if isinstance(segment, LibraryCall):
@@ -107,7 +121,9 @@ class Executable:
 
     def time_steps(self, arrays: Sequence[Array], numbers: Sequence[float]) -> list[Timing]:
         _, operands, frame = self._frame.fill(arrays, numbers)
-        segments = [self._segments_of([i])[0] for i in range(len(self.steps))]
+        segments = [self._segments_of([unit])[0] for unit in self._units]
+        if (fill_in_sizes := self._linker.filler()) is not None:  # these tables are new
+            fill_in_sizes()
         ticks = [time.perf_counter()]
         for segment in segments:
             if isinstance(segment, LibraryCall):
@@ -115,16 +131,18 @@ class Executable:
             else:
                 self._native(segment, frame)
             ticks.append(time.perf_counter())
-        return list(map(timing_of, self.steps, np.diff(ticks).tolist()))
+        units = (self.steps[unit.start : unit.stop] for unit in self._units)
+        return list(map(timing_of, units, np.diff(ticks).tolist()))
 
-    def _segments_of(self, positions: Iterable[int]) -> list[int | LibraryCall]:
-        """Return the steps at ``positions``, with each stretch of native ones as one table."""
-        found: list[int | LibraryCall] = []
-        for is_native, run in groupby(positions, lambda i: bool(self._phases[i])):
-            if is_native:
-                found.append(self._linker.table(phase for i in run for phase in self._phases[i]))
+    def _segments_of(self, units: Iterable[range]) -> list[int | LibraryCall]:
+        """Return some steps and loops, with each stretch of native ones as one table."""
+        found: list[Any] = []
+        for is_library, run in groupby(units, lambda u: isinstance(self.steps[u[0]], LibraryCall)):
+            positions = [i for unit in run for i in unit]
+            if is_library:
+                found += [self.steps[i] for i in positions]
             else:
-                found += [call for i in run if isinstance(call := self.steps[i], LibraryCall)]
+                found.append(self._linker.table(p for i in positions for p in self._phases[i]))
         return found
 
     def _call_library(
@@ -145,14 +163,20 @@ class _Linker:
 
     def __init__(self, toolchain: Toolchain, functions: list[Function], frame: Frame) -> None:
         self._symbols, self._frame = load(toolchain, functions), frame
+        self._callbacks: list[Any] = []
         self._kept: dict[tuple[int, ...], array[int]] = {}
+        self._gaps: list[tuple[array[int], int, Size]] = []
 
     def address(self, function: Function | None) -> int:
         return self._symbols[function].address if function else 0
 
     def phases(self, step: CpuStep, routines: list[Routine], workspace: list[Ref]) -> list[_Phase]:
-        if isinstance(step, LibraryCall):
-            return []
+        if isinstance(step, LibraryCall):  # which is in a table only as part of a loop
+            self._callbacks.append(callback := callback_for(step))
+            address = ctypes.c_void_p.from_buffer(callback).value or 0
+            return [_Phase(address, 0, 1, [*map(self._frame.argument, step.refs)])]
+        if isinstance(step, Loop | EndLoop):
+            return [self._loop(step) if isinstance(step, Loop) else _Phase(_END_LOOP, 0, 0, [])]
         if isinstance(step, Band):
             return [self._band(step, routines)]
         (routine,) = routines
@@ -168,39 +192,69 @@ class _Linker:
             words += *row[:-1], len(row.args), *chain.from_iterable(row.args)
         return self._keep((*words, 0))
 
+    def _loop(self, loop: Loop) -> _Phase:
+        args: list[Argument] = []
+        for _, start, stride, alternates in loop.cursors:
+            args += self._frame.argument(start), Argument.at(stride), Argument.at(alternates)
+        return _Phase(_LOOP, loop.cursors[0].storage.ordinal, loop.laps, args)
+
     def _band(self, band: Band, routines: list[Routine]) -> _Phase:
-        """band.c takes a table of the members, and then the arguments of them all."""
+        """band.c takes a table of the members, the laps, and then the arguments of them all."""
         members = []
         args: list[Argument] = []
         for (launch, strides), routine in zip(band.chunks, routines, strict=True):
             kernel, before, after = self._entry(routine, workspace=[])
-            args += *before, *(self._in_band(ref, band) for ref in launch.refs), *after
-            in_scratch = (ref.storage in band.local for ref in launch.refs)
-            shifts = list(map(_Shift, in_scratch, strides))
-            shifts = [_Shift()] * len(before) + shifts + [_Shift()] * len(after)
-            members.append(_Member(kernel, sum(routine.phases), shifts))
-        return _Phase(self.address(_BAND), 0, band.tasks, [Argument.at(self.table(members)), *args])
+            own = [self._in_band(band, *each) for each in zip(launch.refs, strides, strict=True)]
+            own = [*((x, _Shift()) for x in before), *own, *((x, _Shift()) for x in after)]
+            args += [argument for argument, _ in own]
+            members.append(_Member(kernel, sum(routine.phases), [shift for _, shift in own]))
+        head = self.table(members), band.loop.laps if band.loop else 1
+        return _Phase(self.address(_BAND), 0, band.tasks, [*map(Argument.at, head), *args])
 
-    def _in_band(self, ref: Ref, band: Band) -> Argument:
-        if ref.storage not in band.local:
-            return self._frame.argument(ref)
-        start = SCRATCH_BYTES + band.local[ref.storage]
-        return Argument.at(start + ref.layout.offset * ref.dtype.itemsize)
+    def _in_band(self, band: Band, ref: Ref, stride: int) -> tuple[Argument, _Shift]:
+        offset = ref.layout.offset * ref.dtype.itemsize
+        if ref.storage in band.local:
+            return Argument.at(SCRATCH_BYTES + band.local[ref.storage] + offset), _Shift(True)
+        for storage, start, lap_stride, alternates in band.loop.cursors if band.loop else ():
+            if storage is ref.storage:
+                base, word, first = self._frame.argument(start)
+                return Argument(base, word, first + offset), _Shift(
+                    False, stride, lap_stride, alternates
+                )
+        return self._frame.argument(ref), _Shift(False, stride)
 
     def _entry(self, routine: Routine, workspace: list[Ref]) -> _Entry:
         function = self.address(routine.function)
-        spare = self._frame.argument(workspace[0]) if workspace else Argument.at(0)
+        sizes = [Argument.at(self._keep(routine.sizes))] if routine.sizes else []
         if routine.driver is None:
-            return _Entry(function, [], [spare])
+            return _Entry(function, [], sizes)
+        spare = self._frame.argument(workspace[0]) if workspace else Argument.at(0)
         head = [Argument.at(self._keep(routine.geometry)), Argument.at(function), spare]
-        return _Entry(self.address(routine.driver), head, [])  # as struct args in matmul.c
+        return _Entry(self.address(routine.driver), head, sizes)  # as struct args in matmul.c
 
-    def _keep(self, words: tuple[int, ...]) -> int:
-        """Return the address of a copy of ``words``."""
-        return self._kept.setdefault(words, array("q", words)).buffer_info()[0]
+    def _keep(self, words: tuple[Any, ...]) -> int:
+        """Return the address of a copy of ``words``, with a gap for each size that varies."""
+        if (table := self._kept.get(words)) is None:
+            table = self._kept[words] = array("q", [n if is_fixed(n) else 0 for n in words])
+            self._gaps += [(table, i, n) for i, n in enumerate(words) if not is_fixed(n)]
+        return table.buffer_info()[0]
+
+    def filler(self) -> Callable[[], None] | None:
+        """Return what writes this call's sizes into the tables so far, if they have any gaps."""
+        if not (gaps := self._gaps):
+            return None
+        values = evaluator(size for _, _, size in gaps)
+
+        def fill() -> None:
+            for (table, i, _), value in zip(gaps, values(), strict=True):
+                table[i] = value
+
+        return fill
 
 
 def _workspace(routines: list[Routine]) -> list[Ref]:
     """Return the memory that a step needs for partial results, if it needs any."""
     nbytes = sum(routine.workspace_bytes for routine in routines)
-    return [Ref.fresh(Home.TEMPORARY, (nbytes,), np.dtype(np.uint8))] if nbytes else []
+    return (
+        [Ref.fresh(Home.TEMPORARY, (nbytes,), np.dtype(np.uint8))] if not is_same(nbytes, 0) else []
+    )

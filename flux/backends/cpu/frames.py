@@ -9,14 +9,16 @@ import struct
 import threading
 from collections.abc import Sequence
 from enum import IntEnum
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from flux.backends.cpu.callbacks import view_at
 from flux.backends.cpu.source import SCRATCH_BYTES
 from flux.backends.cpu.toolchain import BuildError
 from flux.compiler.program import ALIGNMENT, Home, Ref, plan_memory
+from flux.core.sizes import evaluator, present, sizes_in
+from flux.fast_paths import fast_path
 from flux.system.cores import thread_count
 from flux.tree.leaves import Array
 
@@ -31,7 +33,7 @@ _DATA_OFFSET = object.__basicsize__
 class Base(IntEnum):
     """What an argument's offset is counted from, as ``enum base`` in runtime.c."""
 
-    ARRAY, NUMBER, ARENA, ADDRESS = range(4)
+    ARRAY, NUMBER, ARENA, ADDRESS, CURSOR = range(5)
 
 
 class Argument(NamedTuple):
@@ -39,7 +41,7 @@ class Argument(NamedTuple):
 
     base: Base
     word: int
-    """Of the frame, for an array or a number."""
+    """Of the frame, for an array or a number. For a cursor, its ordinal."""
     offset: int
 
     @staticmethod
@@ -55,6 +57,7 @@ class Arena(threading.local):
     def reserve(self, size: int) -> int:
         """Return the address of a thread's scratch space, which ``size`` more bytes follow."""
         if size > self.size:
+            size += self.size // 4 if self.size > 0 else 0  # a growing size moves it seldom
             self.memory = np.empty(_SCRATCH + size + ALIGNMENT, np.uint8)
             self.address = self.memory.ctypes.data + -self.memory.ctypes.data % ALIGNMENT
             self.size = size
@@ -82,7 +85,10 @@ class Frame:
 
         self._inputs = [storage.ordinal for storage in inputs]
         self._fresh: list[Any] = [(ref.layout.shape, ref.dtype) for ref in outputs]
-        self._fresh += [(storage.nbytes, np.uint8) for storage in loose]
+        self._fresh += [((storage.nbytes,), np.uint8) for storage in loose]
+        self._varies = bool(sizes_in((self._arena_size, *self._fresh)))
+        if self._varies:
+            self._sizes = evaluator([self._arena_size, *(shape for shape, _ in self._fresh)])
         self._numbers = [storage.ordinal for storage in numbers]
         arrays = [*inputs, *(ref.storage for ref in outputs), *loose]
         self._words = {storage: word for word, storage in enumerate([*arrays, *numbers])}
@@ -91,35 +97,37 @@ class Frame:
 
     def argument(self, ref: Ref) -> Argument:
         storage, offset = ref.storage, ref.layout.offset * ref.dtype.itemsize
+        if storage.home is Home.LAP:
+            return Argument(Base.CURSOR, storage.ordinal, offset)
         if storage in self._offsets:
             return Argument(Base.ARENA, 0, self._offsets[storage] + offset)
         base = Base.NUMBER if storage.home is Home.NUMBER else Base.ARRAY
         return Argument(base, self._words[storage], offset)
 
+    @fast_path
     def fill(
         self, given: Sequence[Array], numbers: Sequence[float]
     ) -> tuple[list[Array], list[Array], bytes]:
         """Return a run's outputs, all of its arrays, and the frame that points to them."""
-        fresh = [np.empty(shape, dtype) for shape, dtype in self._fresh]
+        if self._varies:
+            arena_size, *shapes = self._sizes()
+            fresh = [np.empty(shapes[i], dtype) for i, (_, dtype) in enumerate(self._fresh)]
+        else:
+            arena_size, fresh = self._arena_size, [np.empty(*each) for each in self._fresh]
         arrays = [given[i] for i in self._inputs] + fresh
-        scratch = self._arena.reserve(self._arena_size)
+        scratch = self._arena.reserve(arena_size)
         header = self._threads, _SCRATCH, _DATA_OFFSET, scratch, scratch + _SCRATCH
         frame = self._pack(*header, *map(id, arrays), *[numbers[i] for i in self._numbers])
         return fresh[: self._outputs], arrays, frame
 
     def view(self, ref: Ref, arrays: list[Array], numbers: Sequence[float]) -> Array:
         """Return ``ref`` as NumPy's view of the memory, in the run that has these arrays."""
-        (base, word, offset), (shape, strides, _) = self.argument(ref), ref.layout
+        base, word, offset = present(self.argument(ref))
         if base is Base.NUMBER:
-            return np.broadcast_to(numbers[ref.storage.ordinal], shape)
-        if base is Base.ARENA:
-            start = self._arena.reserve(self._arena_size) + _SCRATCH
-        else:
-            start = arrays[word].ctypes.data
-        interface = {"version": 3, "typestr": ref.dtype.str, "shape": shape}
-        interface["strides"] = tuple(stride * ref.dtype.itemsize for stride in strides)
-        interface["data"] = start + offset, False
-        return np.asarray(SimpleNamespace(__array_interface__=interface))
+            return np.broadcast_to(numbers[ref.storage.ordinal], present(ref.layout.shape))
+        is_temporary = base is Base.ARENA  # the run has reserved enough already
+        start = self._arena.reserve(0) + _SCRATCH if is_temporary else arrays[word].ctypes.data
+        return view_at(start + offset, ref)
 
 
 def _check_array_layout() -> None:

@@ -1,16 +1,20 @@
 """C for a kernel that maps, folds or scatters. Every such kernel is the same nest:
 
-    for each result:        the axes that are kept. Tasks take a share of them each.
-        for each round:     the axes that are folded. If results are few, tasks share these too.
+    for each result:        the axes that are kept, and a fold's parts. Tasks take a share each.
+        for each round:     the axes that are folded.
             for each lane:  a block of one axis, for the compiler to vectorise.
                 for each cell of a run:  a few more folded elements, unrolled.
 
-``_nest_for`` chooses the sizes, and ``Nest`` and ``_Folding`` write the loops.
+``_nest_for`` chooses the sizes, and ``Nest`` and ``_Folding`` write the loops. Whatever it chooses,
+a fold takes its terms in the order that ``folds.py`` describes.
 """
 
+import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from flux.backends.cpu.folds import is_interleaved, rounds_of
+from flux.backends.cpu.look_ups import evaluated, prefetches, row_indices
 from flux.backends.cpu.source import (
     OWN_SLOT,
     TASK_WORK,
@@ -26,20 +30,22 @@ from flux.backends.cpu.source import (
 )
 from flux.compiler.codegen.source import Lines, block, ceil_div, offset, round_up, unravel
 from flux.compiler.kernels import Fold, Kernel
+from flux.compiler.statements import Statement
+from flux.core.sizes import computed, is_fixed, is_same, present
 
 _SHORT_SUM = 64
 """Terms in each lane, up to which a plain sum is about as accurate as NumPy's pairwise one."""
 _LONGEST_RUN, _MOST_UNROLLED_LINES = 16, 64
-_LONG_PART, _FEW_RESULTS = 16, 4096
-"""With so many rounds and so few results, a part's own totals cost little."""
+_VARYING_BLOCK = 1024
+"""Of an axis whose length varies: long enough to hide the loop's set-up, and short to share."""
 _COSTLY = {"exp", "log", "tanh"}
 
 
 class Counter(NamedTuple):
-    """A loop that counts through several axes, and is cut into equal shares for tasks."""
+    """A loop that counts through several axes, and is cut into equal shares."""
 
     name: str
-    sizes: dict[int, int]
+    sizes: dict[Any, int]
     """By axis. Where the inner loops take a block of an axis, this counts the blocks."""
     share: int
 
@@ -55,7 +61,7 @@ class Counter(NamedTuple):
         """Return the loop over the share whose number is ``which``."""
         start = f"{which} * {self.share}"
         stop = f"least({start} + {self.share}, {self.total})"
-        bounds = (start, stop) if self.shares > 1 else (0, self.total)
+        bounds = (0, self.total) if is_same(self.shares, 1) else (start, stop)
         return loop(self.name, *bounds, unravel(self.name, self.sizes), inside)
 
 
@@ -93,11 +99,27 @@ class Nest(NamedTuple):
 
     def element(self) -> Lines:
         where = offsets(enumerate(self.kernel.operands), self.indices())
-        return [*where, *map(str, self.kernel.body)]
+        hoisted = self.row_indices()
+        return [*where, *(str(s) for s in self.kernel.body if s not in hoisted)]
 
-    def each_round(self, part: str, inside: Lines) -> Lines:
-        lanes = self.each_lane(inside, self.kernel.has_checks)
-        return self.rounds.loop(part, lanes) if self.rounds.sizes else lanes
+    def row_indices(self) -> list[Statement]:
+        return [] if self.run else row_indices(self.kernel, self.lanes.axis)
+
+    def each_element(self, inside: Lines) -> Lines:
+        """Return the loop over the lanes, after what their elements have in common."""
+        kernel, indices, (axis, width, *_) = self.kernel, self.indices(), self.lanes
+        lanes = self.each_lane(inside, kernel.has_checks)
+        if not (loads := self.row_indices()):
+            return lanes
+        ahead = prefetches(kernel, indices, axis, width)
+        return [*ahead, *block("", evaluated(kernel, loads, indices), lanes)]
+
+    def each_round(self, inside: Lines) -> Lines:
+        return self.rounds.loop(self.part, inside) if self.rounds.sizes else inside
+
+    @property
+    def part(self) -> str:
+        return "ipart" if "part" in self.results.sizes else "0"
 
     def each_lane(self, inside: Lines, has_checks: bool = False) -> Lines:
         axis, width, is_folded, covers = self.lanes
@@ -110,141 +132,159 @@ class Nest(NamedTuple):
         else:
             lanes = vector_loop("lanes", inside, has_checks)
         length = self.kernel.shape[axis]
-        count = f"least({width}, {length} - i{axis} * {width})" if length % width else width
+        rest = f"least({width}, {length} - i{axis} * {width})"
+        count = width if is_same(length % width, 0) else rest
         return block("", [f"const i64 lanes = {count};"], lanes)
 
 
 def render_loops(kernel: Kernel, most_tasks: int) -> Routine:
     nest = _nest_for(kernel, most_tasks)
-    chunks, parts = nest.results.shares, nest.rounds.shares
     if kernel.fold is None:
-        each = nest.each_round("0", nest.element())
+        each = nest.each_round(nest.each_element(nest.element()))
     else:
-        folding = _Folding(nest, kernel.fold)
-        each = folding.whole() if parts == 1 else folding.in_parts()
-    if parts == 1:
-        return Routine(function(kernel, nest.results.loop("task", each)), (chunks,))
-    lines = nest.results.loop(f"task % {chunks}", each)
-    partials = parts * nest.results.total * nest.lanes.slots
-    return Routine(function(kernel, lines), (parts * chunks, chunks), 8 * partials)
+        each = _Folding(nest, kernel.fold).lines()
+    return Routine(*function(kernel, nest.results.loop("task", each)), (nest.results.shares,))
 
 
 def _nest_for(kernel: Kernel, most_tasks: int) -> Nest:
-    shape, folded = kernel.shape, kernel.folded_axes()
+    shape, folded, fold = kernel.shape, kernel.folded_axes(), kernel.fold
     costly = sum(name in _COSTLY for statement in kernel.body for name in statement.calls)
-    work = math.prod(shape) * (len(kernel.body) + 8 * costly + 2)
-    tasks = min(most_tasks, 2 ** int(math.log2(max(work / TASK_WORK, 1))))  # to share evenly
+    tasks = computed(_tasks, math.prod(shape) * (len(kernel.body) + 8 * costly + 2), most_tasks)
+    parts = {} if fold is None or fold.parts is None else {"part": fold.parts}
 
-    lanes = _lanes_for(kernel, tasks, is_costly=costly > 0)
-    run = _run_for(kernel) if kernel.fold and not lanes.is_folded else {}
+    lanes = _lanes_for(kernel, present(tasks), is_costly=costly > 0)
+    run = _run_for(kernel) if fold and not lanes.is_folded else {}
     inner = run | {lanes.axis: lanes.width}
     blocks = [ceil_div(size, inner.get(axis, 1)) for axis, size in enumerate(shape)]
-    kept_blocks = {axis: n for axis, n in enumerate(blocks) if axis not in folded}
+    # The results of a part read the same stretch of memory, which one task keeps in its cache.
+    kept_blocks = parts | {axis: n for axis, n in enumerate(blocks) if axis not in folded}
     folded_blocks = {axis: blocks[axis] for axis in folded}
     results, rounds = math.prod(kept_blocks.values()), math.prod(folded_blocks.values())
-
-    # The results of a part read the same stretch of memory, which one task keeps in its cache.
-    is_long = kernel.fold and rounds >= _LONG_PART * tasks and results * lanes.slots <= _FEW_RESULTS
-    over_results = Counter("result", kept_blocks, results if is_long else ceil_div(results, tasks))
-    parts = tasks // over_results.shares if kernel.fold else 1
-    over_rounds = Counter("round", folded_blocks, ceil_div(rounds, parts))
+    over_results = Counter("result", kept_blocks, ceil_div(results, tasks))
+    over_rounds = Counter("round", folded_blocks, ceil_div(rounds, parts.get("part", 1)))
     return Nest(kernel, over_results, over_rounds, lanes, run)
+
+
+@functools.lru_cache(maxsize=1024)  # a plan for any size asks on every run
+def _tasks(work: int, most: int) -> int:
+    return min(most, 1 << (work // TASK_WORK | 1).bit_length() - 1)  # to share evenly
 
 
 def _lanes_for(kernel: Kernel, tasks: int, is_costly: bool) -> Lanes:
     """Take the innermost axis, unless it is too short and a strided one pays better."""
     shape, folded = kernel.shape, kernel.folded_axes()
     axis = last = len(shape) - 1
-    if is_costly or (kernel.fold and last in folded):
-        axis = max((a for a, size in enumerate(shape) if size >= VECTOR), default=last)
+    if is_costly or is_interleaved(kernel):
+        long = (a for a, size in enumerate(shape) if not is_fixed(size) or size >= VECTOR)
+        axis = max((a for a in long if a == last or a not in folded), default=last)
     length, is_folded = shape[axis], axis in folded
-    if is_folded:
-        width = min(length, VECTOR) if kernel.fold else length
+    if is_folded and not kernel.fold:
+        width = length
+    elif not is_fixed(length):
+        width = (
+            VECTOR if is_folded else 4 * VECTOR if kernel.fold or axis < last else _VARYING_BLOCK
+        )
+    elif is_folded:
+        width = min(length, VECTOR)
     elif kernel.fold:
         width = length if length <= 8 * VECTOR else 4 * VECTOR
     else:
-        rows = math.prod(shape) // length
+        rows = present(math.prod(shape) // length)
         pieces = ceil_div(tasks, rows) if axis == last else ceil_div(length, 4 * VECTOR)
         width = min(length, round_up(ceil_div(length, pieces), VECTOR))
-    covers = length % width == 0 and not is_folded and may_repeat(kernel)
+    covers = is_fixed(length) and length % width == 0 and not is_folded and may_repeat(kernel)
     return Lanes(axis, width, is_folded, covers)
 
 
 def _run_for(kernel: Kernel) -> dict[int, int]:
+    assert kernel.fold is not None
+    if is_interleaved(kernel):  # the last axis is short, and each cell has a total of its own
+        return {len(kernel.shape) - 1: kernel.shape[-1]}
+    if kernel.tables:  # each cell is another row
+        return {}
     run, room = {}, min(_LONGEST_RUN, _MOST_UNROLLED_LINES // max(len(kernel.body), 1))
+    share = 0 if kernel.fold.parts is None else ceil_div(rounds_of(kernel), kernel.fold.parts)
     for axis in reversed(kernel.folded_axes()):
-        size = kernel.shape[axis]
-        cells = max((n for n in range(2, room + 1) if size % n == 0), default=1)
+        if not is_fixed((size := kernel.shape[axis], share)):
+            break
+        cells = max((n for n in range(2, room + 1) if size % n == share % n == 0), default=1)
         if cells > 1:
             run[axis] = cells
-        room = room // cells if cells == size else 0
+        room, share = room // cells if cells == size else 0, share // cells
     return run
 
 
-class _Folding(NamedTuple):
+class _Folding:
     """Writes what a fold does for one result. Each slot of the lanes has a total of its own."""
 
-    nest: Nest
-    fold: Fold
+    def __init__(self, nest: Nest, fold: Fold) -> None:
+        self.nest, self.fold, self.last = nest, fold, len(nest.kernel.shape) - 1
+        self.is_across_rows = is_interleaved(nest.kernel) and not nest.lanes.is_folded
+        """If so, the lanes are results, and there is a set of slots for each cell of a row."""
+        self.slots = nest.lanes.slots * (nest.run[self.last] if self.is_across_rows else 1)
+        terms = ceil_div(rounds_of(nest.kernel), 1 if fold.parts is None else fold.parts)
+        self.is_long = fold.drifts and computed(_is_long, terms)
 
-    def whole(self) -> Lines:
-        return [*self._totals(), *self._accumulate("0"), *self._store()]
+    def lines(self) -> Lines:
+        declaration = f"{self.fold.accumulator} total[{self.slots}];"
+        start = self._each_slot([f"total[slot] = {self.fold.start};"])
+        return [declaration, *start, *self._accumulate(), *self._halve(), *self._store()]
 
-    def in_parts(self) -> Lines:
-        """The tasks of a first phase leave their totals in the workspace, for a second to join."""
-        kernel, results, rounds, lanes, _ = self.nest
-        workspace = f"(({self.fold.accumulator} *)args[{len(kernel.in_memory())}])"
-        partial = f"{workspace}[(part * {results.total} + result) * {lanes.slots} + slot]"
-        first_phase = block(
-            f"if (task < {rounds.shares * results.shares})",
-            [f"const i64 part = task / {results.shares};"],
-            self._accumulate("part"),
-            self._each_slot([f"{partial} = total[slot];"]),
-            ["continue;"],
-        )
-        second_phase = loop("part", 0, rounds.shares, self._each_slot(self._add(partial)))
-        return [*self._totals(), *first_phase, *second_phase, *self._store()]
-
-    def _totals(self) -> Lines:
-        declaration = f"{self.fold.accumulator} total[{self.nest.lanes.slots}];"
-        return [declaration, *self._each_slot([f"total[slot] = {self.fold.start};"])]
-
-    def _accumulate(self, part: str) -> Lines:
+    def _accumulate(self) -> Lines:
         """Fold one part into ``total``. A long sum also keeps what rounding lost, and adds it."""
         nest = self.nest
-        add = self._run() if nest.run else [*nest.element(), *self._add(self.fold.value)]
-        if not self.fold.drifts or nest.rounds.share <= _SHORT_SUM:
-            return nest.each_round(part, add)
+        if self.is_across_rows:
+            cell, slot = f"j{self.last}", f"j{self.last} * {nest.lanes.slots} + slot"
+            lanes = nest.each_element(self._term(f"total[{slot}]", slot))
+            rounds = nest.each_round(loop(cell, 0, nest.run[self.last], lanes))
+        else:
+            add = self._run() if nest.run else self._term("total[slot]")
+            rounds = nest.each_round(nest.each_element(add))
+        if self.is_long is False:
+            return rounds
         mend = "total[slot] += lost[slot] == lost[slot] ? lost[slot] : 0;"  # NaN after an infinity
-        return [
-            f"f64 lost[{nest.lanes.slots}] = {{0}};",
-            *nest.each_round(part, [*add, "lost[slot] += lost_in_sum(so_far, next);"]),
-            *self._each_slot([mend]),
-        ]
+        mended = block(
+            f"if ({'1' if self.is_long is True else self.is_long})", self._each_slot([mend])
+        )
+        return [f"f64 lost[{self.slots}] = {{0}};", *rounds, *mended]
+
+    def _term(self, total: str, slot: str = "slot") -> Lines:
+        lost = [] if self.is_long is False else [f"lost[{slot}] += lost_in_sum(so_far, next);"]
+        return [*self.nest.element(), *self.fold.add(total, self.fold.value), *lost]
 
     def _run(self) -> Lines:
-        """Fold a few cells into ``run`` first, which unlike ``total`` stays in a register."""
-        fold = self.fold
-        lines = [*self.nest.element(), f"run = {fold.combine.format('run', fold.value)};"]
+        """Fold a few cells into ``run``, which unlike ``total`` stays in a register."""
+        lines = self._term("run")
         for axis, cells in self.nest.run.items():
             lines = [f'_Pragma("GCC unroll {cells}")', *loop(f"j{axis}", 0, cells, lines)]
-        return [f"{fold.accumulator} run = {fold.start};", *lines, *self._add("run")]
+        return [f"{self.fold.accumulator} run = total[slot];", *lines, "total[slot] = run;"]
+
+    def _halve(self) -> Lines:
+        """Join a row's interleaved totals by halves, so that the lanes stay vectors."""
+        if not is_interleaved(self.nest.kernel):
+            return []
+        lines, each = [], self.nest.lanes.slots if self.is_across_rows else 1
+        cells, half = self.slots // each, VECTOR
+        while half := half // 2:
+            if cells > half:
+                add = self.fold.add("total[slot]", f"total[slot + {half * each}]")
+                lines += vector_loop((cells - half) * each, [OWN_SLOT, *add])
+                cells = half
+        return lines
 
     def _store(self) -> Lines:
-        nest, target = self.nest, self.nest.kernel.target
-        assert target is not None
-        element = f"a{target}[{offset(nest.indices(), nest.kernel.operands[target].strides)}]"
-        if not nest.lanes.is_folded:
-            return nest.each_lane([f"{element} = total[slot];"])
-        lines, width = [], nest.lanes.width
-        while width > 1:  # by halves, so that the lanes stay vectors
-            kept = ceil_div(width, 2)
-            lines += vector_loop(width - kept, [OWN_SLOT, *self._add(f"total[slot + {kept}]")])
-            width = kept
-        return [*lines, f"{element} = total[0];"]
-
-    def _add(self, value: str) -> Lines:
-        return self.fold.add("total[slot]", value)
+        nest, kernel = self.nest, self.nest.kernel
+        assert kernel.target is not None
+        place = offset(nest.indices(), kernel.operands[kernel.target].strides)
+        if self.fold.parts is not None:
+            place += f" + ipart * {math.prod(kernel.kept_shape())}"
+        if nest.lanes.is_folded:
+            return [f"a{kernel.target}[{place}] = total[0];"]
+        return nest.each_lane([f"a{kernel.target}[{place}] = total[slot];"])
 
     def _each_slot(self, inside: Lines) -> Lines:
-        return vector_loop(self.nest.lanes.slots, [OWN_SLOT, *inside])
+        return vector_loop(self.slots, [OWN_SLOT, *inside])
+
+
+def _is_long(terms: int) -> bool:
+    return terms > _SHORT_SUM

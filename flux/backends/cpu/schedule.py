@@ -1,25 +1,32 @@
 """From a graph to the steps that the CPU takes, and the C for each."""
 
 import functools
+from itertools import chain
 
+from flux.backends.cpu.banded_loops import with_banded_loops
 from flux.backends.cpu.bands import Band, CpuStep, with_bands
+from flux.backends.cpu.folds import in_parts
 from flux.backends.cpu.loops import render_loops
-from flux.backends.cpu.packing import Pack, with_packing
-from flux.backends.cpu.products import render_packing, render_product
+from flux.backends.cpu.products.packing import Pack, with_packing
+from flux.backends.cpu.products.routines import render_packing, render_product
 from flux.backends.cpu.source import MOST_TASKS, Routine
 from flux.backends.cpu.stages import render_stages
 from flux.backends.cpu.toolchain import Target, find_toolchain
 from flux.compiler.codegen.lowering import lower
 from flux.compiler.graph import Graph
 from flux.compiler.kernels import Kernel
-from flux.compiler.program import Launch, Ref
+from flux.compiler.laps import listing, outermost
+from flux.compiler.program import Launch, Loop, Ref
 from flux.compiler.timings import Timing, bytes_in
+from flux.system.cores import thread_count
 
 
 def schedule(graph: Graph, target: Target) -> tuple[list[CpuStep], list[Ref]]:
     """Return the steps for ``graph``, and where they leave its outputs."""
     steps, outputs = lower(graph)
-    return with_bands(with_packing(steps, target)), outputs
+    banded = with_bands(with_banded_loops(with_packing(steps, target), thread_count()))
+    cut = (in_parts(step) if isinstance(step, Launch) else [step] for step in banded)
+    return [*chain.from_iterable(cut)], outputs
 
 
 def routines_of(step: CpuStep, target: Target) -> list[Routine]:
@@ -31,7 +38,14 @@ def routines_of(step: CpuStep, target: Target) -> list[Routine]:
     return [_render(step.kernel, target, MOST_TASKS)] if isinstance(step, Launch) else []
 
 
-def timing_of(step: CpuStep, seconds: float) -> Timing:
+def timing_of(steps: list[CpuStep], seconds: float) -> Timing:
+    """Describe one step, or a whole loop."""
+    step, inside = steps[0], steps[1:-1]
+    if isinstance(step, Loop):
+        parts = [timing_of(inside[unit.start : unit.stop], 0) for unit in outermost(inside)]
+        return Timing.of_loop(step, parts, seconds)
+    if isinstance(step, Band) and step.loop:
+        return Timing.of_loop(step.loop, [Timing.of([each], 0) for each in step.launches], seconds)
     if isinstance(step, Pack):
         return Timing(step.name, step.node, seconds, 0, 2 * bytes_in(step.refs[:1]))
     return Timing.of(step.launches if isinstance(step, Band) else [step], seconds)
@@ -49,8 +63,9 @@ def _render(kernel: Kernel, target: Target, most_tasks: int) -> Routine:
 def describe(graph: Graph) -> list[tuple[str, str | None]]:
     toolchain = find_toolchain()
     target = toolchain.target if toolchain else Target()
-    found = []
-    for step in schedule(graph, target)[0]:
+
+    def source_of(step: CpuStep) -> str | None:
         functions = (routine.function or routine.driver for routine in routines_of(step, target))
-        found.append((step.name, "\n\n".join(f.source for f in functions if f) or None))
-    return found
+        return "\n\n".join(f.source for f in functions if f) or None
+
+    return listing(schedule(graph, target)[0], source_of)

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from flux.backends.cpu.building import Function
-from flux.compiler.codegen.source import Lines, block, offset, round_up
-from flux.compiler.kernels import C_TYPES, Kernel, Operand
+from flux.compiler.codegen.source import Lines, block, offset, round_up, with_sizes_numbered
+from flux.compiler.kernels import C_TYPES, FOLD_LANES, Kernel, Operand
 from flux.compiler.statements import Kind
+from flux.core.sizes import Size
 
-VECTOR = 16
+VECTOR = FOLD_LANES
 """The most elements that loops are laid out to take at once."""
 OWN_SLOT = "const i64 slot = lane;"
 MOST_TASKS = 64
@@ -19,9 +20,11 @@ SCRATCH_BYTES = 4 * 2**20
 
 
 class Routine(NamedTuple):
-    """A kernel, ready to build. After its operands it may take a workspace."""
+    """A kernel, ready to build."""
 
     function: Function | None
+    sizes: tuple[Size, ...]
+    """Those that vary. The function takes a table of them after its operands."""
     phases: tuple[int, ...]
     """The number of tasks in each phase. A phase ends before the next begins."""
     workspace_bytes: int = 0
@@ -32,14 +35,15 @@ class Routine(NamedTuple):
 
 def function(
     kernel: Kernel, lines: Lines, parameters: str = "i64 task, char *scratch", first: int = 0
-) -> Function:
+) -> tuple[Function, tuple[Size, ...]]:
     """Put the loops of a kernel in a function, whose ``args`` are its operands from ``first``."""
     types = {i: C_TYPES[o.dtype] for i, o in enumerate(kernel.operands) if o.dtype is not None}
-    taken = enumerate(i for i in types if i >= first)
-    pointers = (f"{types[i]} *const a{i} = ({types[i]} *)args[{at}];" for at, i in taken)
-    head = f"int KERNEL(char **args, {parameters})"
-    body = ["int bad = 0;", *pointers, *kernel.setup, *lines, "return bad;"]
-    return Function("\n".join(block(head, body)))
+    taken = [i for i in types if i >= first]
+    pointers = (f"{types[i]} *const a{i} = ({types[i]} *)args[{at}];" for at, i in enumerate(taken))
+    lines, sizes = with_sizes_numbered([*kernel.setup, *lines], "size")
+    given = (f"const i64 size{i} = ((i64 *)args[{len(taken)}])[{i}];" for i in range(len(sizes)))
+    body = ["int bad = 0;", *pointers, *given, *lines, "return bad;"]
+    return Function("\n".join(block(f"int KERNEL(char **args, {parameters})", body))), sizes
 
 
 def loop(name: str, start: object, stop: object, *parts: Lines) -> Lines:
@@ -60,10 +64,11 @@ def covering_loop(count: int, inside: Lines, has_checks: bool) -> Lines:
     width = _width_within(count)
     if count % width == 0:
         return vector_loop(count, [OWN_SLOT, *inside], has_checks)
-    lane = f"const i64 slot = first + i, lane = least(first, {count - width}) + i;"
+    start = f"const i64 start = least(first, {count - width});"  # inside, GCC would gather
+    lane = "const i64 slot = first + i, lane = start + i;"
     head = f"for (i64 first = 0; first < {count}; first += {width})"
     unroll = ['_Pragma("GCC unroll 4")'] if count <= 4 * width else []
-    return [*unroll, *block(head, vector_loop(width, [lane, *inside], has_checks, "i"))]
+    return [*unroll, *block(head, [start], vector_loop(width, [lane, *inside], has_checks, "i"))]
 
 
 def slots(count: int) -> int:

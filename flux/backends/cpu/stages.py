@@ -11,6 +11,7 @@ from flux.backends.cpu.source import TASK_WORK, Routine, function, loop, offsets
 from flux.compiler.codegen.source import Lines, ceil_div
 from flux.compiler.kernels import Kernel
 from flux.compiler.statements import Kind, Statement
+from flux.core.sizes import least, most
 
 _LANES = 16
 _INLINE = {"fabs", "sqrt", "copysign", "floor", "ceil", "trunc", "rint", "uniform"}
@@ -21,11 +22,11 @@ Stage = list[Statement]
 
 def render_stages(kernel: Kernel, most_tasks: int) -> Routine:
     (examples,) = kernel.shape
-    lanes = min(_LANES, examples)
+    lanes = int(min(_LANES, examples))
     blocks = ceil_div(examples, lanes)
-    each = ceil_div(blocks, max(1, min(most_tasks, examples * len(kernel.body) // TASK_WORK)))
+    each = ceil_div(blocks, most(1, least(most_tasks, examples * len(kernel.body) // TASK_WORK)))
     # For loops of a constant length, the last block overlaps the one before. One task has both.
-    tasks = max(1, ceil_div(blocks - 1, each))
+    tasks = most(1, ceil_div(blocks - 1, each))
     stop = f"(task < {tasks - 1} ? task * {each} + {each} : {blocks})"
     stages = _stages(kernel.body)
     wanted = {name for stage in stages.values() for name in _borrowed(stage)}
@@ -39,7 +40,7 @@ def render_stages(kernel: Kernel, most_tasks: int) -> Routine:
             inside += vector_loop(lanes, lines, any(s.kind is Kind.CHECK for s in stage))
         else:
             inside += loop("lane", 0, lanes, where, lines)
-    return Routine(function(kernel, loop("round", f"task * {each}", stop, inside)), (tasks,))
+    return Routine(*function(kernel, loop("round", f"task * {each}", stop, inside)), (tasks,))
 
 
 def _stages(body: tuple[Statement, ...]) -> dict[int, Stage]:

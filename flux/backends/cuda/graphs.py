@@ -20,10 +20,10 @@ from flux.backends.cuda.cupy_ops import call_cupy
 from flux.backends.cuda.stream import Stream
 from flux.backends.gpu.driver import Driver, Place
 from flux.backends.gpu.plan import Bound, Plan, aligned, places
-from flux.backends.gpu.source import Call, Routine
+from flux.backends.gpu.source import Call, Routine, Task
 from flux.compiler.codegen.source import ceil_div, template
 from flux.compiler.graph import Graph, written_ordinals
-from flux.compiler.program import Home, LibraryCall, MatrixProduct, Ref
+from flux.compiler.program import Home, LibraryCall, Loop, MatrixProduct, Ref
 
 FEWEST_STEPS = 4
 """That are quicker to replay than to launch."""
@@ -66,12 +66,6 @@ class CudaPlan(Plan):
     def __init__(self, backend: CudaBackend, graph: Graph) -> None:
         super().__init__(backend.device, graph)
         self.backend, self.stream = backend, backend.stream
-        self.steps = [
-            step._replace(function=Gemm.of(step.task))
-            if isinstance(step.task, MatrixProduct)
-            else step
-            for step in self.steps
-        ]
         self.replays: dict[tuple[int, ...], Replay] = {}
         self._last_seen: dict[tuple[int, ...], list[int]] = {}
         self._moving: set[int] = set()
@@ -79,7 +73,12 @@ class CudaPlan(Plan):
         self._given = {ref.storage.ordinal: ref for ref in given if ref.storage.home is Home.INPUT}
         written = set(written_ordinals(graph.writes))
         self._written = [i for i, ordinal in enumerate(self.inputs) if ordinal in written]
-        self._is_replayed = len(self.steps) >= FEWEST_STEPS
+        has_loop = any(isinstance(step.task, Loop) for step in self.steps)
+        is_long = has_loop or len(self.steps) >= FEWEST_STEPS
+        self._is_replayed = is_long and self.resized is None  # a graph freezes sizes too
+
+    def function_for(self, task: Task) -> Any:
+        return Gemm.of(task) if isinstance(task, MatrixProduct) else super().function_for(task)
 
     def execute(self, frame: bytes, inputs: list[Place], outputs: list[Place]) -> bool:
         if self._is_replayed:
@@ -92,7 +91,7 @@ class CudaPlan(Plan):
                 return replay.run(self, frame, addresses, inputs, outputs)
         return super().execute(frame, inputs, outputs)
 
-    def perform(self, step: Bound, bases: list[Place]) -> bool:
+    def launch(self, step: Bound, bases: list[Place]) -> bool:
         task, arrays = step.task, places(step, bases)
         if isinstance(task, Call):
             self.device.launch(step.function, task.routine, arrays)
@@ -100,7 +99,7 @@ class CudaPlan(Plan):
             a, b, c = [memory.ptr + offset for memory, offset in arrays]
             assert self.stream.cublas is not None
             self.stream.cublas.multiply(step.function, a, b, c, self.stream.handle)
-        else:  # CuPy knows nothing of the flag, and may be about to write an input
+        elif isinstance(task, LibraryCall):  # CuPy knows nothing of the flag, and may write inputs
             return self.has_passed(bases) and call_cupy(task, arrays)
         return True
 
@@ -176,7 +175,7 @@ class Replay:
         steps += copies(groups_out, len(rows_out), len(rows_in))
         bases = self._bases(inputs)
         self._segments: list[Any] = []
-        for is_library, run in groupby(steps, lambda step: isinstance(step.task, LibraryCall)):
+        for is_library, run in groupby(steps, _calls_library):
             if is_library:
                 self._segments += run
             else:
@@ -216,6 +215,12 @@ class Replay:
     def _bases(self, inputs: list[Place]) -> list[Place]:
         given = [self._stages.get(i, place) for i, place in enumerate(inputs)]
         return [*self._frame_and_arena, *given, *self._outputs]
+
+
+def _calls_library(step: Bound) -> bool:
+    if isinstance(step.task, Loop):
+        return any(map(_calls_library, step.function))
+    return isinstance(step.task, LibraryCall)
 
 
 def _table(rows: Sequence[tuple[int, int, int]]) -> tuple[list[int], int]:

@@ -9,6 +9,7 @@ from flux.backends.gpu.source import FLAG, Call, Hardware, Routine, Task
 from flux.compiler.codegen.source import block
 from flux.compiler.kernels import C_TYPES
 from flux.compiler.program import Home, Launch, Ref
+from flux.core.sizes import sizes_in
 
 FEWEST_TASKS = 16
 """In a plan. A shorter one gains more from kernels that others have already built."""
@@ -36,7 +37,7 @@ class _Member(NamedTuple):
 
 
 def bundled(tasks: list[Task], hardware: Hardware) -> list[Task]:
-    if len(tasks) < FEWEST_TASKS:
+    if len(tasks) < FEWEST_TASKS or sizes_in(tuple(tasks)):  # what overlaps must be known
         return tasks
     bundles: list[Task | list[_Member]] = []
     for task in tasks:

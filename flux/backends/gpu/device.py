@@ -11,10 +11,14 @@ from flux.backends.gpu.float16 import HALF, in_single, uses_float16
 from flux.backends.gpu.plan import Plan
 from flux.backends.gpu.schedule import lacks_float64, schedule
 from flux.backends.gpu.source import Call
+from flux.compiler.codegen.loops import body_graph
 from flux.compiler.graph import Graph, Input, Node
 from flux.compiler.kernels import C_TYPES, has_kernel
+from flux.compiler.laps import listing
+from flux.core.joint import Result
 from flux.core.primitive import DType
 from flux.errors import DeviceError
+from flux.loops.primitive import Scan
 from flux.ops.shapes import Layout, View
 from flux.tree.leaves import Array
 
@@ -23,14 +27,28 @@ _SMALL_TRANSFER = 2**20
 
 
 class GpuDevice(Driver):
+    takes_sizes = True
+
     def runs(self, node: Node) -> bool:
         if isinstance(node.primitive, View):
             return True
+        if isinstance(node.primitive, Scan | Result):
+            return self._repeats(node if isinstance(node.primitive, Scan) else node.args[0])
         if any(0 in each.shape for each in (node, *node.args)):
             return False
         if uses_float16(node):
             return all(map(self.runs, in_single(node)))
         return has_kernel(node) or is_extra_op(node) or self.library_function(node) is not None
+
+    def _repeats(self, loop: Node) -> bool:
+        """Tell whether every step of a loop runs as it is. If not, its laps are written out."""
+        graph, inputs = body_graph(loop)
+        nodes = [*loop.args, *graph.nodes]
+        if any(
+            0 in n.shape or n.dtype == HALF or (self.lacks(n.dtype) and not n.weak) for n in nodes
+        ):
+            return False
+        return all(node in inputs or self.runs(node) for node in graph.nodes)
 
     def lacks(self, dtype: DType) -> bool:
         if dtype == np.float64:
@@ -70,7 +88,7 @@ class GpuDevice(Driver):
 
     def describe(self, graph: Graph) -> list[tuple[str, str | None]]:
         tasks, _ = schedule(graph, self)
-        return [(t.name, t.routine.source if isinstance(t, Call) else None) for t in tasks]
+        return listing(tasks, lambda task: task.routine.source if isinstance(task, Call) else None)
 
     def _compacted(self, resident: Resident) -> Resident:
         node = Node(Input(0, resident.layout.strides), (), resident.shape, resident.dtype)

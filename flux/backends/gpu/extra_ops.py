@@ -16,6 +16,7 @@ from flux.ops.checks import CheckIndex
 from flux.ops.elementwise import Cast, Pointwise
 from flux.ops.gathering import ScatterAdd, ScatterExtreme, ScatterProd
 from flux.ops.reductions import Prod, Reduce
+from flux.ops.rows import Claim, SetRows
 
 Scatter = ScatterAdd | ScatterExtreme | ScatterProd
 _BOOL, _I32, _I64 = map(np.dtype, (bool, np.int32, np.int64))
@@ -101,7 +102,7 @@ def spelt_out(graph: Graph) -> Graph:
 
 
 def is_extra_op(node: Node) -> bool:
-    is_scatter = isinstance(node.primitive, Scatter) and node.dtype in C_TYPES
+    is_scatter = isinstance(node.primitive, Scatter | SetRows) and node.dtype in C_TYPES
     return is_scatter or _spelling(node) is not None
 
 
@@ -181,6 +182,16 @@ def _truncated(dtype: DType) -> str:
     if dtype != np.uint64:
         return signed
     return f"({{0}} > 0) & ({{0}} < {2**64}.0f) ? (u64){{0}} : (u64){signed}"
+
+
+def claim_kernels(launch: Launch) -> list[Launch] | None:
+    """Threads store a claim's numbers in any order, so a second kernel finds the greatest."""
+    if not (launch.node and isinstance(launch.node.primitive, Claim)):
+        return None
+    *rest, store = launch.kernel.body
+    update = store._replace(kind=Kind.UPDATE, code=f"so_far > {store.code} ? so_far : {store.code}")
+    kernels = launch.kernel._replace(target=None), launch.kernel._replace(body=(*rest, update))
+    return [launch._replace(kernel=kernel) for kernel in kernels]
 
 
 def scatter_kernels(call: LibraryCall) -> list[Launch] | None:

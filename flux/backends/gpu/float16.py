@@ -8,6 +8,7 @@ from flux.compiler.passes.rewrite import rewrite, with_args
 from flux.core.primitive import DType
 from flux.ops.elementwise import Cast, Pointwise
 from flux.ops.gathering import Gather
+from flux.ops.rows import SetRows
 from flux.ops.shapes import Concatenate, SetSlice, View
 
 HALF, _BITS, _SINGLE = map(np.dtype, (np.float16, np.uint16, np.float32))
@@ -48,7 +49,7 @@ def _as_bits(node: Node, args: tuple[Node, ...]) -> Node:
     primitive = node.primitive
     if not uses_float16(node):
         return with_args(node, args)
-    if isinstance(primitive, Input | View | Gather | Concatenate | SetSlice):
+    if isinstance(primitive, Input | View | Gather | Concatenate | SetSlice | SetRows):
         return Node(primitive, args, node.shape, _BITS)
     if (name := name_of(node)) in _NEIGHBOURS and node.dtype == HALF:
         pairs = zip(node.args, args, strict=True)

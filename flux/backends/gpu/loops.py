@@ -11,10 +11,19 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from flux.backends.gpu.source import THREADS, Hardware, Routine
-from flux.compiler.codegen.source import Lines, block, ceil_div, offset, unravel
-from flux.compiler.kernels import C_TYPES, Fold, Kernel, Operand, distinct_elements
+from flux.compiler.codegen.source import (
+    Lines,
+    block,
+    ceil_div,
+    offset,
+    unravel,
+    with_sizes_numbered,
+)
+from flux.compiler.kernels import C_TYPES, SHORT_SUM, Fold, Kernel, Operand, distinct_elements
 from flux.compiler.statements import Kind, Statement
+from flux.core.sizes import computed_each, exceeds, is_fixed, is_same, most, present
 from flux.ops.shapes import Layout
+from flux.tree.leaves import Shape
 
 _DTYPES = {name: dtype for dtype, name in C_TYPES.items()}
 
@@ -84,9 +93,9 @@ class _Writer:
             if operand.dtype is not None
         }
 
-    def outermost_first(self, operands: Sequence[Operand]) -> list[int]:
+    @staticmethod
+    def outermost_first(shape: Shape, operands: Sequence[Operand]) -> list[int]:
         """Order the axes as they lie in the largest of ``operands``."""
-        shape = self.kernel.shape
         layouts = [Layout(shape, each.strides) for each in operands if each.dtype is not None]
         strides = max(layouts, key=distinct_elements).strides if layouts else (0,) * len(shape)
         return sorted(range(len(shape)), key=lambda axis: -(abs(strides[axis]) or math.inf))
@@ -100,6 +109,10 @@ class _Writer:
         arrays = ({"flag": "i32"} if checks or style.is_gated else {}) | self.arrays
         alone = "" if style.may_alias else "ALONE"
         declared = [f"({kind}, {name}, {alone})" for name, kind in arrays.items()]
+        lines, varying = with_sizes_numbered(
+            [*self.kernel.setup, *lines], "n", len(self.size.values)
+        )
+        self.size.values += varying
         sizes = range(len(self.size.values))
         parameters = [*(f"ARRAY{each}" for each in declared), *(f"i64 size{i}" for i in sizes)]
         bits = 64 if style.is_wide else 32
@@ -111,7 +124,6 @@ class _Writer:
             # A kernel with a barrier writes no input, so all of a group's threads reach it.
             *["if (*flag) return;"] * style.is_gated,
             *["i32 bad = 0;"] * checks,
-            *map(str, self.kernel.setup),
             *lines,
             *["if (bad) *flag = 1;"] * checks,
         ]
@@ -124,13 +136,16 @@ class _Map(_Writer):
     def rendering(self) -> Rendering:
         kernel, size = self.kernel, self.size
         total = math.prod(kernel.shape)
-        is_large = total >= _ELEMENTS_EACH * self.style.hardware.threads and len(kernel.body) < 100
+        is_large = (
+            present(total) >= _ELEMENTS_EACH * self.style.hardware.threads
+            and len(kernel.body) < 100
+        )
         each = _ELEMENTS_EACH if is_large else 1
         stored = [kernel.operands[i] for i in sorted(kernel.stores - {kernel.target})]
-        axes = self.outermost_first(stored or kernel.operands)
+        axes = self.outermost_first(*present((kernel.shape, (*stored,) or kernel.operands)))
         inside = size.unravel("flat", kernel.shape, axes)
         inside += self.element(map(self._line, kernel.body))
-        if self.style.is_general or total % (each * THREADS):
+        if self.style.is_general or not is_same(total % (each * THREADS), 0):
             inside = block(f"if (flat < (count){size(total)})", inside)
         first = f"(count)GROUP * {each * THREADS} + THREAD"
         if each == 1:
@@ -154,35 +169,28 @@ class _Map(_Writer):
 
 
 class _Fold(_Writer):
+    fewest_mended = 0
+
     def __init__(self, kernel: Kernel, style: Style, fold: Fold, may_split: bool) -> None:
         super().__init__(kernel, style)
         assert kernel.target is not None
         self.target = kernel.target
         if fold.accumulator == "f64" and not style.hardware.has_float64:
-            fold = fold._replace(accumulator="f32", drifts=True)
+            fold, self.fewest_mended = fold._replace(accumulator="f32", drifts=True), SHORT_SUM
         self.fold = fold
         strides = kernel.operands[self.target].strides
-        axes = self.outermost_first([o for i, o in enumerate(kernel.operands) if i != self.target])
+        sources = kernel.shape, tuple(o for i, o in enumerate(kernel.operands) if i != self.target)
+        axes = self.outermost_first(
+            *sources if may_split else present(sources)
+        )  # a join's is plain
         self.kept = [axis for axis in axes if strides[axis]]
         self.folded = [axis for axis in axes if not strides[axis]]
         self.results = math.prod(kernel.shape[axis] for axis in self.kept)
         self.terms = math.prod(kernel.shape[axis] for axis in self.folded)
         self.is_along_rows = axes[-1] in self.folded
-        self.lanes, self.parts = self._share(may_split)
-
-    def _share(self, may_split: bool) -> tuple[int, int]:
-        """Return the threads of a group that share a result, and the groups that do."""
-        results, terms = self.results, self.terms
-        wanted = ceil_div(self.style.hardware.threads, results)
-        if self.is_along_rows:
-            wanted, most = max(wanted, 32 if terms >= 64 else 1), THREADS
-        else:  # neighbours take neighbouring results, to read whole lines of memory
-            most = THREADS // min(_power_of_two(results), 32 if results * terms > 2**18 else 8)
-        wanted = min(wanted, ceil_div(terms, _FEWEST_TERMS))
-        lanes = min(_power_of_two(wanted), most)
-        if not may_split or terms <= lanes * _SHORT_FOLD:
-            return lanes, 1
-        return lanes, max(1, min(wanted // lanes, terms // (8 * lanes), _MOST_PARTS))
+        given = self.results, self.terms, self.is_along_rows, style.hardware.threads, may_split
+        self.lanes, parts = computed_each(2, _share, *given)
+        self.parts = parts if may_split else 1
 
     def rendering(self) -> Rendering:
         size, shape = self.size, self.kernel.shape
@@ -193,7 +201,7 @@ class _Fold(_Writer):
             if self.is_along_rows
             else ("THREAD / beside", "THREAD % beside")
         )
-        is_split = self.parts > 1
+        is_split = not is_same(self.parts, 1)
         part, chunk = ("GROUP / chunks", "GROUP % chunks") if is_split else ("0", "GROUP")
         lines = [
             f"const u32 lanes = {size(self.lanes)}, beside = {size(beside)}, lane = {lane};",
@@ -202,7 +210,7 @@ class _Fold(_Writer):
             f"const count terms = result < (count){size(self.results)} ? {size(self.terms)} : 0;",
             *size.unravel("result", shape, self.kept),
             *self._accumulate("lanes * parts" if is_split else "lanes"),
-            *(self._combine_lanes() if self.lanes > 1 else []),
+            *([] if is_same(self.lanes, 1) else self._combine_lanes()),
         ]
         if is_split:
             self.arrays["partial"] = self.fold.accumulator
@@ -215,7 +223,10 @@ class _Fold(_Writer):
     def _accumulate(self, step: str) -> Lines:
         """Fold a thread's terms into ``total``. A long sum also adds back what rounding lost."""
         fold, kernel = self.fold, self.kernel
-        is_mended = fold.drifts and self.terms > _SHORT_SUM * self.lanes * self.parts
+        fewest = most(_SHORT_SUM * self.lanes * self.parts, self.fewest_mended)
+        is_long = fold.drifts and exceeds(self.terms, fewest)
+        is_mended = is_long is not False
+        mends = "lost == lost" if is_fixed(is_long) else f"{is_long} && lost == lost"
         loop = block(
             f"for (count term = part * lanes + lane; term < terms; term += {step})",
             self.size.unravel("term", kernel.shape, self.folded),
@@ -227,7 +238,7 @@ class _Fold(_Writer):
             f"{fold.accumulator} total = {fold.start}{', lost = 0' * is_mended};",
             *["#pragma unroll 4"] * (len(kernel.body) < 40),
             *loop,
-            *["total += lost == lost ? lost : 0;"] * is_mended,  # it is NaN after an infinity
+            *[f"total += {mends} ? lost : 0;"] * is_mended,  # it is NaN after an infinity
         ]
 
     def _combine_lanes(self) -> Lines:
@@ -248,6 +259,22 @@ class _Fold(_Writer):
         shape = (*(self.kernel.shape[axis] for axis in self.kept), self.parts)
         target = target._replace(strides=(*(target.strides[axis] for axis in self.kept), 0))
         return self.fold.joining(Layout.dense(shape), _DTYPES[self.fold.accumulator], target)
+
+
+def _share(
+    results: int, terms: int, is_along_rows: bool, threads: int, may_split: bool
+) -> tuple[int, int]:
+    """Return the threads of a group that share a result, and the groups that do."""
+    wanted = ceil_div(threads, results)
+    if is_along_rows:
+        wanted, room = max(wanted, 32 if terms >= 64 else 1), THREADS
+    else:  # neighbours take neighbouring results, to read whole lines of memory
+        room = THREADS // min(_power_of_two(results), 32 if results * terms > 2**18 else 8)
+    wanted = min(wanted, ceil_div(terms, _FEWEST_TERMS))
+    lanes = min(_power_of_two(wanted), room)
+    if not may_split or terms <= lanes * _SHORT_FOLD:
+        return lanes, 1
+    return lanes, max(1, min(wanted // lanes, terms // (8 * lanes), _MOST_PARTS))
 
 
 def _power_of_two(least: int) -> int:

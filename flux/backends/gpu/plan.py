@@ -13,8 +13,10 @@ from flux.backends.gpu.schedule import schedule
 from flux.backends.gpu.source import FLAG, Call, Task
 from flux.compiler.codegen.source import round_up
 from flux.compiler.graph import Graph
-from flux.compiler.program import Home, Ref, Storage, plan_memory
+from flux.compiler.laps import outermost
+from flux.compiler.program import Home, Loop, Ref, Storage, plan_memory
 from flux.compiler.timings import Timing
+from flux.core.sizes import evaluator, sizes_in
 from flux.ops.shapes import Layout
 
 ALIGNMENT = 256
@@ -29,13 +31,15 @@ class Bound(NamedTuple):
 
     task: Task
     function: Any
-    arguments: list[tuple[int, int]]
+    """For a loop, the bound tasks of its body."""
+    arguments: Sequence[tuple[int, int]]
 
 
 class Plan:
     """A run's bases are its frame, its arena of temporaries, its inputs and its outputs.
 
-    The frame is the flag, cleared, and then the Python numbers, each in eight bytes.
+    The frame is the flag, cleared, and then the Python numbers, each in eight bytes. Inside a loop
+    its cursors are bases too, which move from lap to lap.
     """
 
     def __init__(self, device: Driver, graph: Graph) -> None:
@@ -59,19 +63,31 @@ class Plan:
             **{storage: (_ARENA, offset) for storage, offset in offsets.items()},
             **{storage: (base, 0) for base, storage in enumerate(bases, _FIRST_INPUT)},
         }
-        built = device.functions([task.routine.source for task in tasks if isinstance(task, Call)])
-        self.steps = [
-            Bound(
-                task,
-                built[task.routine.source] if isinstance(task, Call) else None,
-                [self._argument(ref) for ref in task.refs],
-            )
-            for task in tasks
-        ]
+        self._first_cursor = _FIRST_INPUT + len(bases)
+        sources = [task.routine.source for task in tasks if isinstance(task, Call)]
+        self._built = device.functions(sources)
+        self.steps = self._bound(tasks)
+        self.output_bytes = tuple(ref.storage.nbytes for ref in self.outputs)
+        sized = (*map(_to_run, self.steps),), (*self.outputs,), self.output_bytes, self.arena_bytes
+        self.resized = evaluator(sized) if sizes_in(sized) else None
+        """If its sizes vary: what gives these four for the present call."""
+
+    def _bound(self, tasks: list[Task]) -> list[Bound]:
+        found = []
+        for unit in outermost(tasks):
+            task, inside = tasks[unit.start], tasks[unit.start + 1 : unit.stop - 1]
+            function = self._bound(inside) if isinstance(task, Loop) else self.function_for(task)
+            found.append(Bound(task, function, [self._argument(ref) for ref in task.refs]))
+        return found
+
+    def function_for(self, task: Task) -> Any:
+        return self._built[task.routine.source] if isinstance(task, Call) else None
 
     def run(self, arrays: Sequence[Any], numbers: Sequence[float]) -> list[Any] | None:
         """Return the outputs, or ``None`` if a check failed, in which case nothing was written."""
         device = self.device
+        if self.resized is not None:
+            self.steps, self.outputs, self.output_bytes, self.arena_bytes = self.resized()
         with device.at_work:
             frame, inputs, outputs = self._operands(arrays, numbers)
             if not self.execute(frame, inputs, outputs):
@@ -86,8 +102,7 @@ class Plan:
         with self.device.at_work:
             bases = self._bases(*self._operands(arrays, numbers))
             times = self.device.timed([partial(self.perform, step, bases) for step in self.steps])
-        done = (task.steps if isinstance(task, Call) else [task] for task, *_ in self.steps)
-        return list(map(Timing.of, done, times))
+        return list(map(_timing_of, self.steps, times))
 
     def execute(self, frame: bytes, inputs: list[Place], outputs: list[Place]) -> bool:
         """Do every step, and tell whether all checks passed."""
@@ -98,6 +113,19 @@ class Plan:
         return self.has_passed(bases)
 
     def perform(self, step: Bound, bases: list[Place]) -> bool:
+        if not isinstance(loop := step.task, Loop):
+            return self.launch(step, bases)
+        starts = list(zip(places(step, bases), loop.cursors, strict=True))
+        for lap in range(loop.laps):
+            cursors = [
+                (memory, at + cursor.stride * ((loop.laps - lap) % 2 if cursor.alternates else lap))
+                for (memory, at), cursor in starts
+            ]
+            if not all(self.perform(each, bases + cursors) for each in step.function):
+                return False
+        return True
+
+    def launch(self, step: Bound, bases: list[Place]) -> bool:
         assert isinstance(step.task, Call)
         self.device.launch(step.function, step.task.routine, places(step, bases))
         return True
@@ -117,7 +145,7 @@ class Plan:
         return (
             self.frame.pack(*given if self.device.hardware.has_float64 else map(_as_single, given)),
             [self._place(arrays[i]) for i in self.inputs],
-            [(allocate(ref.storage.nbytes), 0) for ref in self.outputs],
+            [(allocate(nbytes), 0) for nbytes in self.output_bytes],
         )
 
     def _bases(self, frame: bytes, inputs: list[Place], outputs: list[Place]) -> list[Place]:
@@ -128,7 +156,10 @@ class Plan:
         return [(stored, 0), (arena, 0), *inputs, *outputs]
 
     def _argument(self, ref: Ref) -> tuple[int, int]:
-        base, offset = self._homes[ref.storage]
+        is_cursor = ref.storage.home is Home.LAP
+        base, offset = (
+            (self._first_cursor + ref.storage.ordinal, 0) if is_cursor else self._homes[ref.storage]
+        )
         return base, offset + ref.layout.offset * ref.dtype.itemsize
 
     def _place(self, array: Any) -> Place:
@@ -143,6 +174,21 @@ class Plan:
         lowest = array[tuple(slice(None, None, -1 if step < 0 else 1) for step in array.strides)]
         memory = np.lib.stride_tricks.as_strided(lowest, (len(covered),), (size,))
         return self.device.store(memory), -covered.start * size
+
+
+def _to_run(step: Bound) -> Bound:
+    """Return no more of a step than running it takes, all in tuples."""
+    task, function, arguments = step
+    task = task._replace(refs=(), steps=()) if isinstance(task, Call) else task
+    function = tuple(map(_to_run, function)) if isinstance(task, Loop) else function
+    return Bound(task, function, tuple(arguments))
+
+
+def _timing_of(step: Bound, seconds: float) -> Timing:
+    task = step.task
+    if isinstance(task, Loop):
+        return Timing.of_loop(task, [_timing_of(each, 0) for each in step.function], seconds)
+    return Timing.of(task.steps if isinstance(task, Call) else [task], seconds)
 
 
 def places(step: Bound, bases: list[Place]) -> list[Place]:

@@ -10,6 +10,7 @@ from flux.backends.gpu.source import Call, Hardware, Routine, needs_wide_offsets
 from flux.compiler.codegen.source import ceil_div, template
 from flux.compiler.kernels import C_TYPES, Fold, Kernel, Operand
 from flux.compiler.program import Home, Launch, MatrixProduct, Ref
+from flux.core.sizes import computed_each, is_fixed, is_same, present
 from flux.ops.shapes import Layout
 
 _SIDE = 16
@@ -46,22 +47,32 @@ def tiled(product: MatrixProduct, hardware: Hardware) -> list[Call | Launch]:
     a, b, c = product.refs
     *stack, rows, columns = shape = c.layout.shape
     depth = a.layout.shape[-1]
-    high, wide, tiles = _tile(math.prod(stack), rows, columns, depth, hardware)
-    parts = max(1, min(4 * hardware.units // tiles, depth // _SHORTEST_PART))
-    part_depth = _SIDE * ceil_div(depth, _SIDE * parts)
-    parts = ceil_div(depth, part_depth)
-    into = c if parts == 1 else Ref.fresh(Home.TEMPORARY, (parts, *shape), c.dtype)
+    given = math.prod(stack), rows, columns, depth, hardware
+    parts, part_depth = computed_each(2, _cut, *given)
+    high, wide, _ = _tile(*present(given))  # any tile gives the same sums
+    tiles = math.prod(stack) * ceil_div(rows, _SIDE * high) * ceil_div(columns, _SIDE * wide)
+    if is_fixed(depth) and depth < 2 * _SHORTEST_PART:
+        parts = 1
+    into = c if is_same(parts, 1) else Ref.fresh(Home.TEMPORARY, (parts, *shape), c.dtype)
 
     place = "i64" if needs_wide_offsets((a, b, into)) else "i32"
-    source = _source("matmul.c", product, place=place, rows=high, columns=wide)
+    source = _source("matmul.c", present(product), place=place, rows=high, columns=wide)
     strides = *a.layout.strides, *b.layout.strides, *into.layout.strides[-4:], math.prod(shape)
     sizes = rows, columns, depth, part_depth, parts, stack[1], *strides
     call = Call(product.name, Routine(source, tiles * parts, sizes), (a, b, into), (product,))
-    if parts == 1:
+    if into is c:
         return [call]
     total = Fold("", "{0} + {1}", "0", C_TYPES[c.dtype])
     kernel = total.joining(into.layout, c.dtype, Operand(c.dtype, (0, *c.layout.strides)))
     return [call, Launch(f"sum of the parts of {product.name}", kernel, (into, c), product.node)]
+
+
+def _cut(matrices: int, rows: int, columns: int, depth: int, hardware: Hardware) -> tuple[int, int]:
+    """Return how many parts the inner axis is cut into, and their length."""
+    tiles = _tile(matrices, rows, columns, depth, hardware)[2]
+    parts = max(1, min(4 * hardware.units // tiles, depth // _SHORTEST_PART))
+    part_depth = _SIDE * ceil_div(depth, _SIDE * parts)
+    return ceil_div(depth, part_depth), part_depth
 
 
 def _tile(

@@ -6,14 +6,16 @@ from collections.abc import Iterator
 import numpy as np
 
 from flux.backends.gpu.driver import Driver
-from flux.backends.gpu.extra_ops import scatter_kernels, spelt_out
+from flux.backends.gpu.extra_ops import claim_kernels, scatter_kernels, spelt_out
 from flux.backends.gpu.float16 import signature_of, without_halves
 from flux.backends.gpu.loops import Style, render
 from flux.backends.gpu.source import FLAG, Call, Hardware, Task, needs_wide_offsets
 from flux.compiler.codegen.lowering import lower
 from flux.compiler.graph import Graph, name_of
+from flux.compiler.laps import with_lifetimes
 from flux.compiler.passes.fusion import MOST_NODES
-from flux.compiler.program import Home, Launch, MatrixProduct, Ref, Step
+from flux.compiler.program import EndLoop, Home, Launch, Loop, MatrixProduct, Ref, Step
+from flux.core.sizes import present
 from flux.errors import DeviceError
 
 _FEW_OPERANDS, _FEW_ELEMENTS, _FEW_STEPS = 8, 4096, 2
@@ -25,7 +27,8 @@ def schedule(graph: Graph, device: Driver) -> tuple[list[Task], list[Ref]]:
         _refuse_doubles(graph, device.name)
     tasks, outputs = _lowered(spelt_out(without_halves(graph)), device, MOST_NODES)
     pairs = zip(outputs, graph.outputs, strict=True)  # a float16 has been a uint16 meanwhile
-    return device.arranged(tasks), [ref._replace(dtype=node.dtype) for ref, node in pairs]
+    tasks = with_lifetimes(device.arranged(tasks))
+    return tasks, [ref._replace(dtype=node.dtype) for ref, node in pairs]
 
 
 def lacks_float64(device: str, subject: str) -> DeviceError:
@@ -47,7 +50,11 @@ def _lowered(graph: Graph, device: Driver, most_nodes: int) -> tuple[list[Task],
     """Fuse less and less, until the parameters of every kernel fit."""
     hardware = device.hardware
     program = lower(
-        graph, fuses_products=False, most_operands=hardware.most_operands, most_nodes=most_nodes
+        graph,
+        False,
+        hardware.most_operands,
+        most_nodes,
+        lambda body: spelt_out(without_halves(body)),
     )
     steps = [each for step in program.steps for each in _expanded(step, device)]
     checks = any(isinstance(step, Launch) and step.kernel.has_checks for step in steps)
@@ -67,10 +74,12 @@ def _lowered(graph: Graph, device: Driver, most_nodes: int) -> tuple[list[Task],
 
 
 def _expanded(step: Step, device: Driver) -> list[Launch | Task]:
+    if isinstance(step, Loop | EndLoop):
+        return [step]
     if isinstance(step, MatrixProduct):
         return device.multiply(step)
     if isinstance(step, Launch):
-        return [step]
+        return [*(claim_kernels(step) or [step])]
     if 0 in step.refs[-1].layout.shape:
         return []
     if launches := scatter_kernels(step):
@@ -98,7 +107,7 @@ def _calls(launch: Launch, hardware: Hardware, checks: bool, is_eager: bool) -> 
     stored = [ref.storage for ref in launch.written]
     writes_input = any(storage.home is Home.INPUT for storage in stored)
     # Constant sizes pay only in a long kernel, and eager code meets new shapes all the time.
-    is_short = is_eager or math.prod(kernel.shape) <= _FEW_ELEMENTS
+    is_short = is_eager or present(math.prod(kernel.shape)) <= _FEW_ELEMENTS
     # Each operand may need a stride for every axis, and each axis a length and a divisor.
     most_sizes = (len(kernel.operands) + 3) * (len(kernel.shape) + 2)
     has_room = 8 * most_sizes + (len(refs) + 2) * hardware.array_bytes <= hardware.parameter_bytes

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flux.compiler.codegen.source import named, template
-from flux.compiler.program import Home, LibraryCall, MatrixProduct, Ref, Step
+from flux.compiler.program import EndLoop, Home, LibraryCall, Loop, MatrixProduct, Ref, Step
 
 THREADS = 256
 """In every group. All GPUs allow so many, and some no more."""
@@ -67,12 +67,16 @@ class Call(NamedTuple):
     """What it carries out, for ``profile``."""
 
 
-Task = Call | MatrixProduct | LibraryCall
-"""A kernel of ours, or work for the device's libraries."""
+Task = Call | MatrixProduct | LibraryCall | Loop | EndLoop
+"""A kernel of ours, work for the device's libraries, or one end of some tasks to repeat."""
 
 
 def needs_wide_offsets(refs: Iterable[Ref]) -> bool:
-    return any(max(len(r.layout.span()), math.prod(r.layout.shape)) > _NARROW for r in refs)
+    for shape, strides, _ in (ref.layout for ref in refs):
+        reach = sum((size - 1) * abs(step) for size, step in zip(shape, strides, strict=True))
+        if reach >= _NARROW or math.prod(shape) > _NARROW:
+            return True
+    return False
 
 
 def module(dialect: str, sources: dict[str, str]) -> str:

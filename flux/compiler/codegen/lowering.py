@@ -5,16 +5,20 @@ from collections.abc import Callable
 
 import numpy as np
 
+from flux.compiler.codegen.loops import LoopLayout, body_graph
+from flux.compiler.codegen.rows import RowWriter, set_rows_call
 from flux.compiler.codegen.unrolling import unroll
 from flux.compiler.codegen.writer import KernelWriter, Value
 from flux.compiler.graph import Graph, Node, name_of
 from flux.compiler.kernels import C_TYPES, has_kernel
 from flux.compiler.matrix_operands import Matrix, axes_seen
 from flux.compiler.passes.copy_elision import find_homes
-from flux.compiler.passes.fusion import MOST_NODES, Fusion, Group, matmul_in
+from flux.compiler.passes.fusion import MOST_NODES, Fusion, Group, matmul_in, sets_rows
 from flux.compiler.program import (
+    EndLoop,
     Home,
     LibraryCall,
+    Loop,
     MatrixProduct,
     Program,
     Ref,
@@ -22,11 +26,16 @@ from flux.compiler.program import (
     Storage,
     output_refs,
 )
+from flux.core.joint import Result
+from flux.core.primitive import Primitive
+from flux.core.sizes import present, sizes_in
+from flux.loops.primitive import Scan
 from flux.ops.gathering import Gather
 from flux.ops.products import MatMul
 from flux.ops.reductions import Reduce
-from flux.ops.shapes import Layout, Piece, Reshape, Slice, Transpose, View
-from flux.tree.leaves import Shape
+from flux.ops.rows import Claim, SetRows
+from flux.ops.shapes import Layout, Piece, Reshape, Slice, Transpose, View, are_equal
+from flux.tree.leaves import Array, Shape
 
 
 def lower(
@@ -34,25 +43,42 @@ def lower(
     fuses_products: bool = True,
     most_operands: int = 1000,
     most_nodes: int = MOST_NODES,
+    prepare: Callable[[Graph], Graph] = lambda graph: graph,
 ) -> Program:
-    """Without ``fuses_products``, each matrix product is a step of its own, for a library."""
-    program = _Lowering(graph, Fusion(graph, fuses_products, most_nodes)).run()
+    """Without ``fuses_products``, each matrix product is a step of its own, for a library.
+
+    ``prepare`` does to the body of each loop what the device has done to ``graph``.
+    """
+    fuse = functools.partial(Fusion, fuses_products=fuses_products, most_nodes=most_nodes)
+    program = _Lowering(graph, output_refs(graph), fuse, prepare).run()
     return (len(program.steps) > 1 and unroll(graph, most_operands)) or program
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, fusion: Fusion) -> None:
-        self.graph = graph
+    cursors = 0
+    """Of the loops that ``graph`` is a body of."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        outputs: list[Ref],
+        fuse: Callable[[Graph], Fusion],
+        prepare: Callable[[Graph], Graph],
+    ) -> None:
+        self.graph, self.fuse, self.prepare, fusion = graph, fuse, prepare, fuse(graph)
         self.groups, self.stored, self.inline = fusion.groups, fusion.stored, fusion.inline
         self.homes = find_homes(self.groups, self.stored, graph)
         self.steps: list[Step] = []
         self.places: dict[Node, Ref] = {}
-        self.outputs = output_refs(graph)
+        self.loops: dict[Node, LoopLayout] = {}
+        self.outputs = outputs
         self.output_of = dict(zip(graph.outputs, self.outputs, strict=True))
 
     def run(self) -> Program:
         for group in self.groups:
-            if group.is_library_call:
+            if group.anchor and isinstance(group.anchor.primitive, Scan | Result):
+                self.repeat(group.anchor)
+            elif group.is_library_call:
                 self.call_library(group)
             elif not (group.writes or 0 in group.shape or self.is_in_place(group)):
                 self.steps.append(self.kernel(group, self.locate))
@@ -124,7 +150,7 @@ class _Lowering:
     def is_missing(self, group: Group, piece: Piece) -> bool:
         assert group.anchor is not None
         operand = None if piece.operand is None else group.anchor.args[piece.operand]
-        if operand is None or operand in self.inline or operand.shape != group.shape:
+        if operand is None or operand in self.inline or not are_equal(operand.shape, group.shape):
             return True
         if operand is group.product or operand in group.members:
             return True
@@ -149,7 +175,7 @@ class _Lowering:
         return dense
 
     def copy(self, source: Ref, target: Ref) -> list[Step]:
-        if 0 in target.layout.shape:
+        if 0 in target.layout.shape or source is target:
             return []
         if source.dtype not in C_TYPES:
             return [LibraryCall("copy", np.asarray, (False,), (source, target))]
@@ -166,8 +192,51 @@ class _Lowering:
         if isinstance(node.primitive, MatMul) and has_kernel(node):
             a, b, out = (ref.spread(node.shape[:-2] + ref.layout.shape[-2:]) for ref in refs)
             self.steps.append(MatrixProduct(name, (a, b, out), node))
+        elif isinstance(node.primitive, Claim) and 0 not in node.args[0].shape:
+            writer = RowWriter(node.args[0].shape, self.locate, self.inline)
+            writer.claim(node, refs[-1])
+            self.steps.append(writer.finish(node, name_of(node)))
+        elif isinstance(node.primitive, SetRows):
+            self.steps += self.copy(refs[0], refs[-1])
+            self.steps += self.set_rows([node], [refs[-1]], [], self.locate)
         else:
-            self.steps.append(LibraryCall(name, node.primitive.value, weak, refs, node))
+            self.steps.append(LibraryCall(name, _value_of(node.primitive), weak, refs, node))
+
+    def repeat(self, node: Node) -> None:
+        """Lower a loop, or find one of its results."""
+        if isinstance(node.primitive, Result):
+            self.places[node] = self.loops[node.args[0]].results[node.primitive.position]
+            return
+        homes = {n.primitive: ref for n, ref in self.output_of.items() if n.args == (node,)}
+        operands = [*map(self.locate, node.args)]
+        layout = LoopLayout(node, operands, homes, self.cursors)
+        steps = [] if layout.laps == 0 else self.lap(node, layout)
+        if staying := {k for k in layout.alternating if self.is_copied_last(steps, layout, k)}:
+            layout = LoopLayout(node, operands, homes, self.cursors, staying)
+            steps = self.lap(node, layout)
+        self.loops[node] = layout
+        for source, target in layout.copies:
+            self.steps += self.copy(source, target)
+        if steps:
+            loop = Loop(f"loop of {layout.laps!r} laps", layout.laps, tuple(layout.cursors), node)
+            self.steps += [loop, *steps, EndLoop()]
+
+    def lap(self, node: Node, layout: LoopLayout) -> list[Step]:
+        graph, inputs = body_graph(node, layout.outputs)
+        body = _Lowering(self.prepare(graph), [*layout.outputs.values()], self.fuse, self.prepare)
+        body.cursors = self.cursors + len(layout.cursors)
+        body.places |= {inputs[slot]: ref for slot, ref in layout.inputs.items()}
+        return body.run().steps
+
+    def is_copied_last(self, steps: list[Step], layout: LoopLayout, k: int) -> bool:
+        """Tell whether a carry's new value starts as a copy, after which the old is not read."""
+        old, new = layout.inputs[k], layout.outputs[k]
+        uses = [{ref.storage for ref in step.refs} for step in steps]
+        last = max((i for i, own in enumerate(uses) if old.storage in own), default=None)
+        if last is None or any(new.storage in own for own in uses[:last]):
+            return False
+        found, copies = steps[last], self.copy(old, new)
+        return any(type(found) is type(x) and found[1:-1] == x[1:-1] for x in copies)
 
     def kernel(self, group: Group, locate: Callable[[Node], Ref]) -> Step:
         writer, members = KernelWriter(group.shape, locate, self.inline), group.members[::-1]
@@ -202,7 +271,7 @@ class _Lowering:
         own = {self.locate(write.target) for write in group.writes}
         # An element may be read just before it is overwritten, but a gather reads other elements.
         tables = (node.args[0] for node in group.members if isinstance(node.primitive, Gather))
-        in_step = own - set(map(self.locate, tables))
+        in_step = set() if sets_rows(group.writes[0]) else own - set(map(self.locate, tables))
 
         def locate_old(node: Node) -> Ref:
             """Locate the value that ``node`` had before any write."""
@@ -212,9 +281,37 @@ class _Lowering:
 
         if 0 in group.shape:
             return []
+        if sets_rows(group.writes[0]):
+            places = [self.locate(write.target) for write in group.writes]
+            return self.set_rows([w.value for w in group.writes], places, group.members, locate_old)
         if all(place.dtype in C_TYPES for place in own):
             return [self.kernel(group, locate_old)]
         pairs = [
             (self.compacted(self.locate(w.value)), self.locate(w.target)) for w in group.writes
         ]
         return [step for source, target in pairs for step in self.copy(source, target)]
+
+    def set_rows(
+        self, nodes: list[Node], into: list[Ref], members: list[Node], locate: Callable[[Node], Ref]
+    ) -> list[Step]:
+        """Return the steps that do ``SetRows`` nodes, of one shape of rows, in these places."""
+        shape, pairs = nodes[0].args[1].shape, list(zip(nodes, into, strict=True))
+        if 0 in shape:
+            return []
+        if any(place.dtype not in C_TYPES for place in into):
+            return [set_rows_call(node, place, locate) for node, place in pairs]
+        writer = RowWriter(shape, locate, self.inline)
+        for member in reversed(members):
+            writer.compute(member)
+        stores = [(node, writer.value(node.args[1]), place) for node, place in pairs]
+        for member in filter(self.stored.__contains__, members):
+            writer.store(self.allocate(member), writer.value(member))
+        for node, value, place in stores:
+            writer.set_rows(node, value, place)
+        return [writer.finish(nodes[0], "write rows")]
+
+
+def _value_of(primitive: Primitive) -> Callable[..., Array]:
+    if not sizes_in(primitive):
+        return primitive.value
+    return lambda *args: present(primitive).value(*args)

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from flux.core.sizes import is_fixed
+from flux.core.spans import SPANS, span
 from flux.ops.shapes import Index, Layout
 from flux.tree.leaves import Shape
 
@@ -33,11 +35,17 @@ def position_of(offset: Line, shape: Shape, examples: int) -> Position:
     first, second = offset.start, offset.start + offset.step
     lines = []
     for size in reversed(shape):
-        (first, start), (second, then) = divmod(first, size), divmod(second, size)
+        (first, start), (second, then) = _divided(first, size), _divided(second, size)
         if not 0 <= start + (then - start) * (examples - 1) < size:
             raise Unsuited
         lines.append(Line(start, then - start))
     return tuple(reversed(lines))
+
+
+def _divided(offset: int, size: int) -> tuple[int, int]:
+    """As ``divmod``. By a size that varies, the quotient is a constant, and must be seen to be."""
+    quotient = offset // size if is_fixed(size) else int(offset // size)
+    return quotient, offset - quotient * size
 
 
 def inside(position: Position, place: Index, shape: Shape) -> Position | None:
@@ -49,10 +57,10 @@ def inside(position: Position, place: Index, shape: Shape) -> Position | None:
             lines.append(Line(0))
             continue
         line, size = next(axes)
-        if line.step and entry != range(size):
+        if line.step and entry != span(0, size):
             raise Unsuited
-        if line.start not in (entry if isinstance(entry, range) else (entry,)):
+        if line.start not in (entry if isinstance(entry, SPANS) else (entry,)):
             return None
-        if isinstance(entry, range):
+        if isinstance(entry, SPANS):
             lines.append(Line(entry.index(line.start), line.step))
     return tuple(lines)

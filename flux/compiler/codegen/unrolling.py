@@ -18,7 +18,9 @@ from flux.compiler.codegen.scalars import ScalarWriter
 from flux.compiler.codegen.writer import Value
 from flux.compiler.graph import Graph, Input, Node, Number
 from flux.compiler.kernels import C_TYPES, has_kernel
+from flux.compiler.passes.specialise import specialise, variables_of
 from flux.compiler.program import Program, Ref, output_refs
+from flux.core.sizes import Variable, sizes_in, variables_in
 from flux.ops.elementwise import Pointwise, multiply
 from flux.ops.gathering import Gather, ScatterAdd
 from flux.ops.products import MatMul
@@ -47,11 +49,34 @@ def unroll(graph: Graph, most_operands: int) -> Program | None:
     """Return ``graph`` as one kernel over its examples, if it can be and is small enough."""
     if not _is_promising(graph):
         return None
+    if counted := _counted_variables(graph):
+        graph = specialise(graph, lambda v: v.size.pinned() if v in counted else v.size)
+    if (program := _attempt(graph, most_operands)) or not (variables := variables_of(graph)):
+        return program
+    # Constants let more elements be seen to be one. As sums differ here, their choice must stand.
+    if program := _attempt(specialise(graph, lambda v: v.value), most_operands):
+        for variable in variables:
+            variable.size.pinned()
+    return program
+
+
+def _attempt(graph: Graph, most_operands: int) -> Program | None:
     try:
         program = _Unroller(graph).run()
     except Unsuited:
         return None
     return program if len(program.steps[0].refs) <= most_operands else None
+
+
+def _counted_variables(graph: Graph) -> set[Variable]:
+    """Each element is a line, so only the examples may vary, and where they lie in the inputs."""
+    in_memory = _places(graph.nodes)
+    computed = [node for node in graph.nodes if node not in in_memory]
+    shapes = [node.shape for node in (*computed, *graph.outputs)]
+    shapes += [x.shape for n in computed for x in n.args[isinstance(n.primitive, Gather) :]]
+    settings = [node.primitive for node in computed if not node.primitive.is_check]
+    counted = variables_in(sizes_in((*shapes, *settings)))
+    return {*counted}.difference(variables_in(sizes_in(graph.examples)))
 
 
 def _is_promising(graph: Graph) -> bool:

@@ -8,20 +8,27 @@ from typing import NamedTuple
 import numpy as np
 
 from flux.compiler.graph import Node, Number, name_of
-from flux.compiler.kernels import C_TYPES, Fold, Kernel, Operand, Product, literal, value_type
+from flux.compiler.kernels import (
+    C_TYPES,
+    SHORT_SUM,
+    Fold,
+    Kernel,
+    Operand,
+    Product,
+    literal,
+    value_type,
+)
 from flux.compiler.matrix_operands import Matrix
 from flux.compiler.passes.fusion import row_axes
 from flux.compiler.program import Launch, Ref
 from flux.compiler.statements import Formula, Kind, Statement
 from flux.core.primitive import DType
+from flux.core.sizes import exceeds, is_fixed
 from flux.ops.elementwise import Pointwise
 from flux.ops.gathering import Gather
 from flux.ops.reductions import Reduce, Sum
 from flux.ops.shapes import Broadcast, Iota, Layout, Reshape
 from flux.tree.leaves import Shape
-
-_SHORT_SUM = 256
-"""Terms, beyond which a float32 sum would lose digits, and so accumulates in float64."""
 
 
 class Value(NamedTuple):
@@ -135,12 +142,15 @@ class KernelWriter:
         into = into.seen_as(kept).spread(self.shape)
         self.target = self._operand(into, into, into.layout.strides)
         self.stores.add(self.target)
-        is_long = math.prod(self.shape[axis] for axis in reduction.axes) > _SHORT_SUM
-        widens = isinstance(reduction, Sum) and node.dtype == np.float32 and is_long
+        terms = math.prod(self.shape[axis] for axis in reduction.axes)
+        is_single_sum = isinstance(reduction, Sum) and node.dtype == np.float32
+        widens = is_single_sum and exceeds(terms, SHORT_SUM)
         is_any = isinstance(reduction, Sum) and node.dtype.kind == "b"
         combine = "{0} | {1}" if is_any else reduction.combine.code
         assert combine is not None
-        accumulator = "f64" if widens else value_type(node.dtype)
+        if not is_fixed(widens):  # rounding each float64 sum gives just what float32 would
+            combine = f"{widens} ? {combine} : (f32)({combine})"
+        accumulator = value_type(node.dtype) if widens is False else "f64"
         drifts = isinstance(reduction, Sum) and node.dtype == np.float64
         start = literal(reduction.start(node.dtype))
         self.fold = Fold(value.name, combine, start, accumulator, drifts)

@@ -12,12 +12,14 @@ from dataclasses import dataclass, field
 from flux.compiler.graph import Graph, Input, Node, Number, Write, use_counts
 from flux.compiler.kernels import C_TYPES, has_kernel
 from flux.compiler.passes.recomputing import inline_nodes, recomputed_nodes
+from flux.core.sizes import is_same
 from flux.ops.checks import CheckFinite
 from flux.ops.elementwise import Pointwise
 from flux.ops.gathering import Gather, ScatterAdd
 from flux.ops.products import MatMul
 from flux.ops.reductions import Reduce
-from flux.ops.shapes import Assembly, Index, Layout, Piece, Reshape, Slice, View, whole
+from flux.ops.rows import SetRows
+from flux.ops.shapes import Assembly, Index, Layout, Piece, Reshape, Slice, View, are_equal, whole
 from flux.tree.leaves import Shape
 
 MOST_NODES = 64
@@ -57,7 +59,7 @@ class Fusion:
         uses = use_counts(graph)
         self.inline = inline_nodes(nodes)
         """Nodes so cheap that every kernel which needs one computes it again."""
-        self.recomputed = recomputed_nodes(nodes, uses)
+        self.recomputed = recomputed_nodes(nodes, uses, is_exact=not fuses_products)
         self.products = _product_nodes(nodes, uses) if fuses_products else set()
         self.epilogues = _epilogue_nodes(nodes, self.products, self.recomputed)
         self.ranks: dict[Group, int] = {}  # a higher rank runs earlier
@@ -67,16 +69,24 @@ class Fusion:
         """Members that are needed outside their group."""
 
         for bundle in reversed(graph.writes):
-            group = self.start(Group(bundle[0].target.shape, writes=bundle))
-            fuses = all(write.value.dtype in C_TYPES for write in bundle)
-            for write in bundle:
-                self.read(write.value, group, direct=fuses)
+            in_rows = [write for write in bundle if sets_rows(write)]
+            for part in [write for write in bundle if write not in in_rows], in_rows:
+                if part:
+                    self.place_writes(tuple(part))
         caller = self.start(Group(()))
         for node in graph.outputs:
             self.read(node, caller, direct=False)
         for node in reversed(nodes):
             self.place(node)
         self.groups = [group for group in reversed(self.ranks) if group is not caller]
+
+    def place_writes(self, writes: tuple[Write, ...]) -> None:
+        group = self.start(Group(written_by(writes[0]).shape, writes=writes))
+        fuses = all(write.value.dtype in C_TYPES for write in writes)
+        for write in writes:
+            self.read(written_by(write), group, direct=fuses)
+            for index in write.value.args[2:] if sets_rows(write) else ():
+                self.read(index, group, direct=False)
 
     def place(self, node: Node) -> None:
         primitive = node.primitive
@@ -86,6 +96,8 @@ class Fusion:
             self.place_member(node)
         elif isinstance(primitive, MatMul) and node not in self.readers and has_kernel(node):
             return  # its reshape has taken its place
+        elif isinstance(primitive, SetRows) and node not in self.readers:
+            return  # a write does it in place
         elif isinstance(primitive, View):
             for group in self.readers[node]:
                 self.read(node.args[0], group, direct=False)
@@ -106,7 +118,7 @@ class Fusion:
         group = None
         for piece in reversed(pieces):
             shape = piece_shape(node.shape, piece.place)
-            if group is None or group.shape != shape or not shares_loops:
+            if group is None or not is_same(group.shape, shape) or not shares_loops:
                 group = self.start(Group(shape, anchor=node))
             group.pieces = (piece, *group.pieces)
             if piece.operand is not None:
@@ -132,7 +144,7 @@ class Fusion:
             self.read_operands(node, group)
 
     def fits(self, node: Node, group: Group) -> bool:
-        if node.shape != group.shape or len(group.members) >= self.most_nodes:
+        if not are_equal(node.shape, group.shape) or len(group.members) >= self.most_nodes:
             return False
         if group.writes and node.primitive.is_check:
             return False
@@ -151,6 +163,15 @@ class Fusion:
             is_table = isinstance(primitive, Gather) and i == 0
             is_row_index = i > 0 and row_axes(node) > 0
             self.read(arg, group, direct and not is_table and not is_row_index)
+
+
+def sets_rows(write: Write) -> bool:
+    """Tell whether a write leaves its target as it was but for some rows."""
+    return isinstance(write.value.primitive, SetRows) and write.value.args[0] is write.target
+
+
+def written_by(write: Write) -> Node:
+    return write.value.args[1] if sets_rows(write) else write.value
 
 
 def row_axes(node: Node) -> int:
@@ -198,7 +219,7 @@ def _epilogue_nodes(nodes: list[Node], products: set[Node], recomputed: set[Node
     already_read: set[Node] = set()
     for node in nodes:
         continues = isinstance(node.primitive, Pointwise) and any(
-            arg in found and arg not in already_read and arg.shape == node.shape
+            arg in found and arg not in already_read and are_equal(arg.shape, node.shape)
             for arg in node.args
         )
         if continues and node not in recomputed:

@@ -68,4 +68,4 @@ def find_series(graph: Graph) -> dict[Node, Series]:
 
 
 def _joined(arrays: list[Array]) -> Array:
-    return Concatenate(0, (0, *accumulate(map(len, arrays))))(*arrays)
+    return Concatenate(0, (0, *accumulate(x.shape[0] for x in arrays)))(*arrays)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from flux.compiler.graph import Node, Number
 from flux.compiler.kernels import has_kernel
 from flux.compiler.statements import Formula
+from flux.core.sizes import is_same
 from flux.ops.elementwise import Pointwise
 from flux.ops.shapes import Broadcast, Iota, Reshape
 
@@ -43,17 +44,19 @@ class _Recipe(NamedTuple):
     operations: frozenset[Node]
 
 
-def recomputed_nodes(nodes: list[Node], uses: Counter[Node]) -> set[Node]:
+def recomputed_nodes(nodes: list[Node], uses: Counter[Node], is_exact: bool) -> set[Node]:
     """Find large arrays that a little arithmetic gives from those that are stored anyway.
 
-    A norm's centred, scaled and rectified values all come from its input, for one.
+    A norm's centred, scaled and rectified values all come from its input, for one. A size that
+    varies counts as large, unless the choice ``is_exact`` because it may reorder a sum.
     """
     recipes: dict[Node, _Recipe] = {}
     for node in nodes:
-        if math.prod(node.shape) < _LARGE or not _is_cheap(node):
+        is_judged = not node.varies or (is_exact and _is_cheap(node))
+        if (is_judged and math.prod(node.shape) < _LARGE) or not _is_cheap(node):
             continue
         arrays = (arg for arg in node.args if not isinstance(arg.primitive, Broadcast))
-        full = {arg for arg in arrays if arg.shape == node.shape}
+        full = {arg for arg in arrays if is_same(arg.shape, node.shape)}
         if any(uses[arg] == 1 and arg.args and arg not in recipes for arg in full):
             continue  # nothing else needs that operand, so this is stored in its stead
         parts = [recipes.get(arg) or _Recipe(frozenset({arg}), frozenset()) for arg in full]

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from flux.compiler.builder import GraphBuilder
 from flux.compiler.graph import Graph, Node, Write, ancestors
+from flux.core.joint import Joint
 from flux.tree.leaves import Array
 
 Rule = Callable[[Node, tuple[Node, ...]], Node]
@@ -37,4 +38,5 @@ def with_args(node: Node, args: tuple[Node, ...]) -> Node:
 
 def recorded(builder: GraphBuilder, f: Callable[..., Array], args: tuple[Node, ...]) -> Node:
     """Return the node of ``f(*args)``, which is an earlier one if that computes the same."""
-    return f(*map(builder.box, args)).node  # type: ignore[no-any-return]
+    boxes = [*map(builder.box, args)]
+    return (builder.apply(f, boxes) if isinstance(f, Joint) else f(*boxes)).node  # type: ignore[no-any-return]

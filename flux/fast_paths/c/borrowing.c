@@ -7,7 +7,26 @@ static int are_plain(Object arrays) {
     return 1;
 }
 
-FAST_PATH(set_writeable) {
+FAST_PATH(lockable, "_lockable") {
+    OWNED owners = are_plain(args[0]) ? PyList_New(0) : NULL;
+    OWNED views = owners ? PyList_New(0) : NULL;
+    if (!views) return NULL;
+    EACH(i, args[0]) {
+        Array x = (Array)ITEM(args[0], i), owner = (Array)PyArray_BASE(x);
+        if (!PyArray_ISWRITEABLE(x)) continue;
+        if (!owner) {
+            if (!append(owners, (Object)x)) return NULL;
+        } else if (PyArray_Check(owner) &&
+                   PyArray_CHKFLAGS(owner, NPY_ARRAY_OWNDATA | NPY_ARRAY_WRITEABLE)) {
+            if (!append(views, (Object)x)) return NULL;
+            if (PyArray_NBYTES(owner) == PyArray_NBYTES(x) && !append(owners, (Object)owner))
+                return NULL;
+        }
+    }
+    return PySequence_Concat(owners, views);
+}
+
+FAST_PATH(set_writeable, "_set_writeable") {
     if (!are_plain(args[0])) return NULL;
     EACH(i, args[0]) {
         Array x = (Array)ITEM(args[0], i), owner = (Array)PyArray_BASE(x);
@@ -26,7 +45,7 @@ static Object sample(Array x, Py_ssize_t samples) {
     return bytes;
 }
 
-FAST_PATH(marks) {
+FAST_PATH(marks, "_marks") {
     const Py_ssize_t small = PyLong_AsSsize_t(GLOBAL(_SMALL)), limit = PyLong_AsSsize_t(args[1]);
     OWNED found = are_plain(args[0]) && limit == small ? PyList_New(0) : NULL;
     if (!found) return NULL;

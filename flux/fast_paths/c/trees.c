@@ -1,4 +1,4 @@
-/* tree/flattening.py, parameters.py and unreachable_layers.py. */
+/* tree/flattening.py, parameters.py and unreachable_layers.py, and jit/arguments.py. */
 
 /* The fields of a Container, and of an Entry. */
 enum { CHILDREN, REBUILD, LABEL, REFILL };
@@ -6,17 +6,17 @@ enum { CONTAINER, PLACE, KEYS, PLACES };
 
 /* The values of `contents`, and its `keys`, as tuples. */
 static Object split(Object node, Object container, Object layer, Object *keys) {
-    const int is_tuple = PyTuple_CheckExact(node);
-    OWNED children = is_tuple             ? NULL
+    const int is_sequence = PyTuple_CheckExact(node) || PyList_CheckExact(node);
+    OWNED children = is_sequence          ? NULL
                      : container == layer ? PyObject_GenericGetDict(node, NULL)
                                           : PyObject_CallOneArg(ITEM(container, CHILDREN), node);
-    if (!is_tuple && !is_dict(children)) return NULL;
-    const Py_ssize_t count = is_tuple ? LENGTH(node) : PyDict_GET_SIZE(children);
-    OWNED values = is_tuple ? Py_NewRef(node) : PyTuple_New(count);
+    if (!is_sequence && !is_dict(children)) return NULL;
+    const Py_ssize_t count = is_sequence ? LENGTH(node) : PyDict_GET_SIZE(children);
+    OWNED values = is_sequence ? PySequence_Tuple(node) : PyTuple_New(count);
     if (!values || !(*keys = PyTuple_New(count))) return NULL;
     for (Py_ssize_t i = 0, next = 0; i < count; i++) {
         Object key, value;
-        if (is_tuple) key = PyLong_FromSsize_t(i);
+        if (is_sequence) key = PyLong_FromSsize_t(i);
         else if (!PyDict_Next(children, &next, &key, &value)) return NULL;
         else Py_INCREF(key), PyTuple_SET_ITEM(values, i, Py_NewRef(value));
         if (!key) return NULL;
@@ -67,7 +67,7 @@ static Object enter(struct walk *walk, Object node, Object owner, int depth) {
     return append(walk->layout, entry) ? Py_NewRef(place) : NULL;
 }
 
-FAST_PATH(flatten) {
+FAST_PATH(flatten, "Flattened.__init__") {
     OWNED seen = PyDict_New();
     OWNED leaves = PyList_New(0);
     OWNED owners = PyList_New(0);
@@ -79,11 +79,11 @@ FAST_PATH(flatten) {
         layout,  in_layers,          Py_False};
     OWNED place = PyErr_Occurred() ? NULL : enter(&walk, args[1], Py_None, 0);
     Object self = args[0];
-    const int is_done = place && !PyList_Reverse(inner) && SET(self, tree, args[1]) &&
-                        SET(self, leaves, leaves) && SET(self, owners, owners) &&
-                        SET(self, inner, inner) && SET(self, layout, layout) &&
-                        SET(self, has_frozen, walk.has_frozen) && SET(self, _in_layers, in_layers);
-    return is_done ? Py_NewRef(Py_None) : NULL;
+    const int is_set = place && !PyList_Reverse(inner) && SET(self, tree, args[1]) &&
+                       SET(self, leaves, leaves) && SET(self, owners, owners) &&
+                       SET(self, inner, inner) && SET(self, layout, layout) &&
+                       SET(self, has_frozen, walk.has_frozen) && SET(self, _in_layers, in_layers);
+    return is_set ? Py_NewRef(Py_None) : NULL;
 }
 
 static Object *part(Object parts, Object place) {
@@ -98,7 +98,7 @@ static Object children_at(Object nodes, Object keys, Object places) {
     return Py_XNewRef(children);
 }
 
-FAST_PATH(parts) {
+FAST_PATH(parts, "Flattened.parts") {
     Object scope = args[2], layer = GLOBAL(LAYER);
     OWNED leaves = GET(args[0], leaves);
     OWNED inner = GET(args[0], inner);
@@ -123,9 +123,10 @@ FAST_PATH(parts) {
         EACH(i, places)
             differs = differs || *part(new, ITEM(places, i)) != *part(old, ITEM(places, i));
         if (!differs) continue;
-        if (PyTuple_CheckExact(*node)) {
-            if (!(copy = PyTuple_New(LENGTH(places)))) return NULL;
-            EACH(i, places) PyTuple_SET_ITEM(copy, i, Py_NewRef(*part(new, ITEM(places, i))));
+        if (PyTuple_CheckExact(*node) || (PyList_CheckExact(*node) && scope == Py_None)) {
+            copy = PyTuple_Check(*node) ? PyTuple_New(LENGTH(places)) : PyList_New(LENGTH(places));
+            if (!copy) return NULL;
+            EACH(i, places) PySequence_Fast_ITEMS(copy)[i] = Py_NewRef(*part(new, ITEM(places, i)));
             Py_SETREF(*node, copy);
             continue;
         }
@@ -143,13 +144,27 @@ FAST_PATH(parts) {
     return Py_NewRef(new);
 }
 
-FAST_PATH(is_intact) {
+/* Whether a layer has the very keys and children of its entry. */
+static int holds(Object layer, Object entry, Object parts) {
+    OWNED children = PyObject_GenericGetDict(layer, NULL);
+    Object keys = ITEM(entry, KEYS), key, child;
+    if (!is_dict(children) || PyDict_GET_SIZE(children) != LENGTH(keys)) return 0;
+    for (Py_ssize_t i = 0, next = 0; PyDict_Next(children, &next, &key, &child); i++)
+        if (key != ITEM(keys, i) || child != *part(parts, ITEM(ITEM(entry, PLACES), i))) return 0;
+    return 1;
+}
+
+FAST_PATH(is_intact, "Flattened.is_intact") {
     Object parts = args[1], layer = GLOBAL(LAYER);
     OWNED layout = GET(args[0], layout);
     if (!layout || !is_list(parts)) return NULL;
     EACH(n, layout) {
         Object entry = ITEM(layout, n), container = ITEM(entry, CONTAINER);
         if (ITEM(container, REFILL) == Py_None) continue;
+        if (container == layer) {
+            if (!holds(*part(parts, ITEM(entry, PLACE)), entry, parts)) return NULL;
+            continue;
+        }
         OWNED keys = NULL;
         OWNED values = split(*part(parts, ITEM(entry, PLACE)), container, layer, &keys);
         if (!values || PyObject_RichCompareBool(keys, ITEM(entry, KEYS), Py_EQ) != 1) return NULL;
@@ -159,7 +174,7 @@ FAST_PATH(is_intact) {
     Py_RETURN_TRUE;
 }
 
-FAST_PATH(swapped) {
+FAST_PATH(swapped, "Flattened.swapped") {
     OWNED leaves = GET(args[0], leaves);
     OWNED found = leaves && is_dict(args[1]) ? PyList_New(0) : NULL;
     if (!found) return NULL;
@@ -171,7 +186,7 @@ FAST_PATH(swapped) {
     return Py_NewRef(found);
 }
 
-FAST_PATH(sorted_leaves) {
+FAST_PATH(sorted_leaves, "_sorted_leaves") {
     OWNED found = PyDict_New();
     OWNED others = PyList_New(0);
     OWNED stateful = PyList_New(0);
@@ -190,9 +205,36 @@ FAST_PATH(sorted_leaves) {
     return PyErr_Occurred() ? NULL : PyTuple_Pack(3, found, others, stateful);
 }
 
-FAST_PATH(is_inert) {
+FAST_PATH(refuse_overlaps, "refuse_overlaps") {
+    if (!is_list(args[1])) return NULL;
+    EACH(i, args[1]) {
+        Object x = ITEM(args[1], i);
+        if (PyArray_Check(x) ? PyArray_BASE((Array)x) != NULL : is_on_device(x)) return NULL;
+    }
+    Py_RETURN_NONE;
+}
+
+FAST_PATH(is_inert, "is_inert") {
     PyFunctionObject *f = PyFunction_Check(args[0]) ? (PyFunctionObject *)args[0] : NULL;
     if (!f || !f->func_module || !PyUnicode_Check(f->func_module)) return NULL;
     const int is_ours = PyUnicode_Tailmatch(f->func_module, NAME(flux.), 0, PY_SSIZE_T_MAX, -1) > 0;
     return PyBool_FromLong(is_ours && !PyUnicode_Compare(f->func_qualname, f->func_name));
+}
+
+FAST_PATH(lent, "_lent") {
+    OWNED leaves = is_list(args[0]) ? PyList_GetSlice(args[0], 0, PY_SSIZE_T_MAX) : NULL;
+    OWNED others = leaves ? PyList_New(0) : NULL;
+    Object settings = GLOBAL(SETTINGS);
+    if (!others) return NULL;
+    EACH(i, leaves) {
+        Object leaf = ITEM(leaves, i);
+        if (PyArray_CheckExact(leaf)) {
+            Object box = CALL(args[1], leaf);
+            if (!box || PyList_SetItem(leaves, i, box)) return NULL;
+        } else if (!PySet_Contains(settings, (Object)Py_TYPE(leaf))) {
+            OWNED position = PyLong_FromSsize_t(i);
+            if (!append(others, position)) return NULL;
+        }
+    }
+    return PyTuple_Pack(2, leaves, others);
 }

@@ -8,15 +8,16 @@ import numpy as np
 from flux.core.operands import as_array
 from flux.core.trace import pure
 from flux.functional.activations.common import Activation
+from flux.functional.activations.rectifiers import rrelu
 from flux.functional.arguments import is_count
 from flux.functional.fusing import fused
 from flux.functional.initialisers import Initialiser, glorot_uniform
 from flux.layers.common import Builtin, cast_like
-from flux.layers.recurrent.stepping import PureStep
 from flux.numpy_api.one_hot import OneHotArray
-from flux.ops.elementwise import sigmoid
+from flux.ops.elementwise import UFUNCS, sigmoid
 from flux.tree.leaves import Array, Shape, Tree, describe, is_array
 from flux.tree.shape_errors import LayerShapeError
+from flux.tree.unreachable_layers import is_inert
 
 Step = Callable[[Array, Tree], tuple[Array, Tree]]
 """Takes an input and a state; returns the output and the next state."""
@@ -63,8 +64,15 @@ class Cell(Builtin):
         return _affine(x if isinstance(x, OneHotArray) else cast_like(weight, x), weight, self.bias)
 
     def _stepper(self) -> Step:
-        """Return the step from a projected input."""
+        """Return the step from a projected input. Its output is the first array of its state."""
         raise NotImplementedError
+
+    def _is_pure(self) -> bool:
+        """Tell whether a step need be seen only once, as it is flux's own and draws nothing."""
+        act = getattr(self, "act", np.tanh)
+        if type(act) is np.ufunc:
+            return act in UFUNCS and "f->f" in act.types
+        return is_inert(act) and ".activations." in act.__module__ and act is not rrelu
 
     def _start(self, caller: Builtin, state: Tree, batch: Shape) -> Tree:
         """Return ``state``, or zeros, with a row for each example. A misfit is the caller's."""
@@ -122,7 +130,14 @@ class LSTMCell(Cell):
     _blocks = 4
 
     def _stepper(self) -> Step:
-        return PureStep(_lstm_step, (self.recurrent_weight,))
+        def step(x: Array, state: Tree) -> tuple[Array, Tree]:
+            h, c = state
+            gates = _affine(h, self.recurrent_weight, x)
+            c = _lstm_memory(gates, c)
+            h = _lstm_output(gates, c)
+            return h, (h, c)
+
+        return step
 
     def _start(self, caller: Builtin, state: Tree, batch: Shape) -> Tree:
         refuse_lengths(caller, state, batch)
@@ -160,7 +175,7 @@ class GRUCell(Cell):
         self.recurrent_bias = self._bias_for(recurrent_bias, self.input_weight.dtype, 3 * outputs)
 
     def _stepper(self) -> Step:
-        return PureStep(_gru_step, (self.recurrent_weight, self.recurrent_bias))
+        return lambda x, h: (_gru(x, h, self.recurrent_weight, self.recurrent_bias),) * 2
 
 
 class GRUv3Cell(Cell):
@@ -178,25 +193,7 @@ class GRUv3Cell(Cell):
 
     def _stepper(self) -> Step:
         weights = np.split(self.recurrent_weight, [2 * len(self.recurrent_weight)], axis=1)
-        return PureStep(_gru_v3_step, tuple(weights))
-
-
-def _lstm_step(x: Array, state: Tree, weight: Array) -> tuple[Array, Tree]:
-    h, c = state
-    gates = _affine(h, weight, x)
-    c = _lstm_memory(gates, c)
-    h = _lstm_output(gates, c)
-    return h, (h, c)
-
-
-def _gru_step(x: Array, h: Array, weight: Array, bias: Array | None) -> tuple[Array, Array]:
-    h = _gru(x, h, weight, bias)
-    return h, h
-
-
-def _gru_v3_step(x: Array, h: Array, *weights: Array) -> tuple[Array, Array]:
-    h = _gru_v3(x, h, *weights)
-    return h, h
+        return lambda x, h: (_gru_v3(x, h, *weights),) * 2
 
 
 @fused

@@ -26,10 +26,11 @@ from flux.layers.recurrent.cells import (
     pair_of_states,
     refuse_lengths,
 )
-from flux.layers.recurrent.stepping import PureStep
+from flux.loops.primitive import loop
 from flux.numpy_api.one_hot import OneHotArray
 from flux.ops.checks import Require
 from flux.ops.elementwise import cast
+from flux.ops.shapes import move_axes
 from flux.tree.containers import CONTAINERS
 from flux.tree.leaves import Array, Shape, Tree, is_array
 from flux.tree.shape_errors import LayerShapeError
@@ -54,43 +55,49 @@ class Recurrence(Builtin):
     def __call__(self, x: Array, state: Tree = None, *, lengths: Array = None) -> Any:
         """Return every step's output; with ``return_state``, the last state too."""
         x = _sequences(self, x)
-        batch = _batch_of(x)
-        time = len(batch)
+        cell, time = self._builtin_cell(), len(_batch_of(x))
+        if cell is not None:
+            state = self._first_state(cell, x, state)
         real = None
         if lengths is not None:
-            real = np.arange(x.shape[time]) < _checked(self, lengths, x)[..., None]
-            # Before any product, since even a gradient of zero would pass a NaN on.
-            x = x if isinstance(x, OneHotArray) else _choose(real, x, None)
-        step, x, state = self._prepare(x, state)
-        if isinstance(step, PureStep) and real is None:
-            if step.pays_in_stretches(x, state):
-                y, state = step.in_stretches(x, state)
-                return (y, state) if self.return_state else y
-            if not self.return_state:
-                return step.outputs(x, state)
-        outputs = []
-        for t in range(x.shape[time]):
-            output, new = step(x[:, t] if batch else x[t], state)
-            if t == 0 and not is_like_lengths(new, batch):  # a cell's own state may be tokens
-                refuse_lengths(self, state, batch)
-            state = new if real is None else self._advance(real[..., t], new, state)
-            outputs.append(output)
-        y = np.stack(outputs, time)
-        y = y if real is None else _choose(real, y, None)
+            real = np.arange(x.shape[time]).reshape(-1, *[1] * time) < _checked(self, lengths, x)
+        x = _time_first(x, time)
+        if real is not None and not isinstance(x, OneHotArray):
+            x = _choose(real, x, None)  # before any product, as a gradient of zero passes NaN on
+        step, x = (self._step, x) if cell is None else (cell._stepper(), cell._project(x))
+        if cell is not None and cell._is_pure():
+            y, state = _scanned(step, x, state, real)
+        else:
+            y, state = self._looped(step, x, state, real, time)
+        y = _time_first(y if real is None else _choose(real, y, None), time).copy()
         return (y, state) if self.return_state else y
 
-    def _prepare(self, x: Array, state: Tree) -> tuple[Step, Array, Tree]:
-        """Return the loop's step, inputs and first state, with what work can be done ahead."""
+    def _builtin_cell(self) -> Cell | None:
+        """Return the cell if it has flux's own call, so that all steps can be projected at once."""
         cell = self.cell
-        if not isinstance(cell, Cell) or type(cell).__call__ is not Cell.__call__:
-            return self._step, x, state
+        return cell if isinstance(cell, Cell) and type(cell).__call__ is Cell.__call__ else None
+
+    def _first_state(self, cell: Cell, x: Array, state: Tree) -> Tree:
         features = len(cell.input_weight)
         if x.ndim > 3 or x.shape[-1] != features:
             wanted = f"inputs of shape (batch, time, {features}) or (time, {features})"
             raise self._misfit(wanted, x.shape, _hint(features, x))
         if getattr(cell, "act", np.tanh) is np.tanh:
             _refuse_float_lengths(self, state, x)
-        return cell._stepper(), cell._project(x), cell._start(self, state, _batch_of(x))
+        return cell._start(self, state, _batch_of(x))
+
+    def _looped(
+        self, step: Step, xs: Array, state: Tree, real: Array | None, time: int
+    ) -> tuple[Array, Tree]:
+        """Call a user's Python at every step, since it may branch, read values or keep a count."""
+        batch, outputs = xs.shape[1 : 1 + time], []
+        for t, x in enumerate(xs):
+            output, new = step(x, state)
+            if t == 0 and not is_like_lengths(new, batch):  # a cell's own state may be tokens
+                refuse_lengths(self, state, batch)
+            state = new if real is None else self._advance(real[t], new, state)
+            outputs.append(output)
+        return np.stack(outputs), state
 
     def _step(self, x: Array, state: Tree) -> tuple[Array, Tree]:
         result = self.cell(x, state)
@@ -229,6 +236,30 @@ class Bidirectional(Builtin):
 
     def __repr__(self) -> str:
         return self._spelled(self.forward, self.backward)
+
+
+def _scanned(step: Step, xs: Array, state: Tree, real: Array | None) -> tuple[Array, Tree]:
+    """Run a built-in cell as one native loop. Past its end, a sequence repeats its last output."""
+    is_pair = isinstance(state, tuple)
+
+    def lap(old: list[Array], rows: list[Array]) -> tuple[list[Array], list[Array]]:
+        _, state = step(rows[0], tuple(old) if is_pair else old[0])
+        new = [*state] if is_pair else [state]
+        if real is not None:
+            new = [_choose(rows[1], *pair) for pair in zip(new, old, strict=True)]
+        return new, new[:1]
+
+    parts = state if is_pair else [state]
+    firsts = [cast(part, np.promote_types(part.dtype, xs.dtype)) for part in parts]
+    lasts, (y,) = loop(lap, firsts, [xs] if real is None else [xs, real])
+    return y, tuple(lasts) if is_pair else lasts[0]
+
+
+def _time_first(x: Array, time: int) -> Array:
+    """Swap the axis of time with that of the batch, if there is one. Doing so again undoes it."""
+    if isinstance(x, OneHotArray):
+        return x.map_arrays(lambda indices: _time_first(indices, time))
+    return move_axes(x, (time,), 0)
 
 
 @pure

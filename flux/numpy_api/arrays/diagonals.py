@@ -7,12 +7,13 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from flux.core.box import Box
+from flux.core.spans import span_from
 from flux.indexing.memory_order import cast_doubt
 from flux.indexing.views import view_of
 from flux.numpy_api.shapes import flat
 from flux.numpy_api.table import implements
 from flux.ops.elementwise import where
-from flux.ops.shapes import Index, SetSlice, Slice, Unslice, move_axes, reshape, whole
+from flux.ops.shapes import Index, SetSlice, Slice, Unslice, cells_of, move_axes, reshape, whole
 from flux.tree.leaves import Array, Shape
 
 
@@ -52,8 +53,7 @@ def _place(shape: Shape, offset: int) -> Index:
     rows, columns = shape[-2:]
     row, column = max(-offset, 0), max(offset, 0)
     length = max(min(rows - row, columns - column), 0)
-    start, step = row * columns + column, columns + 1
-    return (*whole(shape[:-2]), range(start, rows * columns, step)[:length])
+    return (*whole(shape[:-2]), span_from(row * columns + column, length, columns + 1))
 
 
 def _diagonal(a: Array, offset: int, *axes: int) -> Diagonal:
@@ -98,4 +98,5 @@ def triu(m: Array, k: int = 0) -> Array:
 
 def _lower(m: Array, k: int) -> Array:
     rows, columns = (m.shape * 2)[-2:]  # a vector stands for each row of a square
-    return np.tri(rows, columns, operator.index(k), bool)
+    row, column = cells_of(m, rows, columns)
+    return column <= row + operator.index(k)

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from flux.core.operands import as_array
+from flux.core.sizes import is_fixed
 from flux.numpy_api.reductions_and_products import Axis
 from flux.numpy_api.table import Unsupported, implements
 from flux.ops.elementwise import cast, conjugate
@@ -40,7 +41,7 @@ def _transform(function: Any, a: Array, n: int | None, axis: int, norm: Norm) ->
         return _transform(np.fft.irfft, conjugate(a), n, axis, _OPPOSITE[norm])
     if function is np.fft.ihfft:
         return conjugate(_transform(np.fft.rfft, a, n, axis, _OPPOSITE[norm]))
-    return Transform(function, operator.index(n), axis, norm)(a)
+    return Transform(function, operator.index(n) if is_fixed(n) else n, axis, norm)(a)
 
 
 def _enter_one_axis(function: Any) -> None:

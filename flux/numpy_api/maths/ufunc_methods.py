@@ -124,6 +124,8 @@ def at(ufunc: np.ufunc, a: Array, key: Any, b: Array = None) -> None:
     if ufunc not in _SCATTERS and ufunc is not np.subtract:
         raise Unsupported
     b = as_array(b)
+    if a.device == "cpu" and a.trace_.store(a, key, b, ufunc.at):
+        return
     dtype = np.result_type(a.dtype, b.dtype)
     dtype = a.dtype if a.lacks(dtype) and b.ndim == 0 else dtype
     b = cast(b, dtype)

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from flux.core.primitive import DType, Operands, Stackable, Typed
+from flux.core.spans import span
 from flux.errors import LostGradientError
 from flux.ops.checks import Require
-from flux.ops.elementwise import conjugate, copy, times
-from flux.ops.shapes import Slice, along, reshape
+from flux.ops.elementwise import conjugate, copy
+from flux.ops.shapes import Slice, along, cells_of, on_diagonal, reshape
 from flux.tree.leaves import Array, Shape
 
 LAST_TWO = (-2, -1)
@@ -30,13 +31,13 @@ def skew(x: Array) -> Array:
 
 
 def diagonal_matrix(entries: Array) -> Array:
-    return np.where(np.eye(entries.shape[-1], dtype=bool), entries[..., None], 0)
+    return np.where(on_diagonal(entries, entries.shape[-1]), entries[..., None], 0)
 
 
 def lower_half(x: Array) -> Array:
     """Keep what lies below the diagonal, and half of the diagonal."""
-    size, dtype = x.shape[-1], real_dtype(x.dtype)
-    return times(x, np.tri(size, dtype=dtype) - np.eye(size, dtype=dtype) / 2)
+    row, column = cells_of(x, *x.shape[-2:])
+    return np.where(row > column, x, np.where(row == column, x / 2, 0))
 
 
 def mirrored(x: Array) -> Array:
@@ -58,6 +59,8 @@ def largest(x: Array) -> Array:
 
 class Factorisation(Stackable):
     """Several factors of each matrix, laid end to end, since a primitive has one result."""
+
+    may_refuse = True
 
     def factorise(self, a: Array) -> Sequence[Array]:
         raise NotImplementedError
@@ -97,9 +100,9 @@ class Factorisation(Stackable):
 
     def _unpacked(self, packed: Array, shape: Shape) -> list[Array]:
         stack, edges = shape[:-2], [0, *accumulate(self._sizes(shape))]
-        spans = (along(packed.shape, len(stack), span) for span in map(range, edges, edges[1:]))
-        pairs = zip(spans, self.shapes(*shape[-2:]), strict=True)
-        return [reshape(Slice(span)(packed), stack + part) for span, part in pairs]
+        places = (along(packed.shape, len(stack), own) for own in map(span, edges, edges[1:]))
+        pairs = zip(places, self.shapes(*shape[-2:]), strict=True)
+        return [reshape(Slice(place)(packed), stack + part) for place, part in pairs]
 
 
 class Refusal(NamedTuple):
@@ -195,7 +198,7 @@ def _pull_back_tall(basis: Array, r: Array, g_basis: Array, g_r: Array) -> Array
     refuse_extra_columns(basis, g_basis, rank)
     sizes, is_used = np.abs(r), (largest(g_basis) != 0) | (largest(g_r) != 0)
     noise = 4 * float(np.finfo(r.dtype).eps) * np.sum(sizes, -2, keepdims=True)
-    _DEFICIENT(np.eye(rank, dtype=bool) & (sizes <= noise) & is_used)
+    _DEFICIENT(on_diagonal(r, rank) & (sizes <= noise) & is_used)
     q = basis[..., :rank]
     within = adjoint(q) @ g_basis[..., :rank]
     total = q @ (within + mirrored(r @ adjoint(np.triu(g_r)) - adjoint(within)))

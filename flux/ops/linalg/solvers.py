@@ -7,6 +7,7 @@ import numpy as np
 from flux.core.primitive import DType, Operands, Parametrised, Stackable, Typed, broadcast_shapes
 from flux.ops.elementwise import aligned, conjugate, stop_gradient, times
 from flux.ops.linalg.factorisations import Refusal, adjoint, largest
+from flux.ops.shapes import on_diagonal
 from flux.tree.leaves import Array, Shape
 
 
@@ -57,6 +58,7 @@ def _refuse_truncation(a: Array, rcond: float, g: Array) -> None:
 class Pseudoinverse(Stackable):
     rcond: float
     hermitian: bool = False
+    may_refuse = True
 
     def value(self, a: Array) -> Array:
         return np.linalg.pinv(a, self.rcond, self.hermitian)
@@ -85,6 +87,7 @@ class LeastSquares(Parametrised):
     """The shortest ``x`` that brings ``a @ x`` nearest to ``b``, for two matrices of one dtype."""
 
     rcond: float
+    may_refuse = True
 
     def value(self, a: Array, b: Array) -> Array:
         return np.linalg.lstsq(a, b, self.rcond)[0]
@@ -140,7 +143,7 @@ class Cofactors(Stackable):
 
     def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
         # A cofactor is linear in each row but its own, so each row of g takes its turn in a.
-        is_swapped = np.eye(g.shape[-1], dtype=bool)[:, :, None]
+        is_swapped = on_diagonal(g, g.shape[-1])[:, :, None]
         swapped = np.where(is_swapped, g[..., None, :, :], args[0][..., None, :, :])
         return np.sum(np.where(is_swapped, 0, self(swapped)), -3)
 
@@ -165,5 +168,5 @@ class SignAndLog(Stackable):
         (a,), sign, weight = args, out[..., :1, None], g[..., 1:, None]
         if a.dtype.kind == "c":
             weight = np.real(weight) + 1j * np.imag(g[..., :1, None] * sign)
-        inverse = np.linalg.inv(np.where(sign == 0, np.eye(a.shape[-1], dtype=a.dtype), a))
+        inverse = np.linalg.inv(np.where(sign == 0, on_diagonal(a, a.shape[-1]), a))
         return times(weight, np.where(sign == 0, np.nan, inverse.mT))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from flux.core.primitive import DType, Operands, Stackable, Typed
+from flux.core.primitive import EVERYTHING, NOTHING, DType, Operands, Stackable, Tangents, Typed
 from flux.ops.elementwise import Elementwise, add, chain, times
 from flux.tree.leaves import Array, Shape
 
@@ -36,6 +36,12 @@ class Accumulate(Stackable):
 
         totals = Recurrence(axis, backwards=True)(share(0, np.ones_like(results)), g)
         return np.concatenate([span(totals, axis, 0, 1), share(1, span(totals, axis, 1))], axis)
+
+    def jvp(self, tangents: Tangents, out: Array, args: Operands) -> Array:
+        return self(tangents[0]) if self.combine is add else NotImplemented
+
+    def reads(self, i: int) -> int:
+        return NOTHING if self.combine is add else EVERYTHING
 
 
 class Recurrence(Stackable):

@@ -5,15 +5,18 @@ from typing import Any, Literal
 
 import numpy as np
 
-from flux.core.primitive import DType, Operands, Stackable, Typed
+from flux.core.box import create
+from flux.core.primitive import Bilinear, DType, Linear, Operands, Stackable, Typed
+from flux.core.sized import Sized
+from flux.core.spans import span
 from flux.ops.linalg.factorisations import real_dtype
-from flux.ops.shapes import Slice, Unslice, along
+from flux.ops.shapes import Iota, Slice, Unslice, along
 from flux.tree.leaves import Array, Shape
 
 Norm = Literal["backward", "ortho", "forward"] | None
 
 
-class Convolve(Stackable):
+class Convolve(Bilinear, Stackable):
     """The ``"full"`` or ``"valid"`` convolution along the last axes of two equal stacks."""
 
     mode: Any
@@ -35,14 +38,14 @@ class Convolve(Stackable):
         return Convolve(mode)(g, other[..., ::-1])
 
 
-class Transform(Stackable):
+class Transform(Linear, Stackable, Sized):
     """NumPy's ``function`` of ``n`` points, along an ``axis`` that counts from the end."""
 
     function: Callable[..., Array]
     n: int
     axis: int
     norm: Norm
-    reads_operands = False
+    sized = ("n",)
 
     def value(self, x: Array) -> Array:
         return self.function(x, self.n, self.axis, self.norm)
@@ -55,7 +58,7 @@ class Transform(Stackable):
     def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
         if self.function is np.fft.irfft:
             # Each frequency stands for its negative too, unless it is its own.
-            counts = np.where(2 * np.arange(self.n // 2 + 1) % self.n, 2, 1)
+            counts = np.where(2 * create(g, Iota((self.n // 2 + 1,))) % self.n, 2, 1)
             counts = counts.astype(real_dtype(g.dtype)).reshape(-1, *[1] * ~self.axis)
             share = np.fft.ihfft(g, self.n, self.axis, self.norm) * counts
         else:  # the matrix is symmetric, and rfft is the first rows of fft
@@ -68,5 +71,5 @@ def _resized(x: Array, shape: Shape, axis: int) -> Array:
     """Crop ``x``, or pad it with zeros, along the one axis in which it differs from ``shape``."""
     if x.shape == shape:
         return x
-    common = along(shape, axis, range(min(shape[axis], x.shape[axis])))
+    common = along(shape, axis, span(0, min(shape[axis], x.shape[axis])))
     return Slice(common)(x) if x.shape[axis] > shape[axis] else Unslice(shape, (common,))(x)

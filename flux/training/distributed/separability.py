@@ -13,6 +13,7 @@ from math import prod
 import numpy as np
 
 from flux.compiler.graph import Node, ancestors
+from flux.compiler.recording import Recording
 from flux.core.box import Box, fetched
 from flux.jit.arguments import Mirror
 from flux.jit.plan_cache import PlanCache
@@ -114,13 +115,19 @@ def _value_and_gradient(measurement: list[Array]) -> Array:
     return np.sqrt([squares[0], sum(squares[1:])])
 
 
+class _Whole(Recording):
+    """A recording that no read cuts."""
+
+    value_of = Recording.peek
+
+
 def _depends_on_totals(loss: Function, model: Tree, batch: Tree, rows: int) -> bool:
     """Tell whether the loss does more with a total over the rows than to scale it and add it up."""
-    with PlanCache(loss).recording(True) as recording:
+    with _Whole({}, PlanCache(loss).run, is_read_only=True) as recording:
         model, batch = Mirror(recording, (model, batch)).arguments
         inputs = [getattr(x, "indices", x).node for _, x, _ in walk(batch) if isinstance(x, Box)]
         result = loss_in(call_clearly(loss, model, *unpacked(batch)))
-        read, nodes = _last_of(recording.known), ancestors([result.node, *recording.known])
+        read, nodes = _last_of(recording.peeked), ancestors([result.node, *recording.peeked])
         recording.boxes.clear()
     by_row = {node for node in inputs if node.shape[:1] == (rows,)}
     totals: set[Node] = set()

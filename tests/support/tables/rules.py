@@ -92,6 +92,11 @@ def adabelief(s, x, g, t):
     return 0.1 * s["m"] / (1 - 0.9**t) / (np.sqrt(s["v"] / (1 - 0.999**t)) + 1e-3)
 
 
+def lazy_adam(s, x, g, t):
+    moments(s, g, t)
+    return 0.1 * math.sqrt(1 - 0.999**t) / (1 - 0.9**t) * s["m"] / (np.sqrt(s["v"]) + 0.01)
+
+
 def lion(s, x, g, t):
     blend, s["m"] = 0.9 * s["m"] + 0.1 * g, 0.99 * s["m"] + 0.01 * g
     return 0.1 * np.sign(blend)
@@ -116,6 +121,7 @@ BY_FORMULA = [
     (flux.AMSGrad(0.1, (0.9, 0.5), 0.01), amsgrad),
     (flux.NAdam(), nadam),
     (flux.AdaBelief(0.1, eps=1e-3), adabelief),
+    (flux.LazyAdam(0.1, eps=0.01), lazy_adam),
     (flux.Lion(0.1), lion),
     (flux.WeightDecay(), lambda s, x, g, t: g + 5e-4 * x),
     (flux.SignDecay(), lambda s, x, g, t: g + 1e-3 * np.sign(x)),

@@ -26,7 +26,10 @@ struct frame {
     int64_t words[];
 };
 
-enum base { ARRAY, NUMBER, ARENA, ADDRESS };
+enum base { ARRAY, NUMBER, ARENA, ADDRESS, CURSOR };
+
+/* In the place of a kernel: the end of a table or of a loop, and the start of a loop. */
+enum mark { END, END_LOOP, LOOP };
 
 struct step {
     kernel_fn kernel;
@@ -163,18 +166,24 @@ static int run_shared(const struct step *step, char **args, const struct frame *
     return atomic_load(&pool.bad);
 }
 
-static int run_step(const struct step *step, const struct frame *frame) {
-    char *args[step->count + 1];
+static void find_args(const struct step *step, const struct frame *frame, char *const *cursors,
+                      char **args) {
     for (int64_t i = 0; i < step->count; i++) {
-        const int64_t *word = &frame->words[step->args[i].word];
+        const int64_t word = step->args[i].word;
         uintptr_t base = 0;
         switch (step->args[i].base) {
-        case ARRAY: base = *(uintptr_t *)(*word + frame->data_offset); break; /* of an ndarray */
-        case NUMBER: base = (uintptr_t)word; break;
+        case ARRAY: base = *(uintptr_t *)(frame->words[word] + frame->data_offset); break;
+        case NUMBER: base = (uintptr_t)&frame->words[word]; break;
         case ARENA: base = (uintptr_t)frame->arena; break;
+        case CURSOR: base = (uintptr_t)cursors[word]; break;
         }
         args[i] = (char *)(base + step->args[i].offset);
     }
+}
+
+static int run_step(const struct step *step, const struct frame *frame, char *const *cursors) {
+    char *args[step->count + 1];
+    find_args(step, frame, cursors, args);
     int bad = 0;
     /* If another Python thread has the pool, this one does its own work. */
     if (step->tasks > 1 && frame->threads > 1 && !atomic_exchange(&pool.busy, 1)) {
@@ -187,9 +196,43 @@ static int run_step(const struct step *step, const struct frame *frame) {
     return bad;
 }
 
-/* Runs steps up to one with no kernel. Returns 1, at once, if a check fails. */
-int KERNEL(const struct step *step, const struct frame *frame) {
-    for (; step->kernel; step = (const struct step *)&step->args[step->count])
-        if (run_step(step, frame)) return 1;
-    return 0;
+static const struct step *after(const struct step *step) {
+    return (const struct step *)&step->args[step->count];
+}
+
+static const struct step *run_steps(const struct step *, const struct frame *, char *const *);
+
+/* Its tasks are the laps, and its first task counts the cursors of the loops around it. Each of its
+   own has three arguments: a start, a stride, and whether it alternates. */
+static const struct step *run_loop(const struct step *loop, const struct frame *frame,
+                                   char *const *outer) {
+    const int64_t first = loop->first_task, laps = loop->tasks, count = loop->count / 3;
+    char *args[loop->count + 1], *cursors[first + count + 1];
+    find_args(loop, frame, outer, args);
+    for (int64_t i = 0; i < first; i++) cursors[i] = outer[i];
+    const struct step *end = loop;
+    for (int64_t lap = 0; end && lap < laps; lap++) {
+        for (int64_t i = 0; i < count; i++) {
+            char *const *own = &args[3 * i];
+            cursors[first + i] = own[0] + (intptr_t)own[1] * (own[2] ? (laps - lap) % 2 : lap);
+        }
+        end = run_steps(after(loop), frame, cursors);
+    }
+    return end;
+}
+
+/* Runs steps up to an end, and returns that. Returns NULL, at once, if a check fails. */
+static const struct step *run_steps(const struct step *step, const struct frame *frame,
+                                    char *const *cursors) {
+    for (; (uintptr_t)step->kernel > END_LOOP; step = after(step)) {
+        if ((uintptr_t)step->kernel == LOOP) step = run_loop(step, frame, cursors);
+        else if (run_step(step, frame, cursors)) step = NULL;
+        if (!step) break;
+    }
+    return step;
+}
+
+/* Returns 1 if a check failed. */
+int KERNEL(const struct step *steps, const struct frame *frame) {
+    return !run_steps(steps, frame, NULL);
 }

@@ -1,16 +1,20 @@
-"""Packing a right operand once, where many blocks or many products would each have packed it."""
+"""Packing a right operand once, where many blocks, products or laps would each have packed it."""
 
 from collections import Counter
+from itertools import chain
 from typing import NamedTuple
 
-from flux.backends.cpu.products import Tile, blocking, reads_in_place, tile_for
+from flux.backends.cpu.products.blocking import Tile, blocking, reads_in_place
+from flux.backends.cpu.products.routines import tile_for
 from flux.backends.cpu.source import MOST_TASKS
 from flux.backends.cpu.toolchain import Target
 from flux.compiler.codegen.source import ceil_div
 from flux.compiler.graph import Node
 from flux.compiler.kernels import Product
+from flux.compiler.laps import earliest_places
 from flux.compiler.matrix_operands import Axis, Matrix, Run
 from flux.compiler.program import Home, Launch, Ref, Step
+from flux.core.sizes import present, sizes_in
 
 _FEWEST_REPEATS = 4
 _MOST_BYTES = 2**22
@@ -33,13 +37,17 @@ _Key = tuple[Ref, Matrix, Tile]
 def with_packing(steps: list[Step], target: Target) -> list[Step | Pack]:
     keys = [_key(step, target) for step in steps]
     repeats: Counter[_Key] = Counter()
-    for step, key in zip(steps, keys, strict=True):
-        if key is not None and isinstance(step, Launch) and step.kernel.product:
-            g = blocking(step.kernel.product, step.kernel.shape[-1], key[2], MOST_TASKS)
+    places = earliest_places(steps, [key and key[0].storage for key in keys])
+    for position, (step, key) in enumerate(zip(steps, keys, strict=True)):
+        if key is not None and places[position] < position:
+            repeats[key] += _FEWEST_REPEATS  # on every lap of a loop
+        elif key is not None and isinstance(step, Launch) and step.kernel.product:
+            g = blocking(present(step.kernel.product), step.kernel.shape[-1], key[2], MOST_TASKS)
             repeats[key] += g.stacks * ceil_div(g.m, g.block_m)
     packed: dict[_Key, Ref] = {}
-    result: list[Step | Pack] = []
-    for step, key in zip(steps, keys, strict=True):
+    result: list[list[Step | Pack]] = []  # each step, after what is packed just before it
+    for step, key, place in zip(steps, keys, places, strict=True):
+        result.append([])
         if key is not None and repeats[key] >= _FEWEST_REPEATS and isinstance(step, Launch):
             (source, _, tile), product = key, step.kernel.product
             assert product is not None
@@ -47,17 +55,19 @@ def with_packing(steps: list[Step], target: Target) -> list[Step | Pack]:
             if key not in packed:
                 packed[key] = Ref.fresh(Home.TEMPORARY, shape, source.dtype)
                 name = f"pack over {product.depth, product.columns}"
-                result.append(Pack(name, product, tile, (packed[key], source), step.node))
+                result[place].insert(0, Pack(name, product, tile, (packed[key], source), step.node))
             columns: Axis = Run(shape[0], shape[1] * tile.width), Run(tile.width, 1)
             b = Matrix(product.b.stack, (Run(product.depth, tile.width),), columns)
             kernel = step.kernel._replace(product=product._replace(b=b))
             step = step._replace(kernel=kernel, refs=(step.refs[0], packed[key], *step.refs[2:]))
-        result.append(step)
-    return result
+        result[-1].append(step)
+    return [*chain.from_iterable(result)]
 
 
 def _key(step: Step, target: Target) -> _Key | None:
     if not (isinstance(step, Launch) and (product := step.kernel.product)):
+        return None
+    if sizes_in((product.b.rows, product.b.columns)):
         return None
     tile, b = tile_for(step.kernel, target), product.b
     is_small = product.depth * product.columns * tile.dtype.itemsize <= _MOST_BYTES

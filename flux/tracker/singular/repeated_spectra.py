@@ -8,14 +8,13 @@ every such meeting, with random seeds, shows both.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
 from flux.ops.linalg.spectral import Spectral
 from flux.ops.shapes import Slice
-from flux.tracker.debug_nans import Witness
-from flux.tracker.nodes import Node
+from flux.tracker.debug_nans import Witness, rule_of
+from flux.tracker.nodes import Node, ancestry
 from flux.tracker.segments import Segment, newest_first
 from flux.tree.leaves import Array, Shape
 
@@ -30,10 +29,10 @@ def refuse_matrix_functions(
     sweep: Callable[..., dict[Node, Array]],
 ) -> None:
     found = [node for node in nodes if isinstance(node.primitive, _MAY_BE_SPECTRAL)]
-    spectra = {n: n.parents[0][1].out.shape for n in found if isinstance(_rule(n), Spectral)}
+    spectra = {n: n.parents[0][1].out.shape for n in found if isinstance(rule_of(n), Spectral)}
     if not spectra:
         return
-    made_of, meeting = _sorted_out(_reached(nodes, seeds), spectra)
+    made_of, meeting = _sorted_out(ancestry(nodes, seeds), spectra)
     if {made_of[node] for node in meeting} != {_VALUES, _VECTORS}:
         return
     outs = {}
@@ -51,7 +50,7 @@ def refuse_matrix_functions(
     spare: dict[Shape, Array] = {}  # values may have come from another call than their vectors
     for node, shape in spectra.items():
         if node in probes and 0 not in shape:
-            span = _rule(node).values_at(shape)
+            span = rule_of(node).values_at(shape)
             pull = probes[node] if span is None else probes[node][..., span.start : span.stop]
             if span is not None and node in with_vectors:
                 pulls[node] = pull
@@ -60,19 +59,7 @@ def refuse_matrix_functions(
     with np.errstate(all="ignore"):
         for node, pull in pulls.items():
             total = pull + spare.get(pull.shape, 0)
-            _rule(node).refuse_matrix_function(spectra[node], outs[node], probes[node], total)
-
-
-def _rule(node: Node) -> Any:
-    return node.primitive.primitive if isinstance(node.primitive, Witness) else node.primitive
-
-
-def _reached(nodes: Sequence[Node], seeds: dict[Node, Array]) -> list[Node]:
-    reached = set(seeds)
-    for node in reversed(nodes):
-        if node in reached:
-            reached.update(parent for _, parent in node.parents)
-    return [node for node in nodes if node in reached]
+            rule_of(node).refuse_matrix_function(spectra[node], outs[node], probes[node], total)
 
 
 def _sorted_out(
@@ -82,9 +69,9 @@ def _sorted_out(
     made_of: dict[Node, int] = {}
     meeting: list[Node] = []
     for node in nodes:
-        parents, rule, kind = [p for _, p in node.parents if p in made_of], _rule(node), 0
+        parents, rule, kind = [p for _, p in node.parents if p in made_of], rule_of(node), 0
         for parent in parents:
-            span = _rule(parent).values_at(spectra[parent]) if parent in spectra else None
+            span = rule_of(parent).values_at(spectra[parent]) if parent in spectra else None
             if span is not None and isinstance(rule, Slice):
                 kind |= _VALUES if rule.index[-1] == span else _VECTORS
             else:

@@ -1,0 +1,63 @@
+"""What a gather or a scatter of rows does once for each row, outside the loop over its elements."""
+
+from flux.backends.cpu.source import loop, offsets
+from flux.compiler.codegen.source import Lines
+from flux.compiler.kernels import Kernel
+from flux.compiler.statements import Kind, Statement
+from flux.core.sizes import is_fixed, is_same
+
+_ROWS_AHEAD = 16
+_LINE_BYTES = 64
+_MOST_LINES = 8
+"""Of one row. By then the processor has seen where it is going."""
+
+
+def row_indices(kernel: Kernel, axis: int) -> list[Statement]:
+    """Return the loads of indices that are the same all along ``axis``.
+
+    Inside the loop, a compiler would fear that a store changes them, and leave it scalar.
+    """
+    names = {name for s in kernel.body if s.operand in kernel.tables for name in _indices(s)}
+    loads = (s for s in kernel.body if s.result in names and s.kind is Kind.LOAD and not s.reads)
+    return [s for s in loads if is_same(_strides(kernel, s)[axis], 0)]
+
+
+def evaluated(kernel: Kernel, loads: list[Statement], indices: list[str]) -> Lines:
+    return [*_offsets(kernel, loads, indices), *map(str, loads)]
+
+
+def prefetches(kernel: Kernel, indices: list[str], axis: int, width: int) -> Lines:
+    """Ask for the rows to come. The processor cannot foresee them, and would mostly be waiting."""
+    loads = {s.result: s for s in row_indices(kernel, axis)}
+    lines: Lines = []
+    for access in (s for s in kernel.body if s.operand is not None and s.operand in kernel.tables):
+        dtype = kernel.operands[access.operand].dtype  # type: ignore[index]
+        own = [loads[name] for name in _indices(access) if name in loads]
+        if dtype is None or dtype.kind != "f" or not own or len(own) < len(_indices(access)):
+            continue
+        line = _LINE_BYTES // dtype.itemsize
+        if not (is_same(_strides(kernel, access)[axis], 1) and is_fixed(width) and width >= line):
+            continue
+        steps = (pair for s in own for pair in enumerate(_strides(kernel, s)))
+        rows = max(a for a, step in steps if not is_same(step, 0))
+        later, span = [*indices], min(width, _MOST_LINES * line)
+        later[rows] = f"least({indices[rows]} + {_ROWS_AHEAD}, {kernel.shape[rows]} - 1)"
+        element = access.code if access.kind is Kind.LOAD else access.result
+        lane = f"const i64 lane = least(line * {line}, {span - 1});"  # a row may start mid-line
+        inside = [lane, *_offsets(kernel, [access, *own], later), *map(str, own)]
+        lines += loop("line", 0, span // line + 1, inside, [f"__builtin_prefetch(&{element});"])
+    return lines
+
+
+def _indices(access: Statement) -> tuple[str, ...]:
+    return access.reads if access.kind is Kind.LOAD else access.reads[:-1]
+
+
+def _strides(kernel: Kernel, access: Statement) -> tuple[int, ...]:
+    assert access.operand is not None
+    return kernel.operands[access.operand].strides
+
+
+def _offsets(kernel: Kernel, accesses: list[Statement], indices: list[str]) -> Lines:
+    used = {s.operand for s in accesses}
+    return offsets(((i, o) for i, o in enumerate(kernel.operands) if i in used), indices)

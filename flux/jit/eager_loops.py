@@ -1,0 +1,57 @@
+"""A loop in eager code, which is a plan of its own if it is long enough to pay for one."""
+
+import math
+from collections.abc import Hashable
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from flux.core.joint import Results
+from flux.core.operands import NUMBERS
+from flux.core.primitive import Operands
+from flux.jit.plan_cache import PlanCache
+from flux.loops.body import Type
+from flux.loops.primitive import Scan
+from flux.system.interrupts import uninterrupted
+
+_MANY_CALLS = 1000
+"""Of NumPy, which take a few milliseconds. Building a plan takes a hundred times as long."""
+_ELEMENTS_A_CALL = 256
+"""That take about as long as a call itself."""
+_MOST_LOOPS, _MOST_WIDTHS = 256, 8
+
+_caches: dict[Hashable, dict[Hashable, PlanCache]] = {}
+"""For each body, and each width that it runs at. Within one, sizes that change are arguments."""
+_backends: dict[Any, Any] = {}
+
+
+def run_loop(scan: Scan, args: Operands) -> Results | None:
+    """Only shapes decide, so equal calls give equal results."""
+    types = [*map(Type.of, args)]
+    if _calls(scan, types) < _MANY_CALLS or not (cache := _cache_for(scan, types)).has_compiler:
+        return None
+    with closing(cache.recording()) as recording:
+        operands = (x if type(x) in NUMBERS else recording.borrow(np.asarray(x)) for x in args)
+        nodes = tuple(x.node for x in scan(*operands).parts)
+        return Results(uninterrupted(cache.run, recording, nodes, ()))
+
+
+def _cache_for(scan: Scan, args: list[Type]) -> PlanCache:
+    if len(_caches) > _MOST_LOOPS:
+        _caches.clear()
+    caches = _caches.setdefault((scan.outline, scan.reverse), {})
+    widths: Hashable = tuple(x.shape[-1] for x in scan.lap_types(args) if len(x.shape) > 1)
+    widths = widths if widths in caches or len(caches) < _MOST_WIDTHS else None
+    return caches.get(widths) or caches.setdefault(widths, PlanCache(Scan, _backends))
+
+
+def _calls(scan: Scan, args: list[Type]) -> int:
+    """Estimate NumPy's time for the loop, in calls on small arrays."""
+    types, each = scan.body.types(scan.lap_types(args)), 1
+    for slot, (primitive, operands) in scan.body.numbered():
+        if isinstance(primitive, Scan):
+            each += _calls(primitive, [types[i] for i in operands])
+        else:
+            each += 1 + math.prod(types[slot].shape) // _ELEMENTS_A_CALL
+    return int(scan.laps(args)) * each

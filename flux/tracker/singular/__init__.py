@@ -1,0 +1,1 @@
+"""Functions that are smooth where one of their steps has no derivative."""

@@ -1,0 +1,153 @@
+"""Matrix products on the CPU: their results, their order of summation, and what they copy."""
+
+import itertools
+
+import numpy as np
+import pytest
+from support.kernel_checks import LAYOUTS, PRODUCTS, assert_identical, check_products, normal
+
+import flux
+from flux.backends.cpu import schedule
+from flux.backends.cpu.products.blocking import Tile, blocking, parts_of
+from flux.backends.cpu.source import MOST_TASKS, SCRATCH_BYTES, VECTOR
+from flux.backends.cpu.toolchain import Target
+from flux.compiler.kernels import Product
+from flux.compiler.matrix_operands import Matrix, Run
+
+pytestmark = pytest.mark.usefixtures("native")
+
+
+def kernel_names(f, *args):
+    return [kernel.name for kernel in flux.explain(f, *args).kernels]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_products_are_exact_for_awkward_shapes_and_strides(dtype):
+    check_products(PRODUCTS, dtype)
+
+
+def test_an_epilogue_sees_each_element_of_its_product():
+    def f(a, b):
+        y = flux.relu(a @ b + b[..., :1, :]) * a[..., :1]
+        return np.concatenate([np.where(y > 3, y, -1), y[..., :2]], axis=-1)
+
+    check_products([case for case in PRODUCTS if min(*case[0], *case[1]) > 1][-14:], np.float32, f)
+
+
+def test_nan_and_infinity_stay_in_their_rows_and_columns_of_a_product():
+    a, b = np.ones((13, 9), np.float32), np.ones((9, 35), np.float32)
+    a[12, 8], b[0, 34] = np.nan, np.inf
+    with np.errstate(invalid="ignore"):
+        assert_identical(flux.compile(np.matmul)(a, b), a @ b)
+
+
+@pytest.mark.parametrize("target", [Target(16, 16), Target(16, 32), Target(32, 16), Target(64, 32)])
+@pytest.mark.parametrize("dtype", [np.dtype("f4"), np.dtype("f8")])
+def test_the_blocks_of_any_product_fit_the_scratch_space(target, dtype):
+    sizes = [2, 9, 64, 65, 264, 270, 1024, 1031, 8192, 16_385, 10**6]
+    for m, n, k, turned in itertools.product(sizes, sizes, sizes, ["", "a", "b"]):
+        a = Matrix.of(
+            [(Run(m, 1),), (Run(k, m),)] if turned == "a" else [(Run(m, k),), (Run(k, 1),)], ()
+        )
+        b = Matrix.of(
+            [(Run(k, 1),), (Run(n, k),)] if turned == "b" else [(Run(k, n),), (Run(n, 1),)], ()
+        )
+        tile = Tile.of(n, dtype, target)
+        g = blocking(Product(a, b), n, tile, MOST_TASKS)
+        packed = g.block_k * (g.width + g.packs_a * g.block_m)
+        assert (2 * g.block_m * g.block_n + packed) * dtype.itemsize <= SCRATCH_BYTES
+        assert g.block_m % 2 == g.block_n % g.width == 0
+        assert g.block_n >= g.n or not 0 < g.n % g.block_n < VECTOR
+        assert g.block_m >= n or not g.is_turned
+        assert (tile.rows + 1) * tile.vectors + 1 <= target.registers
+
+
+# The order of summation
+
+
+def summed_in_order(a, b):
+    """Add the terms of each segment, then the segments of each part, then the parts."""
+    (m, k), n = a.shape, b.shape[1]
+    part = -(-k // parts_of(1, m, n, k))
+
+    def segment(start, stop):
+        terms = np.multiply(a.T[start:stop, :, None], b[start:stop, None], order="C")
+        return terms.sum(axis=0)  # NumPy adds along an outer axis one by one
+
+    bounds = [(start, min(start + part, k)) for start in range(0, k, part)]
+    return sum(sum(segment(i, min(i + 512, j)) for i in range(at, j, 512)) for at, j in bounds)
+
+
+def test_the_order_of_summation_depends_on_the_sizes_alone(monkeypatch):
+    few_rows = [(1, 600, 270), (3, 1023, 270), (8, 5000, 150), (5, 70_001, 3), (20, 700, 150)]
+    pairs, wanted = [], []
+    for m, k, n in [*few_rows, (700, 1100, 10), (50, 700, 150), (61, 9001, 30)]:
+        # With eleven bits each, their products are exact, so fusing a multiply changes nothing.
+        a, b = (x.astype(np.float16).astype(np.float32) for x in (normal(m, k), normal(k, n)))
+        layouts = itertools.product(["dense", "transposed"], repeat=2)
+        pairs += [(LAYOUTS[left](a), LAYOUTS[right](b)) for left, right in layouts]
+        wanted += [summed_in_order(a, b)] * 4
+    for most_tasks in 2, MOST_TASKS:
+        monkeypatch.setattr(schedule, "MOST_TASKS", most_tasks)
+        results = flux.compile(lambda pairs: [a @ b for a, b in pairs])(pairs)
+        for got, want in zip(results, wanted, strict=True):
+            assert_identical(got, want)
+
+
+def test_every_tile_rounds_alike():
+    a, b = normal(21, 700), normal(700, 64)
+    widths = [64, 48, 32, 16, 8]
+    whole, *narrower = flux.compile(lambda a, b: [a @ b[:, :n] for n in widths])(a, b)
+    for got in narrower:
+        assert_identical(got, whole[:, : got.shape[1]])
+
+
+@pytest.mark.parametrize(("m", "k", "is_cut"), [(1024, 1100, False), (512, 2048, True)])
+def test_bands_and_packing_change_no_bit_of_a_product(m, k, is_cut, monkeypatch):
+    def f(a, b):
+        y = (a * 2) @ b.T
+        return y, y.max(1)
+
+    args = normal(m, k), normal(20, k)
+    names = kernel_names(f, *args)
+    assert any(name.startswith("pack") for name in names) or is_cut
+    assert any("chunks" in name and "matmul" in name for name in names) != is_cut
+    want = flux.compile(f)(*args)[0]
+    monkeypatch.setattr(schedule, "with_bands", list)
+    monkeypatch.setattr(schedule, "with_packing", lambda steps, target: steps)
+    assert_identical(flux.compile(f)(*args)[0], want)
+
+
+def test_a_long_inner_axis_stays_accurate():
+    a, b = np.full((2, 2**20), 0.1, np.float32), np.ones((2**20, 2), np.float32)
+    np.testing.assert_allclose(flux.compile(np.matmul)(a, b), 0.1 * 2**20, rtol=1e-5)
+
+
+@pytest.mark.parametrize("right", ["dense", "transposed"])
+def test_a_plan_for_any_size_gives_the_bits_of_a_plan_for_one(right):
+    any_size = flux.compile(lambda a, b: a @ b)
+    for m, k, n in [(40, 50, 60), (41, 52, 63), (3, 900, 333), (2, 7, 5), (300, 2100, 17)]:
+        a, b = normal(m, k), LAYOUTS[right](normal(k, n))
+        assert_identical(any_size(a, b), flux.compile(lambda a, b: a @ b)(a, b))
+
+
+# Inference
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_a_few_rows_read_each_weight_once_where_it_lies(rows):
+    def f(x, w, table):
+        h = np.tanh(x @ w.astype(x.dtype) + 1)
+        return np.einsum("bi,oi->bo", h, table), h @ table.T[:, 100:], w @ h[0]
+
+    names = kernel_names(f, normal(rows, 300), normal(300, 200), normal(900, 200))
+    operations = sorted(name.partition(" over ")[0] for name in names)
+    assert operations == ["matmul", "matmul", "matmul", "matmul, add, tanh"]
+
+
+def test_one_query_meets_its_cache_in_two_products():
+    def attend(query, keys, values):
+        return flux.dot_product_attention(query, keys, values, nheads=2)
+
+    names = kernel_names(attend, normal(1, 128), normal(40, 128), -normal(40, 128))
+    assert sum("matmul" in name for name in names) == 2

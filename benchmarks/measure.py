@@ -9,13 +9,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from processes import BenchmarkError, Process, run_python
-from suites import WORKLOADS, larger
-from workloads import TOLERANCE
+from suites import PEERS, WORKLOADS, larger
+from workloads import TOLERANCE, Research
 
 WAKE_SHARE = 1 / 8  # of a turn: it refills the caches that the previous contender emptied
 FIRST_STEP_REPEATS = 3
 EPSILON = 2**-23  # a float32 loss near zero is the log of a sum near one, and no finer than this
 IMPORT_REPEATS = 11
+EPOCH_SECONDS = 2  # of eager steps. A shorter epoch gives compiling less time to pay for itself
+HOPELESS = 10  # on research code, a peer that is this many times slower than the best is left out
 
 Samples = dict[str, list[float]]
 Entrants = dict[str, list[str]]  # the contenders on each workload
@@ -33,6 +35,8 @@ class Result:
     cold: Samples = field(default_factory=samples)
     warm: Samples = field(default_factory=samples)
     memory: Samples = field(default_factory=samples)
+    epoch: Samples = field(default_factory=samples)  # each step of the first, from an empty cache
+    cut_off: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
 
 
@@ -105,6 +109,7 @@ class Method:
                     process.send("opening")
                 for process in processes.values():
                     process.receive()
+                self.warm_up(processes)
                 result.step = self.take_turns(processes)
                 for size, process in processes.items():
                     result.memory[size] = [process.ask("peak_bytes") - baselines[size]]
@@ -126,14 +131,21 @@ class Method:
         opened = {name: process for name, process in processes.items() if losses[name]}
         try:
             check_agreement(workload, {name: losses[name] for name in opened})
+            paces = self.warm_up(opened)
+            if isinstance(WORKLOADS[workload], Research):
+                result.cut_off = [peer for peer in PEERS if paces.get(peer, 0) > limit(paces)]
+                opened = {name: opened[name] for name in opened if name not in result.cut_off}
             result.step = self.take_turns(opened)
             result.memory = {name: [each.ask("peak_bytes")] for name, each in opened.items()}
         except BenchmarkError as error:
             result.failures.append(str(error))
 
+    def warm_up(self, processes: dict[str, Process]) -> dict[str, float]:
+        return {
+            name: each.ask("median_step", self.turn_seconds) for name, each in processes.items()
+        }
+
     def take_turns(self, processes: dict[str, Process]) -> Samples:
-        for process in processes.values():
-            process.ask("median_step", self.turn_seconds)
         medians = samples()
         order = list(processes)
         for _ in range(self.rounds):
@@ -158,6 +170,26 @@ class Method:
                     seconds[state].append(first)
             check_agreement(workload, losses)
         return [seconds["cold"], seconds["warm"]]
+
+    def first_epochs(self, workload: str, subject: str, result: Result) -> None:
+        """Eager flux and then compiled flux take the same steps, each from an empty cache."""
+        bounds = math.inf, EPOCH_SECONDS
+        for name in "flux-eager", subject:
+            with (
+                TemporaryDirectory() as cache,
+                Process(name, workload, self.device, Path(cache)) as process,
+            ):
+                try:
+                    result.epoch[name] = process.ask("epoch", *bounds)
+                except BenchmarkError as error:
+                    result.failures.append(str(error))
+                    return
+            bounds = len(result.epoch[name]), math.inf
+
+
+def limit(seconds: dict[str, float]) -> float:
+    """The most that a contender may take, given what those so far have taken."""
+    return HOPELESS * min((seconds[name] for name in PEERS if name in seconds), default=math.inf)
 
 
 def check_agreement(workload: str, losses: Samples) -> None:

@@ -140,9 +140,10 @@ class LSTM(Part):
 
 
 @dataclass(frozen=True)
-class CausalAttention(Part):
+class Attention(Part):
     width: int
     heads: int
+    causal: bool = True
 
     def draw(self, rng: np.random.Generator) -> list[np.ndarray]:
         """The weights for queries, keys, values and the output. There are no biases."""
@@ -189,6 +190,7 @@ class Ode(Part):
 
     field: Model
     steps: int
+    scan: bool = False  # flux's loop is `flux.scan`, and not Python's
 
     def products(self, shape: Shape) -> Iterator[int]:
         for _ in range(4 * self.steps):
@@ -205,7 +207,7 @@ Model = (
     | LayerNorm
     | Embedding
     | LSTM
-    | CausalAttention
+    | Attention
     | Chain
     | Residual
     | Ode

@@ -5,8 +5,8 @@ import itertools
 from models import (
     LSTM,
     Activation,
+    Attention,
     BatchNorm,
-    CausalAttention,
     Conv,
     Dense,
     Embedding,
@@ -69,19 +69,29 @@ def lstm(batch: int = 50, width: int = 128, steps: int = 50, depth: int = 2) -> 
     return chain(Embedding(TOKENS, width), LSTM(width, depth), Dense(width, TOKENS)), (batch, steps)
 
 
+def feed_forward(width: int) -> Model:
+    return chain(LayerNorm(width), Dense(width, 4 * width, "gelu"), Dense(4 * width, width))
+
+
+def transformer_block(width: int, causal: bool = True) -> Model:
+    attention = chain(LayerNorm(width), Attention(width, heads=4, causal=causal))
+    return chain(Residual(attention), Residual(feed_forward(width)))
+
+
 def gpt(batch: int = 32, width: int = 128, tokens: int = 64, depth: int = 2) -> Network:
-    block = chain(
-        Residual(chain(LayerNorm(width), CausalAttention(width, heads=4))),
-        Residual(chain(LayerNorm(width), Dense(width, 4 * width, "gelu"), Dense(4 * width, width))),
-    )
+    block = transformer_block(width)
     model = chain(
         Embedding(TOKENS, width), *[block] * depth, LayerNorm(width), Dense(width, TOKENS)
     )
     return model, (batch, tokens)
 
 
-def ode(batch: int = 16, width: int = 50, steps: int = 30) -> Network:
-    return Ode(chain(Dense(2, width, "tanh"), Dense(width, 2)), steps), (batch, 2)
+def ode(batch: int = 16, width: int = 50, steps: int = 30, scan: bool = False) -> Network:
+    return Ode(vector_field(width), steps, scan), (batch, 2)
+
+
+def vector_field(width: int) -> Model:
+    return chain(Dense(2, width, "tanh"), Dense(width, 2))
 
 
 def resnet18(batch: int) -> Network:

@@ -27,6 +27,10 @@ class BenchmarkError(Exception):
     """A measurement cannot be trusted, so it is not reported."""
 
 
+class OutOfTime(BenchmarkError):
+    """A worker did not answer within its limit, and was killed."""
+
+
 def environment(device: str = "cpu") -> dict[str, str]:
     """Puts this checkout's flux before any installed one, and holds JAX to the device."""
     path = filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")])
@@ -76,11 +80,11 @@ class Process:
         with suppress(BrokenPipeError):
             print(json.dumps([method, *args]), file=self.child.stdin, flush=True)
 
-    def receive(self) -> Any:
+    def receive(self, seconds: float = PATIENCE_SECONDS) -> Any:
         self.busy = False
-        if not select.select([self.child.stdout], [], [], PATIENCE_SECONDS)[0]:
+        if not select.select([self.child.stdout], [], [], seconds)[0]:
             self.signal(signal.SIGKILL)
-            raise BenchmarkError(f"{self.name} gave no answer in {PATIENCE_SECONDS} s")
+            raise OutOfTime(f"{self.name} gave no answer in {seconds:.0f} s")
         reply = self.child.stdout.readline()
         if not reply:
             raise BenchmarkError(f"{self.name} exited with status {self.child.wait()}")

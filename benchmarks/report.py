@@ -12,6 +12,7 @@ Results = dict[str, Result]
 Cells = dict[str, str]
 
 STEPS = "Milliseconds a step: median (fastest to slowest round)"
+EPOCHS = "Seconds for the first epoch or the whole run, from an empty cache"
 
 
 def sections(suite: Suite, results: Results, device: str, rate: float | None) -> list[str]:
@@ -34,7 +35,7 @@ def sections(suite: Suite, results: Results, device: str, rate: float | None) ->
     ratios = table_of(ratio_row)
     if (mean := mean_comparison(suite, results, device)).ratio is not None:
         ratios += f"\n\nThe geometric mean of the first column is {mean.ratio:.2f}."
-    bodies = {"Ratios": ratios, STEPS: table_of(step_row)}
+    bodies = {"Ratios": ratios, STEPS: table_of(step_row), EPOCHS: table_of(epoch_row)}
     if suite is MAIN:
         bodies |= {
             "Share of the matrix-product rate": table_of(share_row) if rate else "",
@@ -48,6 +49,8 @@ def sections(suite: Suite, results: Results, device: str, rate: float | None) ->
 def progress(suite: Suite, name: str, result: Result, device: str) -> str:
     """One workload in a line, for whoever is waiting."""
     times = [f"{who} {number(1e3 * median(each))} ms" for who, each in result.step.items()]
+    times += [f"{who} {number(sum(each))} s whole" for who, each in result.epoch.items()]
+    times += [f"{who} cut off" for who in result.cut_off]
     ratios = [f"{title} {cell}" for title, cell in ratio_cells(suite, name, result, device).items()]
     return f"{name}: {'; '.join([*times, *ratios, *result.failures])}"
 
@@ -60,7 +63,13 @@ def step_row(_: str, result: Result) -> Cells:
         emphasis = "**" if median(times) == best else ""
         return f"{emphasis}{middle}{emphasis} ({low} to {high})"
 
-    return by_contender(result.step, cell)
+    cut_off = {CONTENDERS[name].title: "cut off" for name in result.cut_off}
+    return by_contender(result.step, cell) | cut_off
+
+
+def epoch_row(_: str, result: Result) -> Cells:
+    steps = {"Steps": str(max(map(len, result.epoch.values())))} if result.epoch else {}
+    return steps | by_contender(result.epoch, lambda times: number(sum(times)))
 
 
 def first_step_row(_: str, result: Result) -> Cells:

@@ -9,9 +9,10 @@ import machine
 import report
 from chart import chart
 from contenders import CONTENDERS
-from measure import Measured, Method, measure_imports
+from measure import Measured, Method, Result, measure_imports
 from processes import BenchmarkError
-from suites import MAIN, SCALING, SUITES, Suite
+from runs import Race
+from suites import MAIN, RESEARCH, SCALING, SUITES, Suite, larger
 from targets import all_comparisons, check, headlines, import_comparison
 
 MAIN_TURN_SECONDS, OTHER_TURN_SECONDS, GPU_TURN_SECONDS = 0.4, 0.2, 0.1
@@ -32,7 +33,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("-d", "--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("-r", "--rounds", type=int, default=7, help="turns each (default: 7)")
     parser.add_argument(
-        "-q", "--quick", action="store_true", help="skip first steps, imports and the product rate"
+        "-q",
+        "--quick",
+        action="store_true",
+        help="skip cold starts, imports and the product rate, and shorten runs",
     )
     parser.add_argument(
         "--warm-torch-compile", action="store_true", help="skip torch.compile's slow cold start"
@@ -46,6 +50,10 @@ def parse_arguments() -> argparse.Namespace:
     suites = args.suites or ([] if args.workloads else ["main"])
     chosen = SUITES.values() if "all" in suites else [SUITES[name] for name in suites]
     args.workloads = {*(args.workloads or ()), *(name for s in chosen for name in s.workloads)}
+    if args.device != "cpu":
+        args.workloads -= set(RESEARCH.workloads)
+        if not args.workloads:
+            parser.error("the research suite runs only on the CPU")
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
     if args.chart and not (args.chart.parent.is_dir() and args.workloads & set(MAIN.workloads)):
@@ -68,16 +76,26 @@ def measure(suite: Suite, contenders: list[str], args: argparse.Namespace) -> Me
     }
     turn = MAIN_TURN_SECONDS if suite is MAIN else OTHER_TURN_SECONDS
     method = Method(args.device, args.rounds, turn if args.device == "cpu" else GPU_TURN_SECONDS)
-    if suite is SCALING:
-        yield from ((name, method.growth(name)) for name in field)
-    elif suite is MAIN and not args.quick:
-        warm = ["torch-compile"] if args.warm_torch_compile else []
-        yield from ((name, method.steps_and_starts(name, field[name], warm)) for name in field)
-    elif args.device == "cpu":
-        for name in field:
-            yield from method.steps({name: field[name]})
-    else:  # a GPU's machine has the cores to compile everything at once
-        yield from method.steps(field)
+    warm = ["torch-compile"] if args.warm_torch_compile else []
+
+    def one(name: str) -> Result:
+        if suite is RESEARCH and suite.workloads[name].runs:
+            return Race(name, args.rounds, args.quick).measure(field[name], warm)
+        if suite is SCALING:
+            result = method.growth(name)
+        elif suite is MAIN and not args.quick:
+            result = method.steps_and_starts(name, field[name], warm)
+        else:
+            [(_, result)] = method.steps({name: field[name]})
+        has_both = {suite.subject, "flux-eager"} <= set(field[name])
+        if has_both and not args.quick and not result.failures:
+            method.first_epochs(larger(name) if suite is SCALING else name, suite.subject, result)
+        return result
+
+    if args.device != "cpu" and args.quick and suite is not SCALING:
+        yield from method.steps(field)  # a GPU's machine has the cores to compile all at once
+    else:
+        yield from ((name, one(name)) for name in field)
 
 
 def main() -> None:

@@ -6,8 +6,22 @@ from functools import partial
 
 from models import Conv
 from networks import Network, conv_stack, gpt, lenet, lstm, mlp, ode, resnet18, vgg
-from workloads import Workload
+from problems import (
+    Adaptive,
+    Decode,
+    Graphs,
+    Laplacian,
+    Ragged,
+    RaggedLSTM,
+    ScalarLoops,
+    Table,
+    Wave,
+    gauss_seidel,
+    lu,
+)
+from workloads import Research, Workload
 
+FLUX = ("flux", "flux-eager")
 PEERS = ("torch", "torch-compile", "jax")
 
 # Adam's first steps magnify vgg's rounding: PyTorch's float32 losses stray by 9e-4 from its own
@@ -20,27 +34,28 @@ Looped = partial(Workload, without=("torch-compile",))
 @dataclass(frozen=True)
 class Suite:
     title: str
-    workloads: dict[str, Workload]
+    workloads: dict[str, Workload | Research]
     contenders: tuple[str, ...]
     rivals: tuple[str, ...] = PEERS  # the subject's time is divided by the fastest of these
     mean_target: float | None = None  # for the geometric mean of those ratios
+    step_target: float | None = None  # for each workload that has none of its own
     subject: str = "flux"
 
 
 MAIN = Suite(
     "Training steps",
     {
-        "mlp": Workload(*mlp(), step_target=0.6, gpu_target=0.5, eager_target=1.2, cold_target=1.5),
-        "mlp_full": Workload(*mlp(60_000), step_target=0.85),
-        "mlp_wide": Workload(*mlp(256, (1024, 1024)), step_target=1.0),
-        "lenet": Workload(*lenet(), step_target=0.5, gpu_target=0.5),
-        "vgg": Normed(*vgg(), step_target=1.0),
-        "lstm": Workload(*lstm(), step_target=0.8),
-        "gpt": Workload(*gpt(), step_target=0.8),
-        "ode": Looped(*ode(), step_target=1.25, gpu_target=0.5, eager_target=1.0),
+        "mlp": Workload(*mlp(), step_target=0.5, gpu_target=0.5, eager_target=1.2, cold_target=1.5),
+        "mlp_full": Workload(*mlp(60_000), step_target=0.75),
+        "mlp_wide": Workload(*mlp(256, (1024, 1024)), step_target=0.95),
+        "lenet": Workload(*lenet(), step_target=0.4, gpu_target=0.5),
+        "vgg": Normed(*vgg(), step_target=0.8),
+        "lstm": Workload(*lstm(), step_target=0.75),
+        "gpt": Workload(*gpt(), step_target=0.7),
+        "ode": Looped(*ode(), step_target=1.0, gpu_target=0.5, eager_target=1.0),
     },
-    ("flux", "flux-eager", "torch", "torch-nchw", "torch-compile", "jax"),
-    mean_target=0.75,
+    (*FLUX, "torch", "torch-nchw", "torch-compile", "jax"),
+    mean_target=0.68,
 )
 
 SIZES = Suite(
@@ -49,6 +64,7 @@ SIZES = Suite(
         "mlp_b100_w37": Workload(*mlp(100, (37,))),
         "mlp_b7_w200": Workload(*mlp(7, (200, 100))),
         "mlp_b100_w999": Workload(*mlp(100, (999, 500))),
+        "mlp_b40000_w50": Workload(*mlp(40_000, (50,))),
         "lenet_b7": Workload(*lenet(7)),
         "lenet_b100_w37": Workload(*lenet(100, (11, 37), (200, 100))),
         "vgg_b7_w37": Normed(*vgg(7, (37, 100))),
@@ -58,15 +74,17 @@ SIZES = Suite(
         "gpt_b7_w200": Workload(*gpt(7, 200, tokens=100)),
         "gpt_b100_w100": Workload(*gpt(100, 100, tokens=37)),
         "ode_b100_w37": Looped(*ode(100, 37)),
+        "ode_scan": Looped(*ode(scan=True), step_target=0.4),
     },
-    ("flux", *PEERS),
-    mean_target=0.9,
+    (*FLUX, *PEERS),
+    mean_target=0.72,
+    step_target=1.0,
 )
 
 LOOP = Suite(
     "A step of one's own, under `flux.compile`",
     {f"{each.__name__}_loop": Workload(*each(), step_target=1.2) for each in (mlp, lstm, ode)},
-    ("flux-loop", "flux"),
+    ("flux-loop", *FLUX),
     rivals=("flux",),
     subject="flux-loop",
 )
@@ -74,7 +92,7 @@ LOOP = Suite(
 RESNET = Suite(
     "ResNet-18, forward",
     {f"resnet_b{n}": Workload(*resnet18(n), "predict", step_target=1.0) for n in (1, 16)},
-    ("flux", "torch", "torch-compile"),
+    (*FLUX, "torch", "torch-compile"),
     rivals=("torch",),
 )
 
@@ -91,15 +109,41 @@ CONVOLUTIONS = Suite(
             "conv_transposed": (Conv(4, 128, 64, stride=2, padding=1, transposed=True), 14),
         }.items()
     },
-    ("flux", "torch"),
+    (*FLUX, "torch"),
     rivals=("torch",),
 )
 
 EXAMPLES = Suite(
     "A value and a gradient for each of a million examples",
     {"dihedral": Workload(None, (1_000_000, 4, 3), "dihedral", step_target=1.0, tolerance=1e-9)},
-    ("flux", "jax"),
+    (*FLUX, "jax"),
     rivals=("jax",),
+)
+
+# Only PyTorch has sparse gradients, and only eagerly.
+Sparse = partial(Research, step_target=0.5, without=("torch-compile", "jax", "numpy"))
+Trained = partial(Research, without=("numpy",))
+Scalar = partial(Research, step_target=12, tolerance=1e-9, without=PEERS)
+
+RESEARCH = Suite(
+    "Research code",
+    {
+        "ragged": Trained(Ragged(), runs=2, whole_target=1.0, step_target=0.75),
+        "ragged_lstm": Trained(RaggedLSTM(), runs=2, whole_target=1.0, step_target=0.8),
+        "graphs": Trained(Graphs(), runs=2, whole_target=1.0, step_target=0.6),
+        "adaptive": Trained(Adaptive(), runs=2, whole_target=0.7),
+        "decode_growing": Trained(Decode(in_place=False), runs=4, step_target=0.6),
+        "decode_in_place": Trained(Decode(in_place=True), runs=4, step_target=0.6),
+        "table_descent": Sparse(Table("descent")),
+        "table_adam": Sparse(Table("adam")),
+        "pde": Trained(Wave(scan=False), step_target=2.0),
+        "pde_scan": Trained(Wave(scan=True), step_target=0.6),
+        "laplacian": Trained(Laplacian(), step_target=0.3),
+        "scalar_loops_lu": Scalar(ScalarLoops(lu)),
+        "scalar_loops_sweep": Scalar(ScalarLoops(gauss_seidel)),
+    },
+    (*FLUX, *PEERS, "numpy"),
+    rivals=(*PEERS, "numpy"),
 )
 
 GROWTH, GROWTH_TARGET = 10, 12
@@ -125,7 +169,7 @@ PAIRS = {
 SCALING = Suite(
     "Ten times the size",
     {name: Workload(*small) for name, (small, _) in PAIRS.items()},
-    ("flux",),
+    FLUX,
 )
 
 SUITES = {
@@ -136,6 +180,7 @@ SUITES = {
     "convolutions": CONVOLUTIONS,
     "scaling": SCALING,
     "examples": EXAMPLES,
+    "research": RESEARCH,
 }
 
 

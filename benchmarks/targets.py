@@ -5,11 +5,14 @@ from statistics import geometric_mean, median
 from typing import NamedTuple
 
 from measure import Result, Samples
-from suites import GROWTH_TARGET, MAIN, PEERS, SCALING, Suite
+from suites import GROWTH_TARGET, MAIN, PEERS, RESEARCH, SCALING, Suite
 
 IMPORT_TARGET = 2.0
+COMPILED_TARGET = 1.0  # a compiled step over an eager one
+EPOCH_TARGET = 2.0  # the seconds that compiling may add to a first epoch
 HEADLINES = {
     PEERS: "flux ÷ fastest peer",
+    RESEARCH.rivals: "flux ÷ fastest peer",
     ("torch",): "flux ÷ PyTorch",
     ("jax",): "flux ÷ JAX",
     ("flux",): "`flux.compile` ÷ `train_step`",
@@ -28,11 +31,33 @@ class Comparison(NamedTuple):
 def compare(
     ours: list[float] | None, theirs: list[float] | None, target: float | None = None
 ) -> Comparison:
-    return Comparison(median(ours) / median(theirs) if ours and theirs else None, target)
+    if not ours or not theirs or median(theirs) == 0:  # a quick run may see memory grow by nothing
+        return Comparison(None, target)
+    return Comparison(median(ours) / median(theirs), target)
 
 
 def comparisons(suite: Suite, name: str, result: Result, device: str) -> dict[str, Comparison]:
     """The first is the suite's headline."""
+    return with_rivals(suite, name, result, device) | with_eager(suite, result, device)
+
+
+def with_eager(suite: Suite, result: Result, device: str) -> dict[str, Comparison]:
+    """What compiling gains and costs. The second is a difference in seconds, and not a ratio."""
+    pair = suite.subject, "flux-eager"
+    epochs = [result.epoch.get(name, []) for name in pair]
+    steps = [result.step.get(name) for name in pair]
+    if suite is SCALING:  # eager steps of that size are too slow to take turns
+        steps = [times[1:] for times in epochs]
+    delay = sum(epochs[0]) - sum(epochs[1]) if all(epochs) else None
+    return {
+        "Compiled ÷ eager": compare(*steps, COMPILED_TARGET if device == "cpu" else None),
+        "Seconds added to the first epoch": Comparison(
+            delay, EPOCH_TARGET if device == "cpu" else None
+        ),
+    }
+
+
+def with_rivals(suite: Suite, name: str, result: Result, device: str) -> dict[str, Comparison]:
     workload = suite.workloads[name]
     step, cold, warm, memory = result.step, result.cold, result.warm, result.memory
 
@@ -50,8 +75,14 @@ def comparisons(suite: Suite, name: str, result: Result, device: str) -> dict[st
             "flux ÷ PyTorch": against(("torch", "torch-nchw"), workload.gpu_target),
             "flux ÷ fastest peer": against((*PEERS, "torch-nchw")),
         }
-    target = workload.step_target if device == "cpu" else None
+    target = (workload.step_target or suite.step_target) if device == "cpu" else None
     found = {HEADLINES[suite.rivals]: against(suite.rivals, target)}
+    if suite is RESEARCH:
+        whole = {name: [sum(times)] for name, times in result.epoch.items()}
+        best = min((whole[peer] for peer in PEERS if peer in whole), default=None)
+        return found | {
+            "Whole ÷ fastest peer": compare(whole.get("flux"), best, workload.whole_target)
+        }
     if suite is not MAIN:
         others = set(PEERS).intersection(step).difference(suite.rivals)
         return found | ({"flux ÷ fastest peer": against(PEERS)} if others else {})

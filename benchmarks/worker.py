@@ -14,18 +14,23 @@ import numpy as np
 from contenders import CONTENDERS, Entry, Job
 from networks import mlp
 from suites import WORKLOADS
-from workloads import Workload
+from workloads import Research, Workload
 
 FEWEST_STEPS = 3
+
+Shapes = tuple[tuple[int, ...], ...]
+Step = tuple[float, list[float]]  # its seconds, and the size of each of its results
 
 
 class Worker:
     def __init__(self, contender: str, workload: str, device: str) -> None:
         details = CONTENDERS[contender]
-        self.module = import_module(f"contenders.{details.module}")
         self.entry = Entry(device, details.compiled, details.channels_last, details.own_loop)
         self.workload = WORKLOADS[workload]
+        package = "contenders.research" if isinstance(self.workload, Research) else "contenders"
+        self.module = import_module(f"{package}.{details.module}")
         self.data = self.workload.batches()
+        self.first_sights: dict[Shapes, float] = {}  # the seconds of each shape's first step
 
     def baseline_bytes(self) -> int:
         """The peak with the data in place, once a tiny model has loaded all that a step needs."""
@@ -34,24 +39,57 @@ class Worker:
         job.step(*job.batches[0])
         return self.peak_bytes()
 
+    def prepare(self) -> int:
+        """Builds the model, and returns the number of batches."""
+        task = getattr(self.module, self.workload.task)
+        self.job: Job = task(self.workload.model, self.data, self.entry)
+        self.stream = itertools.cycle(self.job.batches)
+        self.shapes = [tuple(array.shape for array in batch) for batch in self.data]
+        del self.data
+        return len(self.shapes)
+
     def opening(self) -> tuple[float, list[float]]:
         """The seconds that the first step takes, and the size of each result of the first four."""
-        task = getattr(self.module, self.workload.task)
-        job: Job = task(self.workload.model, self.data, self.entry)
-        self.step, self.stream = job.step, itertools.cycle(job.batches)
-        del self.data
-        seconds, sizes = [], []
-        for i in 0, 1, 2, 0:  # ending on the first batch again shows what was learnt from it
-            start = time.perf_counter()
-            result = job.step(*job.batches[i % len(job.batches)])
-            seconds.append(time.perf_counter() - start)
-            sizes += [norm(np.asarray(array)) for array in job.arrays(result)]
-        return seconds[0], sizes
+        self.prepare()
+        # Ending on the first batch again shows what was learnt from it.
+        steps = [self.take_step(i) for i in (0, 1, 2, 0)]
+        return steps[0][0], [size for _, sizes in steps for size in sizes]
+
+    def take_step(self, index: int) -> Step:
+        batch = self.job.batches[index % len(self.job.batches)]
+        start = time.perf_counter()
+        result = self.job.step(*batch)
+        seconds = time.perf_counter() - start
+        return seconds, [norm(np.asarray(array)) for array in self.job.arrays(result)]
+
+    def take_steps(self, start: int, stop: int, end: int, seconds: float) -> list[Step] | None:
+        """Part of a run, or None once it is clear that ``seconds`` will not take it to ``end``.
+
+        That is clear early if each new shape is compiled, even were all as quick as the quickest.
+        """
+        steps, unseen = [], {*self.shapes[start:end]} - {*self.first_sights}
+        for i in range(start, stop):
+            steps.append(self.take_step(i))
+            seconds -= steps[-1][0]
+            self.first_sights.setdefault(self.shapes[i], steps[-1][0])
+            unseen.discard(self.shapes[i])
+            sights = self.first_sights.values()
+            if seconds < (len(unseen) * min(sights) if len(sights) > FEWEST_STEPS else 0):
+                return None
+        return steps
+
+    def epoch(self, most_steps: float, seconds: float) -> list[float]:
+        """The seconds of each step of a pass over the batches, which ends early at either bound."""
+        steps = min(most_steps, max(self.prepare(), FEWEST_STEPS))
+        times: list[float] = []
+        while len(times) < steps and (len(times) < FEWEST_STEPS or sum(times[1:]) < seconds):
+            times.append(self.time_step())
+        return times
 
     def time_step(self) -> float:
         batch = next(self.stream)
         start = time.perf_counter()
-        self.step(*batch)
+        self.job.step(*batch)
         return time.perf_counter() - start
 
     def run_for(self, seconds: float) -> None:

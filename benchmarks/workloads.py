@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 from models import Chain, Embedding, Model, Shape
+from problems import Batch, Problem
 
 LEARNING_RATE = 1e-3
 WEIGHT_SEED, DATA_SEED = 0, 1
@@ -14,8 +15,6 @@ TOLERANCE = 1e-4
 BATCHES = 64
 DISTINCT_INPUTS = 8
 INPUT_BYTES = 64 * 2**20
-
-Batch = tuple[np.ndarray, ...]
 
 
 @dataclass(frozen=True)
@@ -62,6 +61,27 @@ class Workload:
             case Chain([Embedding(tokens), *_]):
                 return rng.integers(tokens, size=self.input_shape)
         return aligned_normal(rng, self.input_shape)
+
+
+@dataclass(frozen=True)
+class Research:
+    """A workload of the research suite. If it has ``runs``, they are timed instead of steps."""
+
+    model: Problem
+    step_target: float | None = None  # flux over the fastest of its rivals, once both are warm
+    whole_target: float | None = None  # the same for the first run, from an empty cache
+    runs: int = 0  # the first is the whole run, and the others are steady
+    tolerance: float = TOLERANCE
+    without: tuple[str, ...] = ()
+
+    @property
+    def task(self) -> str:
+        return self.model.task
+
+    def batches(self) -> list[Batch]:
+        """Those of every run, one run after another."""
+        rng = np.random.default_rng(DATA_SEED)
+        return [self.model.batch(rng) for _ in range(max(self.runs, 1) * self.model.steps)]
 
 
 def aligned_normal(rng: np.random.Generator, shape: Shape, dtype: type = np.float32) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Who competes. Only a contender's own process imports its framework.
 
-Each module has a function for each task that it enters: ``task(model, batches, entry)``.
+Each module has a function for each task that it enters: ``task(model, batches, entry)``. The tasks
+of the research suite are in modules of the same names under ``research``.
 """
 
 from collections.abc import Callable
@@ -30,12 +31,10 @@ class Contender:
     module: str
     packages: tuple[str, ...]
     cache_variable: str | None = None  # names the folder for compiled code
+    compiled: bool = True
     channels_last: bool = True
     own_loop: bool = False
-
-    @property
-    def compiled(self) -> bool:
-        return self.cache_variable is not None
+    grace_seconds: float = 10  # a run is not cut off sooner, so that there is time to compile
 
     def missing_packages(self) -> list[str]:
         # flux is always there: it comes from this checkout.
@@ -44,13 +43,17 @@ class Contender:
 
 CONTENDERS = {
     "flux": Contender("flux", "with_flux", ("flux",), "FLUX_CACHE"),
-    "flux-eager": Contender("flux eager", "with_flux", ("flux",)),
+    # Eager code compiles a few costly operations, so it has a cache too.
+    "flux-eager": Contender("flux eager", "with_flux", ("flux",), "FLUX_CACHE", compiled=False),
     "flux-loop": Contender("`flux.compile`", "with_flux", ("flux",), "FLUX_CACHE", own_loop=True),
-    "torch": Contender("PyTorch", "with_torch", ("torch",)),
+    "torch": Contender("PyTorch", "with_torch", ("torch",), compiled=False),
     # Without TF32, cuDNN may be faster with channels first. It enters only for images on a GPU.
-    "torch-nchw": Contender("PyTorch, NCHW", "with_torch", ("torch",), channels_last=False),
+    "torch-nchw": Contender(
+        "PyTorch, NCHW", "with_torch", ("torch",), compiled=False, channels_last=False
+    ),
     "torch-compile": Contender(
-        "`torch.compile`", "with_torch", ("torch",), "TORCHINDUCTOR_CACHE_DIR"
+        "`torch.compile`", "with_torch", ("torch",), "TORCHINDUCTOR_CACHE_DIR", grace_seconds=90
     ),
     "jax": Contender("`jax.jit`", "with_jax", ("jax", "optax"), "JAX_COMPILATION_CACHE_DIR"),
+    "numpy": Contender("NumPy, forward only", "with_numpy", ("numpy",), compiled=False),
 }

@@ -27,6 +27,14 @@ class Ode(flux.Layer):
         return x
 
 
+class ScannedOde(Ode):
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        def lap(x: np.ndarray, _: None) -> tuple[np.ndarray, None]:
+            return models.runge_kutta(self.field, x, 1 / self.steps), None
+
+        return flux.scan(lap, x, length=self.steps)[0]
+
+
 class Residual(flux.Layer):
     def __init__(self, body: Module, shortcut: Module, act: Module) -> None:
         self.body = body
@@ -75,15 +83,15 @@ def build(spec: models.Model, rng: np.random.Generator) -> Module:
             return flux.Embedding(spec.draw(rng))
         case models.LSTM(width):
             return flux.Chain(*(filled(flux.LSTM(width, width), *own) for own in spec.draw(rng)))
-        case models.CausalAttention(width, heads):
-            attention = flux.MultiHeadAttention(width, nheads=heads)
-            return CausalAttention(filled(attention, *spec.draw(rng)))
+        case models.Attention(width, heads, causal):
+            attention = filled(flux.MultiHeadAttention(width, nheads=heads), *spec.draw(rng))
+            return CausalAttention(attention) if causal else attention
         case models.Residual(body, shortcut, act):
             return Residual(build(body, rng), build(shortcut, rng), ACTIVATIONS[act])
         case models.Chain(layers):
             return flux.Chain(*(build(layer, rng) for layer in layers))
-        case models.Ode(field, steps):
-            return Ode(build(field, rng), steps)
+        case models.Ode(field, steps, scan):
+            return (ScannedOde if scan else Ode)(build(field, rng), steps)
     assert_never(spec)
 
 
@@ -115,6 +123,10 @@ def job(step: Callable[..., Any], batches: list[Batch], entry: Entry) -> Job:
     return Job(finished_step, placed(batches, entry), arrays)
 
 
+def compiled(f: Callable[..., Any], entry: Entry) -> Callable[..., Any]:
+    return flux.compile(f) if entry.compiled else f
+
+
 def train(spec: models.Model, batches: list[Batch], entry: Entry) -> Job:
     model = built(spec, entry)
     opt = flux.setup(flux.Adam(LEARNING_RATE), model)
@@ -122,32 +134,32 @@ def train(spec: models.Model, batches: list[Batch], entry: Entry) -> Job:
     def step(x: np.ndarray, labels: np.ndarray) -> Any:
         return flux.train_step(loss, model, (x, labels), opt, compile=entry.compiled)
 
-    @flux.compile
     def own_step(model: Module, x: np.ndarray, labels: np.ndarray) -> Any:
         value, (grads,) = flux.withgradient(lambda model: loss(model, x, labels), model)
         flux.update(opt, model, grads)
         return value
 
-    return job(partial(own_step, model) if entry.own_loop else step, batches, entry)
+    return job(
+        partial(compiled(own_step, entry), model) if entry.own_loop else step, batches, entry
+    )
 
 
 def predict(spec: models.Model, batches: list[Batch], entry: Entry) -> Job:
-    return job(partial(flux.predict, built(spec, entry)), batches, entry)
+    return job(partial(flux.predict, built(spec, entry), compile=entry.compiled), batches, entry)
 
 
 def pull_back(spec: models.Model, batches: list[Batch], entry: Entry) -> Job:
-    @flux.compile
     def step(layer: Module, x: np.ndarray, seed: np.ndarray) -> list[np.ndarray]:
         y, back = flux.pullback(lambda layer, x: layer(x), layer, x)
         grads, dx = back(seed)
         return [y, dx, grads.weight, grads.bias]
 
-    return job(partial(step, built(spec, entry)), batches, entry)
+    return job(partial(compiled(step, entry), built(spec, entry)), batches, entry)
 
 
 def dihedral(_: None, batches: list[Batch], entry: Entry) -> Job:
     angle = partial(models.dihedral, np)
-    each = flux.compile(flux.vmap(lambda p: flux.withgradient(angle, p)))
+    each = compiled(flux.vmap(lambda p: flux.withgradient(angle, p)), entry)
 
     def step(points: np.ndarray) -> list[np.ndarray]:
         values, (grads,) = each(points)

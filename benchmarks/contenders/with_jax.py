@@ -1,5 +1,6 @@
 """JAX: the whole step under ``jax.jit``, with Optax and donated buffers."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, assert_never
 
@@ -43,7 +44,7 @@ def draw(spec: models.Model, rng: np.random.Generator) -> Any:
             return None
         case models.BatchNorm(size) | models.LayerNorm(size):
             return np.ones(size, np.float32), np.zeros(size, np.float32)
-        case models.CausalAttention():
+        case models.Attention():
             *inward, outward = spec.draw(rng)
             return np.hstack(inward), outward
         case models.Residual(body, shortcut):
@@ -93,13 +94,15 @@ def lstm(input_weight: Array, recurrent_weight: Array, bias: Array, x: Array) ->
     return jax.lax.scan(step, (zeros, zeros), x @ input_weight + bias, unroll=unroll())[1]
 
 
-def attend(heads: int, inward: Array, outward: Array, x: Array) -> Array:
+def attend(spec: models.Attention, inward: Array, outward: Array, x: Array) -> Array:
     """Heads first, which was measured to be faster than ``jax.nn.dot_product_attention``."""
     batch, tokens, _ = x.shape
     parts = jnp.split(product(x, inward), 3, axis=-1)
-    q, k, v = (part.reshape(batch, tokens, heads, -1).swapaxes(1, 2) for part in parts)
+    q, k, v = (part.reshape(batch, tokens, spec.heads, -1).swapaxes(1, 2) for part in parts)
     scores = q @ k.swapaxes(2, 3) * q.shape[-1] ** -0.5
-    mixed = jax.nn.softmax(jnp.where(np.tri(tokens, dtype=bool), scores, -np.inf)) @ v
+    if spec.causal:
+        scores = jnp.where(np.tri(tokens, dtype=bool), scores, -np.inf)
+    mixed = jax.nn.softmax(scores) @ v
     return product(mixed.swapaxes(1, 2).reshape(x.shape), outward)
 
 
@@ -133,8 +136,8 @@ def apply(spec: models.Model, params: Any, x: Array) -> Array:
             for own in params:
                 x = lstm(*own, x)
             return x
-        case models.CausalAttention(heads=heads):
-            return attend(heads, *params, x)
+        case models.Attention():
+            return attend(spec, *params, x)
         case models.Residual(body, shortcut, act):
             return ACTIVATIONS[act](apply(body, params[0], x) + apply(shortcut, params[1], x))
         case models.Chain(layers):
@@ -166,29 +169,37 @@ def placed(batches: list[Batch]) -> list[tuple[Array, ...]]:
     return [tuple(moved[id(array)] for array in batch) for batch in batches]
 
 
-def train(spec: models.Model, batches: list[Batch], entry: Entry) -> Job:
+def cross_entropy(logits: Array, labels: Array) -> Array:
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+
+def training(loss: Callable[..., Array], params: Any, batches: list[Batch], entry: Entry) -> Job:
     configure(entry)
     adam = optax.adam(LEARNING_RATE)
-    params = jax.device_put(draw(spec, np.random.default_rng(WEIGHT_SEED)))
+    params = jax.device_put(params)
     state = adam.init(params)
 
-    def loss(params: Any, x: Array, labels: Array) -> Array:
-        logits = apply(spec, params, x)
-        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
-
     @partial(jax.jit, donate_argnums=(0, 1))
-    def update(params: Any, state: Any, x: Array, labels: Array) -> tuple[Any, Any, Array]:
-        value, grads = jax.value_and_grad(loss)(params, x, labels)
+    def update(params: Any, state: Any, *batch: Array) -> tuple[Any, Any, Array]:
+        value, grads = jax.value_and_grad(loss)(params, *batch)
         changes, state = adam.update(grads, state)
         return optax.apply_updates(params, changes), state, value
 
-    def step(x: Array, labels: Array) -> Array:
+    def step(*batch: Array) -> Array:
         nonlocal params, state
-        params, state, value = update(params, state, x, labels)
+        params, state, value = update(params, state, *batch)
         return value.block_until_ready()  # the outputs of one call become ready together
 
     jax.block_until_ready(state)
-    return Job(step, placed(time_first(batches) if models.is_recurrent(spec) else batches))
+    return Job(step, placed(batches))
+
+
+def train(spec: models.Model, batches: list[Batch], entry: Entry) -> Job:
+    def loss(params: Any, x: Array, labels: Array) -> Array:
+        return cross_entropy(apply(spec, params, x), labels)
+
+    batches = time_first(batches) if models.is_recurrent(spec) else batches
+    return training(loss, draw(spec, np.random.default_rng(WEIGHT_SEED)), batches, entry)
 
 
 def dihedral(_: None, batches: list[Batch], entry: Entry) -> Job:

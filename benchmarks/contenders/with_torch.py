@@ -65,20 +65,20 @@ class LSTM(nn.Module):
         return self.stack(x)[0]
 
 
-class CausalAttention(nn.Module):
+class Attention(nn.Module):
     """Projects queries, keys and values in one product."""
 
-    def __init__(self, spec: models.CausalAttention, rng: np.random.Generator) -> None:
+    def __init__(self, spec: models.Attention, rng: np.random.Generator) -> None:
         super().__init__()
         *inward, outward = spec.draw(rng)
         self.inward = nn.Parameter(torch.tensor(np.hstack(inward).T.copy()))
         self.outward = nn.Parameter(torch.tensor(outward.T.copy()))
-        self.heads = spec.heads
+        self.heads, self.causal = spec.heads, spec.causal
 
     def forward(self, x: Tensor) -> Tensor:
         parts = nn.functional.linear(x, self.inward).chunk(3, -1)
         heads = [part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts]
-        mixed = nn.functional.scaled_dot_product_attention(*heads, is_causal=True)
+        mixed = nn.functional.scaled_dot_product_attention(*heads, is_causal=self.causal)
         return nn.functional.linear(mixed.transpose(1, 2).flatten(2), self.outward)
 
 
@@ -144,8 +144,8 @@ def build(spec: models.Model, rng: np.random.Generator) -> nn.Module:
             return nn.Embedding.from_pretrained(torch.tensor(spec.draw(rng)), freeze=False)
         case models.LSTM():
             return LSTM(spec, rng)
-        case models.CausalAttention():
-            return CausalAttention(spec, rng)
+        case models.Attention():
+            return Attention(spec, rng)
         case models.Residual():
             return Residual(spec, rng)
         case models.Chain(layers):

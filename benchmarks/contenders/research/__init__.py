@@ -1,0 +1,1 @@
+"""Each contender's code for the problems of the research suite."""

@@ -13,6 +13,7 @@ nav:
       - coming-from.md
   - Differentiating:
       - gradients.md
+      - loops.md
       - numpy.md
   - Building models:
       - models.md

@@ -94,7 +94,7 @@ from flux.layers.pools import (
     MaxPool,
     MeanPool,
 )
-from flux.layers.precision import f16, f32, f64
+from flux.layers.precision import bf16, f16, f32, f64
 from flux.layers.upsampling import PixelShuffle, Upsample
 from flux.layers.weight_norm import WeightNorm
 from flux.losses.binary import (

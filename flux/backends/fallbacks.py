@@ -16,6 +16,7 @@ from flux.compiler.passes.loops import with_unrolled
 from flux.compiler.passes.rewrite import recorded, rewrite
 from flux.compiler.passes.simplify import simplify
 from flux.core.box import create
+from flux.dtypes import kind_of
 from flux.loops.primitive import Scan
 from flux.ops.checks import INDEX
 from flux.ops.elementwise import Cast, add, cast, chain, where
@@ -183,7 +184,7 @@ def _convolved(convolution: Convolve, a: Array, v: Array) -> Array:
 def _rounded(rounding: Round, x: Array) -> Array:
     scale = 10 ** abs(rounding.decimals)
     if rounding.decimals >= 0:
-        return np.rint(x * scale) / scale if x.dtype.kind == "f" else x
+        return np.rint(x * scale) / scale if kind_of(x.dtype) == "f" else x
     return cast(np.rint(x / scale) * scale, x.dtype)
 
 

@@ -19,6 +19,7 @@ from flux.core.primitive import DType, Operands, Primitive
 from flux.core.sized import Sized
 from flux.core.sizes import Size, is_fixed, present, shape_evaluator
 from flux.core.trace import Trace
+from flux.dtypes import kind_of
 from flux.errors import DeviceError
 from flux.fast_paths import fast_path
 from flux.numpy_api.surface import NumpySurface
@@ -177,7 +178,7 @@ class GraphBuilder(Trace):
 
     def create(self, like: Box, primitive: Primitive, args: Operands) -> Array:
         box = self.apply(primitive, args)
-        if self.open and like.differentiated() and box.dtype.kind in "fc":
+        if self.open and like.differentiated() and kind_of(box.dtype) in "fc":
             live = like.node.live & self.differentiating  # so that it may take tracked values
             key = "tracked", box.node, live
             if key not in self.table:

@@ -8,6 +8,7 @@ from weakref import ref
 from flux.compiler.builder import GraphBuilder, RecordedArray
 from flux.compiler.graph import Node, RuleSlot, watched
 from flux.core.box import Box
+from flux.dtypes import kind_of
 from flux.fast_paths import fast_path
 from flux.ops.gathering import Rows
 from flux.ops.shapes import Patch
@@ -120,7 +121,9 @@ class GraphTape(BaseTape):
             taped[node]: unit_seed(self._box(node)) if seed is None else self._box(seed)
             for node, seed in seeds.items()
         }
-        parts: dict[Node, list[Any]] = {x: [] for x in sources if in_parts and x.dtype.kind == "f"}
+        parts: dict[Node, list[Any]] = {
+            x: [] for x in sources if in_parts and kind_of(x.dtype) == "f"
+        }
         grads = backpropagate(nodes, given, segments, apart={taped[x]: parts[x] for x in parts})
 
         def node_of(g: Array) -> Node:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from flux.core.primitive import DType, Operands, Parametrised, Primitive, Stackable
 from flux.core.sized import Sized
 from flux.core.sizes import Size
+from flux.dtypes import kind_of
 from flux.ops.elementwise import Elementwise
 from flux.tree.leaves import Array, Shape
 
@@ -74,7 +75,7 @@ class Node:
     @staticmethod
     def of(primitive: Primitive, *args: "Node") -> "Node":
         shape, dtype = primitive.infer(*args)
-        kind, live, weak = dtype.kind, 0, isinstance(primitive, Elementwise)
+        kind, live, weak = kind_of(dtype), 0, isinstance(primitive, Elementwise)
         for arg in args:
             live |= arg.live
             weak &= arg.weak

@@ -16,6 +16,7 @@ from flux.compiler.matrix_operands import Matrix, length
 from flux.compiler.statements import Kind, Statement
 from flux.core.primitive import DType, Primitive
 from flux.core.sizes import is_fixed, is_same
+from flux.dtypes import kind_of
 from flux.ops.elementwise import Pointwise
 from flux.ops.gathering import Gather, ScatterAdd
 from flux.ops.products import MatMul
@@ -57,7 +58,7 @@ def _has_kernel(primitive: Primitive, *types: tuple[Shape, DType, bool]) -> bool
         is_typed = all(dtype in C_TYPES for dtype in dtypes) and not any(narrows)
         return is_typed and primitive.expression(dtypes) is not None
     if isinstance(primitive, MatMul):
-        return bool(result.dtype.kind == "f")
+        return bool(kind_of(result.dtype) == "f")
     return isinstance(primitive, Reduce | Gather | ScatterAdd | Assembly | Iota)
 
 

@@ -204,7 +204,7 @@ def _marks(arrays: list[Array], limit: int) -> list[Any]:
         elif x.nbytes <= _SMALL:
             marks.append(x.tobytes())
         elif x.nbytes <= limit:
-            marks.append(zlib.crc32(x.ravel("K").data))
+            marks.append(zlib.crc32(x.ravel("K").view(np.uint8).data))
         else:
             marks.append(x.flat[:: x.size // _SAMPLES | 1].tobytes())
     return marks

@@ -11,6 +11,7 @@ import numpy as np
 from flux.core.borrowing import Guard
 from flux.core.box import Box
 from flux.core.operands import as_array, unlabelled
+from flux.dtypes import kind_of
 from flux.fast_paths import fast_path
 from flux.tree.leaves import Array, OnDevice, Tree
 
@@ -65,7 +66,7 @@ class Loan:
 def is_lendable(leaf: Any) -> bool:
     """Tell whether ``leaf`` is an array of numbers with no behaviour of its own to lose."""
     if type(leaf) in (np.ndarray, np.memmap):
-        return leaf.dtype.kind in "fiubc"
+        return kind_of(leaf.dtype) in "fiubc"
     return isinstance(leaf, OnDevice)
 
 

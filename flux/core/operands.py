@@ -7,6 +7,7 @@ import numpy as np
 from flux.core.box import Box
 from flux.core.services import services
 from flux.core.sizes import Size
+from flux.dtypes import kind_of
 from flux.tree.layer import Layer
 from flux.tree.leaves import Array
 
@@ -61,7 +62,7 @@ def as_array(x: Any) -> Array:
             return services.adopt_cuda_array(x)
         x = np.asarray(x)
     dtype = x.dtype
-    if dtype.kind not in "fiubc":
+    if kind_of(dtype) not in "fiubc":
         raise TypeError(
             f"Expected numbers but got an array of dtype {dtype}. Convert it first, "
             "with np.asarray(x, dtype=np.float32)."

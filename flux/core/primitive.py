@@ -222,8 +222,3 @@ def repeated(x: Array, size: int) -> Array:
 def all_mapped(args: Operands, mapped: Sequence[bool], size: int) -> list[Array]:
     """Give the operands that all examples share an axis for the examples too."""
     return [a if has_axis else repeated(a, size) for a, has_axis in zip(args, mapped, strict=True)]
-
-
-def gradient_dtype(dtype: DType) -> DType:
-    """Return the dtype that gradients are carried in. In float16, small ones would vanish."""
-    return np.dtype(np.float32) if dtype.char == "e" else dtype

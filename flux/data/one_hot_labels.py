@@ -7,6 +7,7 @@ import numpy as np
 
 from flux.core.box import Box, fetched, is_differentiated
 from flux.core.operands import as_array
+from flux.dtypes import kind_of
 from flux.errors import ShapeError
 from flux.numpy_api.one_hot import OneHotArray
 from flux.ops.checks import check_comparable
@@ -54,7 +55,7 @@ def onecold(y: Array, labels: Iterable[Any] | None = None) -> Any:
             "maximum is always the first. For a yes or no from one output, use y > 0.5, or y > 0 "
             "for logits."
         )
-    if y.dtype.kind in "fc" and not is_differentiated(y):  # a training step reports NaN itself
+    if kind_of(y.dtype) in "fc" and not is_differentiated(y):  # a training step reports NaN itself
         check_comparable(y)
     best = np.argmax(y, axis=-1)
     if labels is None:

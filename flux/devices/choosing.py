@@ -15,6 +15,7 @@ from flux.backends.device import Device
 from flux.core.box import Box
 from flux.core.primitive import DType
 from flux.devices.arrays import DeviceTrace
+from flux.dtypes import kind_of
 from flux.errors import DeviceError
 from flux.system.notices import notify
 from flux.system.ranks import local_rank
@@ -50,7 +51,7 @@ def chosen_device(device: str | None, tree: Tree = ()) -> str:
         if name is not None:
             return own_trace(name).name
         arrays = (leaf for _, leaf, _ in walk(tree) if isinstance(leaf, np.ndarray | Box))
-        return best_device_for({x.dtype for x in arrays if x.dtype.kind in "fc"})
+        return best_device_for({x.dtype for x in arrays if kind_of(x.dtype) in "fc"})
     except (DeviceError, ValueError) as error:
         if device is None:
             error.args = (f"{error} (The name is from FLUX_DEVICE.)",)

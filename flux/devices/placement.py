@@ -8,6 +8,7 @@ import numpy as np
 from flux.backends.backend import opened
 from flux.core.box import Box, concrete, is_differentiated
 from flux.core.operands import as_array, is_cuda_array
+from flux.dtypes import kind_of
 from flux.errors import DeviceError
 from flux.indexing.views import is_scalar, writable
 from flux.numpy_api.one_hot import OneHotArray
@@ -88,7 +89,7 @@ def moved(x: Array, name: str) -> Array:
         twin = param(moved(x.inner, name))
         twin.grad = None if x.grad is None else moved(x.grad, name)
         return twin
-    if device_name(x) == name or x.dtype.kind not in "fiubc":  # text stays on the host
+    if device_name(x) == name or kind_of(x.dtype) not in "fiubc":  # text stays on the host
         return copy.deepcopy(x)
     if is_differentiated(x):
         return _transferred(x, name, device_name(x))

@@ -10,6 +10,7 @@ from flux.core.box import fetched, widest_float
 from flux.devices.choosing import chosen_device
 from flux.devices.placement import moved
 from flux.diagnostics.survey import describe
+from flux.dtypes import kind_of
 from flux.tree.leaves import Array, Tree
 
 Move = Callable[[Tree], Tree]
@@ -50,7 +51,7 @@ def _complaint(trial: Trial, device: str) -> str | None:
         if (a.shape, a.dtype) != (b.shape, b.dtype):
             return f"result {i} is {a.dtype}{a.shape}, not {b.dtype}{b.shape}"
         gap = np.max(abs(a.astype(np.float64) - b))
-        allowed = TOLERANCES[b.itemsize] * np.max(abs(b)) if b.dtype.kind == "f" else 0
+        allowed = TOLERANCES[b.itemsize] * np.max(abs(b)) if kind_of(b.dtype) == "f" else 0
         if not gap <= allowed:
             return f"result {i} is off by {gap:.3g}, where {allowed:.3g} is allowed"
     return None

@@ -1,17 +1,20 @@
 """Convolution and its transpose, in any number of spatial dimensions."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from flux.core.operands import as_array
+from flux.dtypes import wide_dtype, working_dtype
 from flux.errors import ShapeError
 from flux.functional.arguments import is_count
 from flux.functional.fusing import fused
 from flux.functional.geometry import Geometry, per_axis, require_batch
 from flux.ops.convolution import Convolve
 from flux.ops.elementwise import cast
+from flux.ops.products import as_factor
 from flux.tree.leaves import Array, Shape
 
 
@@ -34,7 +37,7 @@ def conv(
     require_batch("conv", x, len(size), per_group * groups)
     geometry = Geometry.of("conv", tuple(size), stride, padding, dilation, x.shape[1:-1])
     geometry.require_room("conv", x)
-    return _convolved(*_promoted(x, weight), _primitive(geometry, groups))
+    return _convolved(x, weight, _primitive(geometry, groups))
 
 
 def conv_transpose(
@@ -64,26 +67,27 @@ def conv_transpose(
         raise ShapeError(
             f"conv_transpose has nothing left of inputs of shape {x.shape} after padding."
         )
-    return _spread(*_promoted(x, weight), _primitive(geometry, groups), space)
+    return _spread(x, weight, _primitive(geometry, groups), space)
 
 
 @partial(fused, untracked=True)
 def _convolved(x: Array, weight: Array, convolve: Convolve) -> Array:
-    return convolve(x, weight)
+    return _promoted(convolve, x, weight)
 
 
 @partial(fused, untracked=True)
 def _spread(x: Array, weight: Array, convolve: Convolve, space: Shape) -> Array:
-    return convolve.transposed(x, weight, space)
+    return _promoted(convolve.transposed, x, weight, space)
 
 
 def _primitive(geometry: Geometry, groups: int) -> Convolve:
     return Convolve(geometry.stride, geometry.dilation, geometry.margins, int(groups))
 
 
-def _promoted(x: Array, weight: Array) -> tuple[Array, Array]:
-    dtype = np.promote_types(x.dtype, weight.dtype)
-    return cast(x, dtype), cast(weight, dtype)
+def _promoted(f: Callable[..., Array], x: Array, weight: Array, *settings: Any) -> Array:
+    """Call ``f`` with the dtypes that a matrix product would take and give."""
+    dtype = working_dtype(np.promote_types(x.dtype, weight.dtype))
+    return cast(f(cast(x, wide_dtype(dtype)), as_factor(weight, dtype), *settings), dtype)
 
 
 def require_groups(name: str, groups: Any, *channels: int) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from flux.core.box import Box
 from flux.core.services import services
+from flux.dtypes import is_half
 from flux.tracker.debug_nans import debugging
 from flux.tracker.tape import Tape, TrackedArray
 from flux.tree.leaves import Array
@@ -63,4 +64,5 @@ def _is_plain(x: Array) -> bool:
         if not (isinstance(x.trace_, Tape) and x.trace_.open):
             return False
         x = x.inner
-    return type(x) is np.ndarray and x.dtype.char in "fd?" and x.dtype.isnative
+    is_typed = type(x) is np.ndarray and (x.dtype.char in "fd?" or is_half(x.dtype))
+    return is_typed and x.dtype.isnative

@@ -3,6 +3,7 @@
 import numpy as np
 
 from flux.core.trace import pure
+from flux.dtypes import wide_dtype
 from flux.functional.activations.common import as_floats
 from flux.functional.fusing import fused
 from flux.numpy_api.reductions_and_products import Axis, axes_of, mean_, squared_modulus
@@ -72,4 +73,4 @@ def scaled(x: Array, variance: Array, eps: float) -> Array:
 
 def widened(x: Array) -> Array:
     """Return half precision as float32, in which squares and long sums stay in range."""
-    return cast(x, np.float32) if x.dtype == np.float16 else x
+    return cast(x, wide_dtype(x.dtype))

@@ -13,6 +13,7 @@ from flux.core.primitive import broadcast_shapes
 from flux.core.sizes import Size
 from flux.core.spans import sliced
 from flux.core.trace import pure
+from flux.dtypes import kind_of
 from flux.errors import LostGradientError
 from flux.fast_paths import fast_path
 from flux.indexing.views import assign, assign_slice, is_scalar, released, view_of, writable
@@ -160,7 +161,7 @@ def storable(values: Any, x: Array) -> Array:
         values = as_array(values)  # which refuses a mask or a unit
     if not isinstance(values, Box):
         return np.asarray(values, x.dtype)
-    if x.dtype.kind not in "fc" and is_differentiated(values):
+    if kind_of(x.dtype) not in "fc" and is_differentiated(values):
         raise LostGradientError(
             f"Storing a tracked value into an array of {x.dtype} would lose its gradient. "
             "Make the array float, or store flux.detach(value)."

@@ -14,6 +14,7 @@ import numpy as np
 
 from flux.core.box import Box, is_traced
 from flux.core.primitive import Operands, Primitive
+from flux.dtypes import is_bfloat16
 from flux.fast_paths import fast_path
 from flux.indexing.memory_order import doubt_about, is_doubted, strides_of
 from flux.indexing.write_log import Pending, defer, settled
@@ -100,13 +101,14 @@ def exposed(box: Box) -> Array:
     if not (box.trace_.open and isinstance(array, np.ndarray)):
         return array
     # Through a buffer, since only then do views of the export keep the export itself alive.
-    export = np.asarray(array.data.toreadonly())
+    raw = array.view(np.uint16) if is_bfloat16(array.dtype) else array  # which buffers cannot name
+    export = np.asarray(raw.data.toreadonly())
     links = links_of(lineage(box)[0])
     links.exports = (
         *(older for older in links.exports if older() is not None),
         weakref.ref(export),
     )
-    return export
+    return export if raw is array else export.view(array.dtype)
 
 
 @fast_path

@@ -6,6 +6,7 @@ import numpy as np
 
 from flux.core.box import concrete, fetched
 from flux.core.operands import as_array
+from flux.dtypes import is_inexact
 from flux.errors import LostGradientError
 from flux.indexing.views import writable
 from flux.tracker.gradients import Function, gradient
@@ -125,7 +126,7 @@ def _weighted_sum(outputs: Any) -> Array:
 
 
 def _is_number(x: Any) -> bool:
-    return is_parameter(x) or isinstance(x, int | float | complex | np.number)
+    return is_parameter(x) or is_inexact(x) or isinstance(x, int | np.integer)
 
 
 def _widened(leaf: Any) -> Any:

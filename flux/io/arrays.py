@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from flux.dtypes import kind_of
 from flux.tree.leaves import Array, is_array
 
 NUMBERS = "fiubc"
@@ -51,6 +52,11 @@ def plain(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype("c8" if "complex" in dtype.name else "i1" if "int" in dtype.name else "f4")
 
 
+def widened_bits(bits: Array) -> Array:
+    """Return as float32 the bfloat16 numbers that have these ``bits``, which are its upper half."""
+    return np.asarray(np.left_shift(bits, 16, dtype=np.uint32)).view(np.float32)
+
+
 def can_load(stored: np.dtype[Any], wanted: np.dtype[Any]) -> bool:
     stored, wanted = plain(stored), plain(wanted)
     if stored.kind in NUMBERS and wanted.kind in NUMBERS:
@@ -72,7 +78,7 @@ def cast(given: Array, dtype: np.dtype[Any]) -> Array:
         given = given.astype(plain(given.dtype), copy=False)
         value = given.astype(dtype)
         kept = value.astype(plain(dtype), copy=False)
-        is_float = kept.dtype.kind in "fc"
+        is_float = kind_of(kept.dtype) in "fc"
         lost = np.isfinite(given) != np.isfinite(kept) if is_float else ~_matches(given, kept)
         if is_float and kept is not value:  # the smallest floats saturate, and have no infinity
             lost |= np.abs(given) > 2 * np.abs(kept) + 1

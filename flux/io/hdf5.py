@@ -10,7 +10,8 @@ from urllib.parse import quote, unquote
 import h5py
 import numpy as np
 
-from flux.io.arrays import NUMBERS, checksum, is_sparse, plain, slabs
+from flux.dtypes import is_bfloat16
+from flux.io.arrays import NUMBERS, checksum, is_sparse, plain, slabs, widened_bits
 from flux.io.keys import Key, Place, unmasked
 from flux.io.matching import Damaged, Stored
 from flux.system.interrupts import uninterrupted
@@ -22,6 +23,12 @@ _BUILT_IN_FILTERS = {h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE, h5py.h5z.
 _TEXT_AND_TIMES = "USMm"
 _MOST_JSON_BYTES = 2**24
 _HDF5_ERRORS = (OSError, KeyError, RuntimeError, TypeError, UnicodeError)
+
+# A float that HDF5 can describe by its fields, so any reader takes it, and widens it to float32.
+_BFLOAT16 = h5py.h5t.IEEE_F32LE.copy()
+_BFLOAT16.set_fields(15, 7, 8, 0, 7)
+_BFLOAT16.set_precision(16)
+_BFLOAT16.set_size(2)
 
 
 def write(file: BinaryIO, places: Mapping[Key, Place], version: int) -> None:
@@ -87,10 +94,38 @@ def _write_array(file: Any, name: str, place: Place) -> None:
             f"{place.path} holds {array.dtype}, but a file holds only numbers, strings and times. "
             "Keep its parts as such arrays, or use .tolist() to make it a setting."
         )
-    dataset, total = file.create_dataset(name, array.shape, dtype), 0
+    is_short = is_bfloat16(array.dtype)
+    dataset = file.create_dataset(
+        name, array.shape, h5py.Datatype(_BFLOAT16.copy()) if is_short else dtype
+    )
+    total = 0
     for index, slab in slabs(array, dtype):
-        dataset[index], total = slab.view(dtype), checksum(slab, total)
+        if is_short:
+            _write_bfloat16(dataset, index, slab)
+        else:
+            dataset[index] = slab.view(dtype)
+        total = checksum(slab, total)
     dataset.attrs.update(attributes, crc32=np.uint32(total))
+
+
+def _write_bfloat16(dataset: Any, index: Any, slab: Array) -> None:
+    """Write the upper halves of float32 numbers. HDF5's own conversion goes bit by bit."""
+    bits = np.asarray(slab.view("<u4") >> 16, "<u2")
+    source = h5py.h5s.create_simple(bits.shape)
+    part = dataset.id.get_space()
+    if index is not ...:
+        *outer, rows = index
+        start = (*outer, rows.start) + (0,) * (bits.ndim - 1)
+        part.select_hyperslab(start, (1,) * len(outer) + bits.shape)
+    dataset.id.write(source, part, bits, _BFLOAT16)
+
+
+def _read(dataset: Any) -> Array:
+    if dataset.id.get_type() != _BFLOAT16:
+        return np.asarray(dataset[...])
+    bits = np.empty(dataset.shape, "<u2")
+    dataset.id.read(h5py.h5s.ALL, h5py.h5s.ALL, bits, _BFLOAT16)
+    return widened_bits(bits)
 
 
 def _as_records(matrix: Any) -> Array:
@@ -207,7 +242,7 @@ def _stored(dataset: Any) -> Stored:
 
 def _verified(dataset: Any) -> Array:
     try:
-        array, saved = np.asarray(dataset[...]), dataset.attrs.get("crc32")
+        array, saved = _read(dataset), dataset.attrs.get("crc32")
     except _HDF5_ERRORS as error:
         raise Damaged(str(error)) from None
     if not isinstance(saved, np.integer) or saved != checksum(array):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from flux.core.operands import as_array
+from flux.dtypes import working_dtype
 from flux.errors import ShapeError
 from flux.functional.activations.common import Activation, as_floats, identity
 from flux.functional.arguments import is_count
@@ -129,6 +130,6 @@ def as_setting(value: Any) -> Any:
 
 
 def cast_like(weight: Array, x: Array) -> Array:
-    """Return an input as an array of the weight's dtype. A complex one stays complex."""
+    """Return an input in the dtype that goes with this weight. A complex one stays complex."""
     x = as_array(x)
-    return x if x.dtype.kind == "c" else cast(x, weight.dtype)
+    return x if x.dtype.kind == "c" else cast(x, working_dtype(weight.dtype))

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from flux.dtypes import kind_of
 from flux.functional.activations.common import Activation, as_floats, identity
 from flux.functional.convolution import checked_kernel, conv, conv_transpose, require_groups
 from flux.functional.geometry import Geometry, per_axis
@@ -42,7 +43,7 @@ class Conv(Builtin):
         init: Initialiser = glorot_uniform,
     ) -> None:
         name = type(self).__name__
-        if is_array(kernel) and kernel.dtype.kind in "fc":
+        if is_array(kernel) and kind_of(kernel.dtype) in "fc":
             self.weight = as_floats(checked_kernel(name, kernel, groups))
             bias, act = bias if inputs is None else inputs, act if outputs is None else outputs
         else:

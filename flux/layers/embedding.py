@@ -12,7 +12,7 @@ from flux.functional.activations.common import as_floats
 from flux.functional.arguments import is_count, is_whole, read
 from flux.functional.initialisers import Initialiser, randn32
 from flux.functional.scattering import as_integers, scatter
-from flux.layers.common import Builtin, as_setting
+from flux.layers.common import Builtin, as_setting, cast_like
 from flux.numpy_api.one_hot import OneHotArray
 from flux.ops.checks import CheckIndex
 from flux.ops.gathering import gather
@@ -50,6 +50,9 @@ class _Table(Builtin):
                 f"{type(self).__name__} needs two sizes, or just a weight of shape (vocab, dim), "
                 f"but got an array of shape {np.shape(vocab)} and dim {dim}."
             )
+
+    def _rows(self, tokens: Array) -> Array:
+        return cast_like(self.weight, gather(self.weight, tokens))
 
     def _tokens(self, x: Any) -> Array:
         """Return integers, or one-hot rows, as checked positions in the table."""
@@ -96,7 +99,7 @@ class Embedding(_Table):
 
     def __call__(self, x: Array) -> Array:
         tokens = self._tokens(x)
-        vectors = gather(self.weight, tokens)
+        vectors = self._rows(tokens)
         if self.padding_idx is None:
             return vectors
         return np.where(tokens[..., None] == self.padding_idx, 0, vectors)
@@ -142,13 +145,13 @@ class EmbeddingBag(_Table):
         tokens = self._tokens(x)
         if not tokens.ndim:
             raise self._misfit("bags of shape (..., length)", "one token")
-        return self._reduced(gather(self.weight, tokens))
+        return self._reduced(self._rows(tokens))
 
     def _reduced(self, vectors: Array) -> Array:
         return (self.reduction if vectors.shape[-2] else np.sum)(vectors, axis=-2)
 
     def _ragged(self, tokens: Array, lengths: Array) -> Array:
-        vectors = gather(self.weight, tokens)
+        vectors = self._rows(tokens)
         op = next((op for f, op in _SCATTERS if f is self.reduction), None)
         if op is None:
             edges = pairwise([0, *np.cumsum(lengths)])

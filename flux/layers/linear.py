@@ -6,13 +6,14 @@ import numpy as np
 
 from flux.core.operands import as_array
 from flux.core.trace import pure
+from flux.dtypes import is_half, working_dtype
 from flux.errors import ShapeError
 from flux.functional.activations.common import Activation, as_floats, identity
 from flux.functional.initialisers import Initialiser, glorot_uniform, ones32
 from flux.layers.common import Builtin, cast_like
 from flux.numpy_api.one_hot import OneHotArray
 from flux.ops.elementwise import cast
-from flux.ops.products import affine
+from flux.ops.products import affine, weighted
 from flux.tree.leaves import Array, Shape, describe
 from flux.tree.shape_errors import LayerShapeError
 
@@ -22,7 +23,8 @@ class Dense(Builtin):
 
     ``Dense(in, out, act)`` draws a ``weight`` of shape ``(in, out)`` from ``init``, and
     ``Dense(weight, bias, act)`` keeps the arrays that it is given, so they can be tied.
-    ``bias`` is true for zeros, false for none, or an array. Inputs are cast to the weight's dtype.
+    ``bias`` is true for zeros, false for none, or an array. Inputs are cast to the weight's dtype,
+    or for bfloat16 to float32.
     """
 
     _sized_by = "weight"
@@ -58,13 +60,13 @@ class Dense(Builtin):
 
 @pure
 def _affine(weight: Array, x: Array, bias: Array | None) -> Array:
-    x, dtype = as_array(x), weight.dtype
+    x, dtype = as_array(x), working_dtype(weight.dtype)
     if x.shape[-1:] != weight.shape[:1]:
         raise ShapeError(_complaint(weight.shape[0], x.shape))
     if x.dtype != dtype and x.dtype.kind != "c" and not isinstance(x, OneHotArray):
         x = cast(x, dtype)
-    if bias is None:
-        return x @ weight
+    if bias is None or is_half(weight.dtype):
+        return weighted(x, weight) if bias is None else weighted(x, weight) + bias
     is_uniform = x.dtype == dtype == bias.dtype and bias.shape == weight.shape[1:]
     return affine(x, weight, bias) if is_uniform and x.ndim == 2 else x @ weight + bias
 
@@ -148,7 +150,7 @@ class Bilinear(Builtin):
         if (x.shape, y.shape) != ((*batch, in1), (*batch, in2)):
             wanted = f"inputs of shapes (..., {in1}) and (..., {in2}), with the same leading axes,"
             raise self._misfit(wanted, f"{x.shape} and {y.shape}")
-        maps = (x @ self.weight.reshape(in1, in2 * out)).reshape(*batch, in2, out)
+        maps = weighted(x, self.weight.reshape(in1, in2 * out)).reshape(*batch, in2, out)
         z = np.sum(y[..., None] * maps, axis=-2)
         return self.act(z if self.bias is None else z + self.bias)
 

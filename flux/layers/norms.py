@@ -134,7 +134,7 @@ class _ChannelNorm(_Norm):
         self.bias = self.gain = None
         if affine:
             self.gain = self._drawn(init_gain, channels)
-            self.bias = cast_like(self.gain, self._drawn(init_bias, channels))
+            self.bias = cast(self._drawn(init_bias, channels), self.gain.dtype)
         super().__init__(act, affine, eps)
 
     def _check(self, given: Shape) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from flux.dtypes import bfloat16
 from flux.layers.norms import BatchNorm, GroupNorm, InstanceNorm
 from flux.tree.buffer import Buffer
 from flux.tree.flattening import map_owned
@@ -16,6 +17,14 @@ from flux.tree.walking import Owner
 def f16(tree: Tree) -> Tree:
     """Return a copy in float16. Batch, instance and group norms stay in float32, for their sums."""
     return _converted(tree, np.float16)
+
+
+def bf16(tree: Tree) -> Tree:
+    """Return a copy whose weights are stored as ``ml_dtypes.bfloat16``, in half the bytes.
+
+    Its layers still compute in float32, and return that. Norms are treated as in ``f16``.
+    """
+    return _converted(tree, bfloat16())
 
 
 def f32(tree: Tree) -> Tree:
@@ -37,7 +46,7 @@ def _converted(tree: Tree, dtype: Any) -> Tree:
         if not is_parameter(array):
             return array.copy()
         is_norm = isinstance(owner, BatchNorm | InstanceNorm | GroupNorm)
-        least = np.complex64 if array.dtype.kind == "c" else np.float32 if is_norm else np.float16
+        least = np.complex64 if array.dtype.kind == "c" else np.float32 if is_norm else dtype
         return array.astype(np.promote_types(dtype, least))
 
     def replace(leaf: Any, owner: Owner) -> Any:

@@ -11,6 +11,7 @@ from flux.core.joint import Joint, Result
 from flux.core.operands import NUMBERS
 from flux.core.primitive import DType, Operands, Primitive, Typed
 from flux.core.sizes import Size
+from flux.dtypes import kind_of
 from flux.ops.elementwise import Elementwise
 from flux.tree.leaves import Array, Shape
 
@@ -33,7 +34,7 @@ class Type(NamedTuple):
     def inferred(primitive: Primitive, args: Sequence[Typed]) -> "Type":
         shape, dtype = primitive.infer(*args)
         numbers_only = isinstance(primitive, Elementwise) and all(arg.weak for arg in args)
-        return Type(shape, dtype, numbers_only and dtype.kind in "fi")
+        return Type(shape, dtype, numbers_only and kind_of(dtype) in "fi")
 
     @property
     def row(self) -> "Type":
@@ -164,7 +165,7 @@ def applied(primitive: Any, args: Operands, like: Array) -> Array:
         return primitive(*args)
     if isinstance(primitive, Elementwise) and not (isinstance(like, Box) and like.trace_.is_lazy):
         value = np.asarray(primitive(*args))
-        return value.item() if value.dtype.kind in "fi" else value
+        return value.item() if kind_of(value.dtype) in "fi" else value
     return create(like, primitive, *args) if isinstance(primitive, Primitive) else primitive(*args)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from flux.core.primitive import DType, Operands, Primitive, Stackable, Typed, repeated
+from flux.dtypes import kind_of
 from flux.errors import LostGradientError
 from flux.loops.body import Type
 from flux.loops.outlines import WithBody
@@ -55,7 +56,7 @@ class RecordedRule(WithBody):
         share = share if share.shape == operand.shape else unbroadcast(share, operand.shape)
         for batch in reversed(batches):
             share = batch.stacked(share)
-        remembers = any(x.dtype.kind in "fc" and not x.weak for x in map(Type.of, args[first:]))
+        remembers = any(kind_of(x.dtype) in "fc" and not x.weak for x in map(Type.of, args[first:]))
         return _first_order(share, *args[1:first]) if remembers else share
 
     def batched(self, args: Operands, mapped: Sequence[bool], size: int) -> Array:

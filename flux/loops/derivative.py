@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flux.core.joint import Joint, Result
-from flux.core.primitive import Primitive, gradient_dtype
+from flux.core.primitive import Primitive
+from flux.dtypes import kind_of, wide_dtype
 from flux.loops.body import Body, Type, applied
 from flux.loops.tracing import BodyTrace, LapArray, Role
 from flux.ops.elementwise import Copy, Pointwise, add, conjugate
@@ -87,7 +88,7 @@ def tracked_slots(body: Body, types: tuple[Type, ...], wanted: tuple[int, ...]) 
 
     def passes(slot: int) -> bool:
         primitive = body.steps[slot - body.inputs].primitive
-        return primitive.differentiable and kinds[slot].dtype.kind in "fc"
+        return primitive.differentiable and kind_of(kinds[slot].dtype) in "fc"
 
     return body.influenced(wanted, passes)
 
@@ -191,7 +192,7 @@ class _Derivation:
         return nodes
 
     def gradient_type(self, slot: int) -> Type:
-        return Type(self.types[slot].shape, gradient_dtype(self.types[slot].dtype))
+        return Type(self.types[slot].shape, wide_dtype(self.types[slot].dtype))
 
     def seed(self, result: int, is_given: bool) -> Array:
         is_carried = result < self.body.carried

@@ -16,6 +16,7 @@ from flux.core.operands import as_array, unlabelled
 from flux.core.primitive import DType, Operands, Primitive
 from flux.core.sizes import Size
 from flux.core.trace import Trace
+from flux.dtypes import kind_of
 from flux.errors import NeedsOneValue
 from flux.indexing.write_log import settled
 from flux.loops.body import Body, Step, Type
@@ -144,7 +145,7 @@ class BodyTrace(Trace):
     def carry(self, first: Array) -> LapArray:
         # Whether a tracked array reaches it is not known until the whole lap has been seen.
         kind = Type.of(first)
-        flows = kind.dtype.kind in "fc" and bool(open_tapes() or params_alive)
+        flows = kind_of(kind.dtype) in "fc" and bool(open_tapes() or params_alive)
         return self.input(Role.CARRIED, kind, first, flows)
 
     def row(self, stack: Array) -> LapArray:
@@ -201,7 +202,7 @@ class BodyTrace(Trace):
         if (node := _nodes.get(key)) is None:
             nodes = key[1:]
             kind = Type.inferred(primitive, nodes)
-            flows = primitive.differentiable and kind.dtype.kind in "fc"
+            flows = primitive.differentiable and kind_of(kind.dtype) in "fc"
             node = Node(primitive, nodes, *kind, flows and any(arg.flows for arg in nodes))
             node = _nodes.setdefault(key, node)
         self._steps[node] = None

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from flux.core.operands import NUMBERS, is_cuda_array
+from flux.dtypes import is_inexact
 from flux.numpy_api.one_hot import OneHotArray
 from flux.tree.containers import CONTAINERS, LAYER
 from flux.tree.flattening import map_leaves
@@ -39,6 +40,8 @@ def _mapped(f: Callable[[str, Any], Any], node: Tree, path: str) -> Tree:
         return container.rebuild(node, parts)
     if isinstance(node, OneHotArray):
         return node.map_arrays(lambda indices: f(f"{path}.indices", indices))
-    is_value = type(node) in NUMBERS or isinstance(node, np.number | np.bool_ | range)
+    is_value = (
+        type(node) in NUMBERS or isinstance(node, np.integer | np.bool_ | range) or is_inexact(node)
+    )
     is_foreign = hasattr(type(node), "__array__") or is_cuda_array(node)
     return f(path, node) if is_value or is_array(node) or is_foreign else node

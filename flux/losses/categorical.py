@@ -7,6 +7,7 @@ import numpy as np
 from flux.core.operands import as_array
 from flux.core.primitive import Primitive
 from flux.core.trace import pure
+from flux.dtypes import kind_of
 from flux.errors import ShapeError
 from flux.functional.activations.common import as_floats, logsoftmax
 from flux.functional.activations.logits import logits_behind
@@ -130,7 +131,7 @@ def label_smoothing(target: Array, alpha: float, axis: int | None = -1) -> Array
             f"{name} needs a one-hot or probability target, whose rows sum to 1. Use "
             "flux.onehotbatch(labels, range(classes)), or axis=None for labels of 0 and 1.",
         )
-    weights = target if target.dtype.kind == "f" else cast(target, np.float32)
+    weights = target if kind_of(target.dtype) == "f" else cast(target, np.float32)
     return (1 - alpha) * weights + alpha / classes
 
 

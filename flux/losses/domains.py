@@ -3,6 +3,7 @@
 import numpy as np
 
 from flux.core.trace import pure
+from flux.dtypes import kind_of
 from flux.functional.activations.logits import squash_behind
 from flux.functional.norms import widened
 from flux.ops.checks import Require
@@ -77,7 +78,7 @@ def is_distribution(x: Array, axis: int) -> Array:
 
     They may have been rounded, once been subnormal in half precision, or raised to a small floor.
     """
-    x = widened(x) if x.dtype.kind == "f" else cast(x, np.float32)
+    x = widened(x) if kind_of(x.dtype) == "f" else cast(x, np.float32)
     classes, total, least = x.shape[axis], np.sum(x, axis), np.min(x, axis)
     slack, raised = 0.03 + 2e-7 * classes, classes * np.clip(least, 0, HIGHEST_FLOOR)
     is_off = (total > 1 + slack + raised) | ((total < 1 - slack) & (total != 0))
@@ -92,6 +93,6 @@ def is_one_choice(x: Array, axis: int) -> Array:
     """
     if x.dtype.kind == "b":
         return np.sum(x, axis) <= 1
-    x = widened(x) if x.dtype.kind == "f" else cast(x, np.float32)
+    x = widened(x) if kind_of(x.dtype) == "f" else cast(x, np.float32)
     is_mask = (np.sum(x == 1, axis) > 1) | np.any(x == 255, axis)
     return ~(is_mask | ((np.min(x, axis) < -SLACK) & (np.sum(x != 0, axis) > 1)))

@@ -12,6 +12,7 @@ import numpy as np
 
 from flux.core.box import fetched, widest_float
 from flux.core.operands import as_array, as_operand
+from flux.dtypes import kind_of
 from flux.numpy_api.table import Version, implements
 from flux.ops.checks import INDEX
 from flux.ops.elementwise import cast
@@ -96,7 +97,7 @@ def _matrix_rank(like: Array, A: Array, tol: Any = None) -> Array:
 
 def _skipping_nans(function: Any, choose: Any, worst: float) -> None:
     def call(like: Array, a: Array, axis: int | None = None, *, keepdims: bool = False) -> Array:
-        if a.dtype.kind == "f":
+        if kind_of(a.dtype) == "f":
             if np.any(np.all(a != a, axis)):
                 raise ValueError("All-NaN slice encountered")
             a = np.where(a != a, worst, a)

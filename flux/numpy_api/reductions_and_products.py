@@ -11,6 +11,7 @@ from flux.core.box import concrete
 from flux.core.operands import as_array, as_operand
 from flux.core.primitive import DType
 from flux.core.trace import pure
+from flux.dtypes import is_bfloat16, kind_of, wide_dtype, working_dtype
 from flux.indexing.views import view_of, writable
 from flux.numpy_api.table import implements_in_order
 from flux.ops import elementwise
@@ -41,7 +42,12 @@ def widened(x: Array, dtype: Any) -> Array:
 
 
 def inexact(dtype: DType) -> DType:
-    return dtype if dtype.kind in "fc" else np.dtype(np.float64)
+    return dtype if kind_of(dtype) in "fc" else np.dtype(np.float64)
+
+
+def numpy_inexact(dtype: DType) -> DType:
+    """As ``inexact``, for the functions of NumPy that make float64 of bfloat16 too."""
+    return np.dtype(np.float64) if is_bfloat16(dtype) else inexact(dtype)
 
 
 def as_mask(mask: Any) -> Array:
@@ -104,7 +110,7 @@ def mean_(
 def _mean(a: Array, axis: Axis, dtype: Any, keepdims: bool, mask: Any) -> Array:
     axes = axes_of(a, axis)
     dtype = inexact(a.dtype) if dtype is None else np.dtype(dtype)
-    terms = cast(masked(a, mask, 0), np.float32 if dtype.char == "e" else dtype)
+    terms = cast(masked(a, mask, 0), wide_dtype(dtype))
     return cast(Sum(axes, keepdims)(terms) / count_of(terms, axes, keepdims, mask), dtype)
 
 
@@ -181,6 +187,11 @@ def squared_modulus(x: Array) -> Array:
     return np.real(x * np.conjugate(x)) if x.dtype.kind == "c" else np.square(x)
 
 
+def narrow_matmul(a: Array, b: Array) -> Array:
+    """``a @ b``, but of bfloat16 it gives bfloat16, as ``np.dot`` and its family do."""
+    return cast(matmul(a, b), np.promote_types(a.dtype, b.dtype))
+
+
 @implements_in_order(np.dot)
 def dot(a: Array, b: Array) -> Array:
     a, b = as_array(a), as_array(b)
@@ -188,9 +199,9 @@ def dot(a: Array, b: Array) -> Array:
         scaled = a * b  # by BLAS, which gives a matrix in C order
         return elementwise.copy(scaled) if scaled.ndim == 2 else scaled
     if b.ndim <= 2:
-        return matmul(a, b)
+        return narrow_matmul(a, b)
     front = move_axes(b, (b.ndim - 2,), 0)
-    flat = matmul(a, reshape(front, (len(front), math.prod(front.shape[1:]))))
+    flat = narrow_matmul(a, reshape(front, (len(front), math.prod(front.shape[1:]))))
     return reshape(flat, a.shape[:-1] + front.shape[1:])
 
 
@@ -216,6 +227,8 @@ def clip(
     """On a bound, the entry and the bound share the gradient equally."""
     low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
     a = as_array(a)
+    if low is not None and high is not None:  # NumPy's clip has no loop for bfloat16
+        a = cast(a, working_dtype(a.dtype))
     raised = elementwise.Copy(order="K")(a) if low is None else np.maximum(a, low)
     return raised if high is None else np.minimum(raised, high)
 
@@ -254,7 +267,7 @@ def imag(val: Array) -> Array:
 
 def power(base: Array, exponent: Array) -> Array:
     """``base ** exponent``, with the short cuts that NumPy takes too."""
-    if type(exponent) in (int, float) and base.dtype.kind == "f":
+    if type(exponent) in (int, float) and kind_of(base.dtype) == "f":
         if exponent == 2:
             return elementwise.square(base)
         if exponent == 0.5:

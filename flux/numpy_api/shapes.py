@@ -15,6 +15,7 @@ from flux.core.box import Box, create
 from flux.core.operands import as_array, as_operand
 from flux.core.sizes import is_fixed
 from flux.core.trace import pure
+from flux.dtypes import kind_of
 from flux.fast_paths import fast_path
 from flux.indexing.keys import select
 from flux.indexing.views import as_any_array, is_scalar, ordered, view_of, writable
@@ -237,7 +238,7 @@ def copy(a: Array) -> Array:
 
 @implements_in_order(np.astype)
 def astype(x: Array, dtype: Any, *, copy: bool = True) -> Array:
-    if np.dtype(dtype).kind not in "fiubc":
+    if kind_of(np.dtype(dtype)) not in "fiubc":
         raise Unsupported(f"to {np.dtype(dtype)}")
     result = Cast(np.dtype(dtype))(x) if copy else cast(x, dtype)
     return result if is_scalar(x) else writable(result)

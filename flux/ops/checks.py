@@ -4,6 +4,7 @@ import numpy as np
 
 from flux.core.primitive import DType, Parametrised, Typed
 from flux.core.sized import Sized
+from flux.dtypes import kind_of
 from flux.errors import NonFiniteError
 from flux.ops.elementwise import Pointwise, all_finite
 from flux.tree.leaves import Array
@@ -103,7 +104,7 @@ class CheckFinite(_Check):
         return args[0].dtype, np.dtype(bool)
 
     def expression(self, dtypes: tuple[DType, ...]) -> str | None:
-        return "1" if dtypes[0].kind == "f" else None
+        return "1" if kind_of(dtypes[0]) == "f" else None
 
     def failure(self) -> str:
         return "!(fabs({0}) < INFINITY)"

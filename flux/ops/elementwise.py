@@ -24,6 +24,7 @@ from flux.core.primitive import (
     Typed,
     broadcast_shapes,
 )
+from flux.dtypes import kind_of
 from flux.fast_paths import fast_path
 from flux.ops.shapes import broadcast, padded_examples
 from flux.tree.leaves import Array, OnDevice, Shape
@@ -163,7 +164,7 @@ class Cast(Linear, Pointwise, Parametrised):
 
     def expression(self, dtypes: tuple[DType, ...]) -> str | None:
         # C leaves the conversion of NaN, or of a huge float, to an integer undefined.
-        return None if dtypes[0].kind == "f" and self.dtype.kind in "iu" else "{0}"
+        return None if kind_of(dtypes[0]) == "f" and self.dtype.kind in "iu" else "{0}"
 
     def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
         return g

@@ -17,6 +17,7 @@ from flux.core.primitive import (
     broadcast_shapes,
     total,
 )
+from flux.dtypes import SINGLE, is_half, wide_dtype, working_dtype
 from flux.ops.elementwise import add, aligned, cast
 from flux.ops.reductions import Sum
 from flux.ops.shapes import Transpose, reshape
@@ -27,14 +28,18 @@ _STREAMED_SIDE = 32
 
 
 class MatMul(Bilinear):
-    """The product of stacks of matrices, both of one dtype and of two or more axes."""
+    """The product of stacks of matrices, both of one dtype and of two or more axes.
 
-    value = np.matmul
+    In the place of float32, either may be of half precision. The result is float32 all the same.
+    """
+
+    def value(self, a: Array, b: Array) -> Array:
+        return _of_halves(a, b) if is_half(a.dtype) or is_half(b.dtype) else np.matmul(a, b)
 
     def infer(self, *args: Typed) -> tuple[Shape, DType]:
         a, b = args
         stack = broadcast_shapes(a.shape[:-2], b.shape[:-2])
-        return (*stack, a.shape[-2], b.shape[-1]), a.dtype
+        return (*stack, a.shape[-2], b.shape[-1]), wide_dtype(a.dtype)
 
     def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
         return self(g, _flipped(args[1])) if i == 0 else self(_flipped(args[0]), g)
@@ -42,6 +47,7 @@ class MatMul(Bilinear):
     def decompose(self, a: Array, b: Array) -> Array:
         """Multiply and sum where a register tile would be mostly empty, or has no kernel."""
         (rows, inner), columns = a.shape[-2:], b.shape[-1]
+        a, b = cast(a, wide_dtype(a.dtype)), cast(b, wide_dtype(b.dtype))
         if 1 not in (rows, inner, columns) or a.dtype not in (np.float32, np.float64):
             return _as_sum(a, b) if a.dtype.kind in "iu" else self(a, b)
         if rows == 1 and a.ndim > 2:  # one query, whose plan should last while its cache grows
@@ -97,6 +103,10 @@ product = MatMul()
 affine = Affine()
 
 
+def _of_halves(a: Array, b: Array) -> Array:
+    return np.matmul(a.astype(SINGLE, copy=False), b.astype(SINGLE, copy=False))
+
+
 def _as_sum(a: Array, b: Array) -> Array:
     """Return a product as elementwise work, which fuses with what makes its operands."""
     inner, columns = b.shape[-2:]
@@ -120,10 +130,26 @@ def matmul(a: Array, b: Array) -> Array:
         raise ValueError(f"matmul: shapes {left} and {right} do not share their inner dimension")
     for x in (a, b):
         if hasattr(x, "sparse_product") and (result := x.sparse_product(a, b)) is not None:
-            return result
-    if a.dtype != b.dtype:
-        dtype = np.promote_types(a.dtype, b.dtype)
-        a, b = cast(a, dtype), cast(b, dtype)
+            return cast(result, working_dtype(result.dtype))
+    if a.dtype == b.dtype and not is_half(a.dtype):
+        return _of_any_rank(a, b)
+    dtype = working_dtype(np.promote_types(a.dtype, b.dtype))
+    return cast(_of_any_rank(as_factor(a, dtype), as_factor(b, dtype)), dtype)
+
+
+def as_factor(x: Array, dtype: DType) -> Array:
+    """Cast an operand of a product that gives ``dtype``, but leave halves for it to widen."""
+    dtype = wide_dtype(dtype)
+    return x if wide_dtype(x.dtype) == dtype else cast(x, dtype)
+
+
+def weighted(x: Array, weight: Array) -> Array:
+    """``x @ weight``. With halves, NumPy would copy the weight, or else take its slow loops."""
+    return matmul(x, weight) if is_half(weight.dtype) else x @ weight
+
+
+def _of_any_rank(a: Array, b: Array) -> Array:
+    left, right = a.shape, b.shape
     if len(left) == 2 == len(right):
         return product(a, b)
     if len(right) <= 2:  # one large product serves the whole stack

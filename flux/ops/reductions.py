@@ -8,6 +8,7 @@ import numpy as np
 
 from flux.core.box import create
 from flux.core.primitive import DType, Linear, Operands, Parametrised, Primitive, Tangents, Typed
+from flux.dtypes import SINGLE, is_half, kind_of
 from flux.ops import elementwise
 from flux.ops.elementwise import Elementwise, cast, times, where
 from flux.ops.shapes import Iota, broadcast, move_axes, reshape
@@ -24,6 +25,8 @@ class Reduce(Parametrised):
     combine: ClassVar[Elementwise]
 
     def value(self, x: Array) -> Array:
+        if is_half(x.dtype):  # NumPy would round after each term
+            return self.value(x.astype(SINGLE)).astype(x.dtype)
         return self.combine.like.reduce(x, self.axes, x.dtype, None, self.keepdims)
 
     def infer(self, *args: Typed) -> tuple[Shape, DType]:
@@ -56,7 +59,7 @@ class Sum(Linear, Reduce):
         is_long = x.size > _LONG_SUM and math.prod([x.shape[a] for a in self.axes]) > _LONG_SUM
         if is_long and x.dtype == np.float32 and len(self.axes) < x.ndim:
             return x.sum(self.axes, np.float64, keepdims=self.keepdims).astype(np.float32)
-        return self.combine.like.reduce(x, self.axes, x.dtype, None, self.keepdims)
+        return Reduce.value(self, x)
 
     def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
         shape = args[0].shape
@@ -105,7 +108,7 @@ class Extreme(Reduce):
         return where(winners, reshape(g, kept) / count, 0)
 
     def start(self, dtype: DType) -> float:
-        low, high = (-math.inf, math.inf) if dtype.kind == "f" else (0, 1)
+        low, high = (-math.inf, math.inf) if kind_of(dtype) == "f" else (0, 1)
         if dtype.kind in "iu":
             low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
         return low if self.combine is elementwise.maximum else high

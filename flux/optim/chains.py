@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from flux.dtypes import kind_of
 from flux.optim.rules import Rule, Slots, require_rule, zeros
 from flux.tree.leaves import Array
 
@@ -43,7 +44,7 @@ class OptimiserChain(Rule):
 class MixedPrecision(Rule):
     """Lets ``rule`` train a master copy in ``dtype``, so that steps too small for a weight add up.
 
-    Float16 weights get a float32 copy without it.
+    Float16 and bfloat16 weights get a float32 copy without it.
     """
 
     rule: Rule
@@ -52,7 +53,7 @@ class MixedPrecision(Rule):
     def __post_init__(self) -> None:
         require_rule("MixedPrecision", self.rule)
         vars(self)["dtype"] = np.dtype(self.dtype)
-        if self.dtype.kind != "f":
+        if kind_of(self.dtype) != "f":
             raise ValueError(f"MixedPrecision needs a float dtype but got {self.dtype}.")
 
     @property

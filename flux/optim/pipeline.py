@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flux.core.box import is_traced
-from flux.core.primitive import gradient_dtype
+from flux.dtypes import wide_dtype
 from flux.indexing.views import assign
 from flux.ops.elementwise import cast
 from flux.optim.chains import AccumGrad, MixedPrecision
@@ -30,11 +30,11 @@ class Accumulation(NamedTuple):
 
 def has_master(rule: Rule, x: Array) -> bool:
     """Tell whether the first slot of ``x`` is a more exact copy of it, which the rule trains."""
-    return isinstance(rule, MixedPrecision) or x.dtype != gradient_dtype(x.dtype)
+    return isinstance(rule, MixedPrecision) or x.dtype != wide_dtype(x.dtype)
 
 
 def initial_slots(rule: Rule, x: Array) -> Slots:
-    dtype = np.promote_types(gradient_dtype(x.dtype), getattr(rule, "dtype", x.dtype))
+    dtype = np.promote_types(wide_dtype(x.dtype), getattr(rule, "dtype", x.dtype))
     like = np.broadcast_to(np.zeros((), dtype), x.shape)
     master = zeros(like) if has_master(rule, x) else ()
     return *master, *(slot for stage in rule.stages for slot in stage.init(like))

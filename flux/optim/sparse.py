@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flux.core.box import Box, create, is_traced
+from flux.dtypes import kind_of
 from flux.indexing.views import assign
 from flux.ops.checks import INDEX
 from flux.ops.elementwise import Cast, cast, where
@@ -82,7 +83,7 @@ def _found_in_graph(g: Box) -> SparseGradient | None:
     first, *indices = g.trace_.operands_of(g)
     if isinstance(maker, ScatterAdd):
         is_flat = all(index.shape == first.shape[:1] for index in indices)
-        is_worth_it = is_flat and g.dtype.kind == "f" and is_sparse(g.shape, first.shape)
+        is_worth_it = is_flat and kind_of(g.dtype) == "f" and is_sparse(g.shape, first.shape)
         return _merged(g.shape, indices, first) if is_worth_it else None
     if (inner := _found_in_graph(first)) is None:
         return None

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flux.core.box import Box, fetched
+from flux.dtypes import is_inexact
 from flux.fast_paths import fast_path
 from flux.optim.chains import AccumGrad
 from flux.optim.pipeline import initial_slots
@@ -223,7 +224,7 @@ def setup(rule: Rule, model: Tree, parts: Any = ()) -> OptimiserState:
     refuse_overlaps(model, arrays)
     refuse_hidden_layers(model)
     for path, leaf, owner in walk(model):
-        if owner is None and isinstance(leaf, float | np.inexact):
+        if owner is None and is_inexact(leaf):
             advice = f"If it should be, make it np.array({leaf})."
             warnings.warn(f"{path} is a number, so it will not be trained. {advice}", stacklevel=2)
     rules, rule_of = [rule], dict.fromkeys(map(id, arrays), 0)

@@ -8,8 +8,8 @@ import numpy as np
 from flux.core.box import Box
 from flux.core.effects import Effect, recording
 from flux.core.operands import as_array
-from flux.core.primitive import gradient_dtype
 from flux.core.randomness import claim_stream
+from flux.dtypes import wide_dtype
 from flux.errors import DeviceError, NonFiniteError, ShapeError
 from flux.ops.checks import CheckFinite, NonFinite
 from flux.ops.elementwise import cast
@@ -122,7 +122,7 @@ def apply_gradients(
 
 def _checked(position: int, x: Array, g: Array) -> Array:
     """Return the gradient of ``x`` in the form and dtype that rules take, if it is finite."""
-    g, dtype = sparse_if_cheaper(g, x.shape), gradient_dtype(x.dtype)
+    g, dtype = sparse_if_cheaper(g, x.shape), wide_dtype(x.dtype)
     values = cast(g.values if isinstance(g, SparseGradient) else g, dtype)
     CheckFinite(position)(values)
     return g._replace(values=values) if isinstance(g, SparseGradient) else values

@@ -9,7 +9,7 @@ import numpy as np
 
 from flux.core.box import Box, create
 from flux.core.joint import Share, Shares
-from flux.core.primitive import gradient_dtype
+from flux.dtypes import is_half, kind_of, wide_dtype
 from flux.indexing.views import writable
 from flux.ops.elementwise import Cast, cast, conjugate, copy, multiply, real, square
 from flux.ops.gathering import Rows, ScatterAdd
@@ -47,7 +47,7 @@ def backpropagate(
     """Return the gradient of each source that the ``seeds`` reach.
 
     Nodes are released on the way, unless ``keep`` is set. Complex gradients travel conjugated,
-    which lets one rule serve real and complex operands. Those of float16 travel, and are
+    which lets one rule serve real and complex operands. Those of half precision travel, and are
     returned, in float32: that does what scaling the loss would, with no scale to find.
     A source in ``as_rows`` that was only looked up gets its ``Rows``, and no array of its shape.
     For one in ``apart``, the gradients of small slices and gathers are added to its list instead.
@@ -102,7 +102,7 @@ def _sweep(
                 shape = operand.shape  # comparing other ranks would tie a varying size
                 if len(share.shape) != len(shape) or share.shape != shape:
                     share = unbroadcast(share, shape)
-                if share.dtype is not operand.dtype or share.dtype.char == "e":
+                if share.dtype is not operand.dtype or is_half(share.dtype):
                     share = _fitted(share, operand.dtype)
                 grads[parent] = grads[parent] + share if parent in grads else share
             if not keep:
@@ -129,7 +129,7 @@ def owned(g: Array, dtype: Any, handed_out: set[int]) -> Array:
 
 
 def _fitted(g: Array, dtype: Any) -> Array:
-    return cast(real(g) if g.dtype.kind == "c" and dtype.kind != "c" else g, gradient_dtype(dtype))
+    return cast(real(g) if g.dtype.kind == "c" and dtype.kind != "c" else g, wide_dtype(dtype))
 
 
 def _kept_sparse(node: Node, parts: list[Any]) -> Viewed | None:
@@ -178,7 +178,9 @@ def _is_small(part: Any, shape: tuple[int, ...]) -> bool:
 
 def _are_rows(like: Array, parts: list[Any]) -> bool:
     depths = {len(part.indices) if isinstance(part, Rows) else 0 for part in parts}
-    return len(depths) == 1 and 0 not in depths and like.dtype.kind == "f" and debugging() is None
+    return (
+        len(depths) == 1 and 0 not in depths and kind_of(like.dtype) == "f" and debugging() is None
+    )
 
 
 def joined(gathers: list[Rows], shape: tuple[int, ...]) -> Rows:

@@ -7,6 +7,7 @@ import numpy as np
 
 from flux.core.box import Box, concrete, is_differentiated
 from flux.core.operands import as_array, is_cuda_array
+from flux.dtypes import kind_of
 from flux.errors import LostGradientError, ShapeError
 from flux.indexing.write_log import settled
 from flux.tracker.backward import backpropagate, owned
@@ -68,7 +69,7 @@ def param(x: Array) -> TrackedArray:
             "use flux.param(flux.detach(x))."
         )
     array = as_array(concrete(x) if isinstance(x, Box) or is_cuda_array(x) else np.asarray(x))
-    value = array.astype(array.dtype if array.dtype.kind in "fc" else np.float64)
+    value = array.astype(array.dtype if kind_of(array.dtype) in "fc" else np.float64)
     return TrackedArray(value, _Param(value), _TAPE)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from flux.dtypes import kind_of
 from flux.tree.containers import CONTAINERS, METHOD
 from flux.tree.flattening import map_leaves
 from flux.tree.layer import Layer
@@ -83,5 +84,5 @@ class Memory:
 
 def _is_inert(leaf: Any) -> bool:
     if is_array(leaf):
-        return leaf.dtype.kind not in "fcO"
+        return kind_of(leaf.dtype) not in "fcO"
     return isinstance(leaf, _INERT + _INERT_IN_NUMPY)

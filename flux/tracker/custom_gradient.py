@@ -13,6 +13,7 @@ from flux.core.capture import capture
 from flux.core.operands import as_array
 from flux.core.primitive import OPERAND, Operands, Primitive
 from flux.core.randomness import draws
+from flux.dtypes import kind_of
 from flux.errors import LostGradientError, NeedsOneValue, ShapeError
 from flux.indexing.views import is_scalar
 from flux.ops.checks import Require
@@ -56,7 +57,7 @@ def custom_gradient(f: Function) -> Function:
         if isinstance(value, tuple | list | dict):
             raise TypeError(f"The value of {_name(f)} must be one array. Join it with np.stack.")
         result, value = value, value if is_traced(value) else capture(value)
-        if value.dtype.kind not in "fc":
+        if kind_of(value.dtype) not in "fc":
             raise LostGradientError(
                 f"The value of {_name(f)} has dtype {value.dtype}, which carries no gradient, "
                 "so its back would never run. Make it a float with .astype(x.dtype)."

@@ -14,6 +14,7 @@ import numpy as np
 
 from flux.core.box import is_traced
 from flux.core.primitive import Operands, Primitive, Tangents
+from flux.dtypes import kind_of
 from flux.errors import NonFiniteError
 from flux.ops.elementwise import Pointwise
 from flux.tracker.nodes import Node
@@ -66,7 +67,7 @@ class Witness(Primitive):
         return out
 
     def check(self, out: Array, args: Operands) -> None:
-        if out.dtype.kind not in "fc" or not _holds(np.isnan, out):
+        if kind_of(out.dtype) not in "fc" or not _holds(np.isnan, out):
             return
         if isinstance(self.primitive, Pointwise):  # a NaN elsewhere in the data is no excuse
             is_new = functools.reduce(np.logical_and, (a == a for a in args), np.isnan(out))

@@ -12,6 +12,7 @@ from flux.core.box import Box, create, is_traced
 from flux.core.capture import Loan, capture
 from flux.core.operands import NUMBERS, as_array
 from flux.core.randomness import draws
+from flux.dtypes import is_inexact, kind_of
 from flux.errors import LostGradientError, ShapeError
 from flux.indexing.write_log import settled, settling
 from flux.ops.elementwise import Cast, cast
@@ -190,9 +191,9 @@ def call_clearly(f: Function, *args: Any) -> Any:
 def loss_in(result: Any) -> Array:
     """Return the number to differentiate in what a function returned."""
     loss = result[0] if isinstance(result, tuple) and result else result
-    if isinstance(loss, Box) and not loss.shape and loss.dtype.kind == "f":
+    if isinstance(loss, Box) and not loss.shape and kind_of(loss.dtype) == "f":
         return loss
-    if not (is_array(loss) or isinstance(loss, (*NUMBERS, np.number))):
+    if not (is_array(loss) or is_inexact(loss) or isinstance(loss, (*NUMBERS, np.integer))):
         raise TypeError(
             f"The function must return a number, or a tuple that starts with one, "
             f"but returned {type(loss).__name__}."

@@ -9,6 +9,7 @@ import numpy as np
 from flux.core.box import Box
 from flux.core.capture import Loan
 from flux.core.operands import as_array
+from flux.dtypes import is_inexact, kind_of
 from flux.errors import LostGradientError, NeedsOneValue
 from flux.indexing.views import is_scalar, writable
 from flux.indexing.write_log import settled
@@ -81,7 +82,7 @@ def _tangents_of(trace: Forward, result: Tree) -> Tree:
     made: dict[int, Array] = {}
 
     def tangent_of(leaf: Any, owner: Owner) -> Any:
-        is_number = isinstance(leaf, float | complex | np.inexact) and not isinstance(owner, Layer)
+        is_number = is_inexact(leaf) and not isinstance(owner, Layer)
         if not (is_parameter(leaf) or is_number):
             return None if owner is None or is_array(leaf) or isinstance(leaf, Buffer) else leaf
         if (key := id(leaf)) not in made:
@@ -129,7 +130,7 @@ def _stacked_over_basis(linear: Function, like: Array) -> Array:
 
 
 def _real(what: str, x: Any) -> Array:
-    if not (is_array(x) or isinstance(x, int | float | complex | np.number | list | tuple)):
+    if not (is_array(x) or is_inexact(x) or isinstance(x, int | np.integer | list | tuple)):
         raise TypeError(
             f"A Jacobian or Hessian needs an array as {what}, not a {type(x).__name__}. "
             "For a model, use flux.destructure."
@@ -142,4 +143,4 @@ def _real(what: str, x: Any) -> Array:
             f"A Jacobian or Hessian needs real numbers as {what}. Treat the real and imaginary "
             "parts as separate entries, or use flux.jvp."
         )
-    return x if x.dtype.kind == "f" else x.astype(np.float64)
+    return x if kind_of(x.dtype) == "f" else x.astype(np.float64)

@@ -14,6 +14,7 @@ from flux.core.capture import capture
 from flux.core.operands import NUMBERS, as_array, unlabelled
 from flux.core.primitive import EVERYTHING, NOTHING, OPERAND, RESULT, Operands, Primitive
 from flux.core.trace import Trace
+from flux.dtypes import kind_of
 from flux.fast_paths import fast_path
 from flux.numpy_api.surface import NumpySurface
 from flux.ops.elementwise import copy
@@ -200,7 +201,7 @@ class Tape(Trace, BaseTape):
         else:
             out, *residuals = applied.with_residuals(*values)
             values += residuals
-        if not primitive.differentiable or out.dtype.kind not in "fc":
+        if not primitive.differentiable or kind_of(out.dtype) not in "fc":
             return out
         node = Node(applied, out, values, parents)
         if constants or self.is_frugal or isinstance(out, Box) or out.size > SMALL:
@@ -233,7 +234,7 @@ class Tape(Trace, BaseTape):
 
     def create(self, like: Box, primitive: Primitive, args: Operands) -> Array:
         value = create(like.inner, primitive, *args)
-        if not (self.open and value.dtype.kind in "fc"):
+        if not (self.open and kind_of(value.dtype) in "fc"):
             return value
         box = self.watch(value)
         if value.shape:

@@ -9,6 +9,7 @@ from flux.core.box import is_traced
 from flux.core.capture import Loan
 from flux.core.effects import recording
 from flux.core.operands import as_array, is_cuda_array, unlabelled
+from flux.dtypes import is_inexact, kind_of
 from flux.fast_paths import fast_path
 from flux.indexing.views import is_scalar, writable
 from flux.tracker.tape import BaseTape
@@ -105,11 +106,11 @@ def _is_variable(leaf: Any, owner: Owner) -> bool:
 
     A layer's numbers, and a dataclass's ints, are settings.
     """
-    if isinstance(leaf, float | complex | np.inexact):
+    if is_inexact(leaf):
         return not isinstance(owner, Layer)
     if owner is not None:
         return False
-    return type(leaf) is int or (is_cuda_array(leaf) and as_array(leaf).dtype.kind in "fc")
+    return type(leaf) is int or (is_cuda_array(leaf) and kind_of(as_array(leaf).dtype) in "fc")
 
 
 def _is_numeric(leaf: Any) -> bool:

@@ -4,6 +4,7 @@ import numpy as np
 
 from flux.core.box import is_differentiated, widest_float
 from flux.data.one_hot_labels import onecold
+from flux.dtypes import kind_of
 from flux.errors import ShapeError
 from flux.functional.activations.logits import logits_behind
 from flux.losses.common import mean_over_examples
@@ -63,30 +64,30 @@ def accuracy(prediction: Array, target: Array, threshold: float | None = None) -
                 "accuracy got probabilities, which are all above a threshold of 0. That is for "
                 "logits: pass threshold=0.5."
             )
-        if prediction.dtype.kind == "f" and not is_differentiated(prediction):
+        if kind_of(prediction.dtype) == "f" and not is_differentiated(prediction):
             _require_numbers(prediction == prediction)
         return _share((prediction > threshold) == _is_yes(target))
     if target.shape != prediction.shape:
         _require_shape(prediction, target, prediction.shape[:-1])
         if target.dtype.kind in "iu":
             target = CheckIndex(prediction.shape[-1], labels=True)(target)
-        elif target.dtype.kind == "f":
+        elif kind_of(target.dtype) == "f":
             _require_whole(target == np.clip(np.round(target), 0, prediction.shape[-1] - 1))
         return _share(onecold(prediction) == target)
     has_classes = prediction.ndim > 1 and prediction.shape[-1] > 1
     is_one_hot = isinstance(target, OneHotArray)
-    if prediction.dtype.kind != "f" and not (
+    if kind_of(prediction.dtype) != "f" and not (
         has_classes and (is_one_hot or prediction.dtype.kind == "b")
     ):
-        if (prediction.dtype.kind in "biu") != (target.dtype.kind in "biuf"):
+        if (prediction.dtype.kind in "biu") != (kind_of(target.dtype) in "biuf"):
             raise TypeError(
                 f"accuracy cannot compare labels of {prediction.dtype} with labels of "
                 f"{target.dtype}. flux.onecold(scores, labels) names the classes."
             )
-        if has_classes and target.dtype.kind in "biuf":
+        if has_classes and kind_of(target.dtype) in "biuf":
             is_binary = np.all((target == 0) | (target == 1))
             _require_labels(~(is_binary & np.all(np.sum(target, axis=-1) == 1)))
-        if prediction.dtype.kind in "biu" and target.dtype.kind == "f":
+        if prediction.dtype.kind in "biu" and kind_of(target.dtype) == "f":
             _require_whole(target == np.round(target))
         if prediction.dtype.kind == "b":
             target = _is_yes(target)
@@ -102,7 +103,7 @@ def accuracy(prediction: Array, target: Array, threshold: float | None = None) -
 def _is_yes(labels: Array) -> Array:
     if labels.dtype.kind == "b":
         return labels
-    labels = labels if labels.dtype.kind == "f" else cast(labels, np.float32)
+    labels = labels if kind_of(labels.dtype) == "f" else cast(labels, np.float32)
     is_binary = np.all(is_chance(labels)) | np.all(np.abs(labels) == 1)
     _require_two_classes(is_binary & (labels == labels))
     return labels > 0.5
@@ -113,7 +114,7 @@ def _share(is_right: Array) -> Array:
 
 
 def _require_shape(prediction: Array, target: Array, shape: tuple[int, ...]) -> None:
-    if target.shape != shape or target.dtype.kind not in "biuf":
+    if target.shape != shape or kind_of(target.dtype) not in "biuf":
         raise ShapeError(
             f"For a prediction of shape {prediction.shape}, accuracy needs a target of numbers of "
             f"shape {shape}, but got {target.dtype} of shape {target.shape}."

@@ -6,6 +6,7 @@ import numpy as np
 
 from flux.core.box import is_traced
 from flux.devices.placement import delivered
+from flux.dtypes import is_inexact
 from flux.errors import NonFiniteError
 from flux.jit import compile as compiling
 from flux.tracker.gradients import Function, loss_in, withgradient
@@ -103,7 +104,7 @@ def _check(model: Tree) -> None:
             "frozen; for a single number, use np.array(1.0)."
         )
     for path, leaf, owner in walk(model):
-        if owner is None and isinstance(leaf, float | np.inexact):
+        if owner is None and is_inexact(leaf):
             raise TypeError(
                 f"{path} is a number, which cannot be written to. Use np.array({leaf})."
             )

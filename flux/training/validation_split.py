@@ -9,6 +9,7 @@ from flux.core.randomness import drawing_from
 from flux.data.loader import DataLoader
 from flux.data.observations import count_observations, observation, select, sources
 from flux.data.splits import splitobs
+from flux.dtypes import kind_of
 from flux.numpy_api.one_hot import OneHotArray
 from flux.tracker.gradients import call_clearly
 from flux.training.step import unpacked
@@ -72,12 +73,12 @@ def _as_labels(y: Any) -> Array | None:
     y = np.asarray(fetched(y))
     if y.size != len(y):
         are_chances = (
-            y.dtype.kind in "biuf" and y.min() >= 0 and np.allclose(y.sum(1), 1, atol=0.01)
+            kind_of(y.dtype) in "biuf" and y.min() >= 0 and np.allclose(y.sum(1), 1, atol=0.01)
         )
         return y.argmax(1).astype(str) if are_chances and (y.max(1) > 0.5).all() else None
     if y.dtype.kind in "OSU":
         return y.astype(str).ravel()
-    return y.ravel() if y.dtype.kind in "biuf" and np.all(y % 1 == 0) else None
+    return y.ravel() if kind_of(y.dtype) in "biuf" and np.all(y % 1 == 0) else None
 
 
 def _widths(model: Any, data: Tree, path: str) -> list[int]:

@@ -5,6 +5,8 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
+from flux.dtypes import kind_of
+
 Array: TypeAlias = Any
 """A NumPy array, or one of our stand-ins for it. NumPy's own types cannot express the union."""
 
@@ -114,7 +116,7 @@ def is_array(leaf: Any) -> bool:
 
 
 def is_parameter(leaf: Any) -> bool:
-    return isinstance(leaf, ARRAY_TYPES) and leaf.dtype.kind in "fc"
+    return isinstance(leaf, ARRAY_TYPES) and kind_of(leaf.dtype) in "fc"
 
 
 def describe(value: Any) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from flux.dtypes import kind_of
 from flux.fast_paths import fast_path
 from flux.tree.buffer import Buffer
 from flux.tree.flattening import Flattened
@@ -60,7 +61,7 @@ def _sorted_leaves(leaves: list[Any]) -> tuple[dict[int, Array], list[int], list
     """Return the parameters by id, the positions of the others, and those that may hold a state."""
     found, others, stateful = {}, [], []
     for i, leaf in enumerate(leaves):
-        if isinstance(leaf, ARRAY_TYPES) and leaf.dtype.kind in "fc":
+        if isinstance(leaf, ARRAY_TYPES) and kind_of(leaf.dtype) in "fc":
             found[id(leaf)] = leaf
         else:
             others.append(i)

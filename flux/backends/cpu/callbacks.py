@@ -36,4 +36,4 @@ def view_at(address: int, ref: Ref) -> Array:
     shape, strides, _ = present(ref.layout)
     interface = {"version": 3, "typestr": ref.dtype.str, "shape": shape, "data": (address, False)}
     interface["strides"] = tuple(stride * ref.dtype.itemsize for stride in strides)
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
+    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(ref.dtype)

@@ -18,6 +18,7 @@ from flux.backends.cpu.source import SCRATCH_BYTES
 from flux.backends.cpu.toolchain import BuildError
 from flux.compiler.program import ALIGNMENT, Home, Ref, plan_memory
 from flux.core.sizes import evaluator, present, sizes_in
+from flux.dtypes import kind_of
 from flux.fast_paths import fast_path
 from flux.system.cores import thread_count
 from flux.tree.leaves import Array
@@ -92,7 +93,7 @@ class Frame:
         self._numbers = [storage.ordinal for storage in numbers]
         arrays = [*inputs, *(ref.storage for ref in outputs), *loose]
         self._words = {storage: word for word, storage in enumerate([*arrays, *numbers])}
-        codes = "".join("d" if dtypes[storage].kind == "f" else "q" for storage in numbers)
+        codes = "".join("d" if kind_of(dtypes[storage]) == "f" else "q" for storage in numbers)
         self._pack = struct.Struct(f"{_HEADER}{len(arrays)}Q{codes}").pack
 
     def argument(self, ref: Ref) -> Argument:

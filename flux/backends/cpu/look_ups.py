@@ -5,6 +5,7 @@ from flux.compiler.codegen.source import Lines
 from flux.compiler.kernels import Kernel
 from flux.compiler.statements import Kind, Statement
 from flux.core.sizes import is_fixed, is_same
+from flux.dtypes import kind_of
 
 _ROWS_AHEAD = 16
 _LINE_BYTES = 64
@@ -33,7 +34,7 @@ def prefetches(kernel: Kernel, indices: list[str], axis: int, width: int) -> Lin
     for access in (s for s in kernel.body if s.operand is not None and s.operand in kernel.tables):
         dtype = kernel.operands[access.operand].dtype  # type: ignore[index]
         own = [loads[name] for name in _indices(access) if name in loads]
-        if dtype is None or dtype.kind != "f" or not own or len(own) < len(_indices(access)):
+        if dtype is None or kind_of(dtype) != "f" or not own or len(own) < len(_indices(access)):
             continue
         line = _LINE_BYTES // dtype.itemsize
         if not (is_same(_strides(kernel, access)[axis], 1) and is_fixed(width) and width >= line):

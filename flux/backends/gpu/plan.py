@@ -17,6 +17,7 @@ from flux.compiler.laps import outermost
 from flux.compiler.program import Home, Loop, Ref, Storage, plan_memory
 from flux.compiler.timings import Timing
 from flux.core.sizes import evaluator, sizes_in
+from flux.dtypes import kind_of
 from flux.ops.shapes import Layout
 
 ALIGNMENT = 256
@@ -51,7 +52,7 @@ class Plan:
         self.inputs = [storage.ordinal for storage in inputs]
         self.numbers = [storage.ordinal for storage in numbers]
         double = "d" if device.hardware.has_float64 else "f4x"
-        codes = (double if refs[storage].dtype.kind == "f" else "q" for storage in numbers)
+        codes = (double if kind_of(refs[storage].dtype) == "f" else "q" for storage in numbers)
         self.frame = struct.Struct("=8x" + "".join(codes))
         self.has_checks = FLAG.storage in refs
 

@@ -12,6 +12,7 @@ from flux.backends.mlx.formulas import FORMULAS, nan_like
 from flux.backends.mlx.memory import Value, mlx_type, viewed
 from flux.compiler.graph import Node, name_of
 from flux.core.primitive import DType, Primitive
+from flux.dtypes import kind_of
 from flux.errors import DeviceError
 from flux.ops import elementwise
 from flux.ops.checks import INDEX, CheckFinite, CheckIndex, Require
@@ -53,7 +54,7 @@ def has_operation(node: Node) -> bool:
     if isinstance(primitive, Accumulate):
         return primitive.combine in _SCANS and node.dtype.kind != "b"
     if isinstance(primitive, MatMul):
-        return node.dtype.kind == "f"
+        return kind_of(node.dtype) == "f"
     return _entry(primitive) is not None
 
 
@@ -140,7 +141,7 @@ def _scattered(start: float, how: str, node: Node, rows: Value, *indices: Value)
 def _scattered_extreme(scatter: ScatterExtreme, node: Node, rows: Value, index: Value) -> Value:
     extreme = scatter.extreme(())
     best = _scattered(extreme.start(node.dtype), extreme.combine.name, node, rows, index)
-    if node.dtype.kind != "f":
+    if kind_of(node.dtype) != "f":
         return best
     nans = _scattered(0, "add", node, mx.isnan(rows).astype(rows.dtype), index)
     return mx.where(nans > 0, nan_like(best), best)  # an atomic comparison would drop them

@@ -9,6 +9,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from flux.compiler.graph import Graph, Node, use_counts
+from flux.dtypes import kind_of
 from flux.ops.elementwise import add
 from flux.ops.products import product
 from flux.ops.reductions import Sum
@@ -48,7 +49,7 @@ def find_series(graph: Graph) -> dict[Node, Series]:
         if node.primitive is product and node.args[0].primitive is _flip:
             rows = node.args[0].args[0], node.args[1]
         is_small = all(len(x.shape) == 2 and x.shape[0] <= _SMALL_TERM for x in rows)
-        return rows if is_small and uses[node] == 1 and node.dtype.kind == "f" else ()
+        return rows if is_small and uses[node] == 1 and kind_of(node.dtype) == "f" else ()
 
     for node in graph.nodes:
         if node.primitive is not add or not (new := term(node.args[1])):

@@ -194,8 +194,9 @@ FAST_PATH(sorted_leaves, "_sorted_leaves") {
         Object leaf = ITEM(args[0], i);
         OWNED dtype = PyObject_IsInstance(leaf, GLOBAL(ARRAY_TYPES)) ? GET(leaf, dtype) : NULL;
         if (PyErr_Occurred() || (dtype && !PyArray_DescrCheck(dtype))) return NULL;
-        const char kind = dtype ? ((PyArray_Descr *)dtype)->kind : 0,
-                   is_parameter = kind == 'f' || kind == 'c';
+        const PyArray_Descr *const type = (PyArray_Descr *)dtype;
+        const int is_parameter = type && (type->kind == 'f' || type->kind == 'c' ||
+                                          !strcmp(type->typeobj->tp_name, "ml_dtypes.bfloat16"));
         OWNED key = is_parameter ? PyLong_FromVoidPtr(leaf) : PyLong_FromSsize_t(i);
         if (is_parameter ? !store(found, key, leaf) : !append(others, key)) return NULL;
         if (!is_parameter && !PySet_Contains(GLOBAL(SETTINGS), (Object)Py_TYPE(leaf)) &&

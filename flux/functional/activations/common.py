@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from flux.core.operands import as_array
+from flux.dtypes import kind_of
 from flux.functional.activations.logits import squashed, with_logits
 from flux.functional.arguments import check_axes
 from flux.functional.fusing import fused
@@ -25,7 +26,7 @@ _squashed = fused(squashed)
 
 def as_floats(x: Array) -> Array:
     x = as_array(x)
-    return x if x.dtype.kind in "fc" else cast(x, np.float64)
+    return x if kind_of(x.dtype) in "fc" else cast(x, np.float64)
 
 
 def identity(x: Array) -> Array:

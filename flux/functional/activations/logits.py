@@ -13,6 +13,7 @@ import numpy as np
 
 from flux.core.box import Box, fetched, is_differentiated, is_traced
 from flux.core.primitive import Primitive
+from flux.dtypes import kind_of
 from flux.indexing.write_log import settled
 from flux.ops.elementwise import Cast, Copy, add, divide, maximum, minimum, multiply, sigmoid, where
 from flux.ops.gathering import Gather
@@ -54,7 +55,7 @@ def with_logits(p: Array, logits: Array, axis: int | None) -> Array:
     """Return ``p``, having noted its logits if no graph will show them."""
     if isinstance(p, BatchedArray):
         with_logits(p.inner, logits.inner, axis)
-    elif isinstance(p, np.ndarray | OnDevice) and logits.dtype.kind == "f":
+    elif isinstance(p, np.ndarray | OnDevice) and kind_of(logits.dtype) == "f":
         kept = logits.copy("K")
         if (inner := logits_behind(logits)) and (inner.axis is None) == (axis is None):
             with_logits(kept, *inner)  # applied twice, which a loss will refuse
@@ -127,11 +128,11 @@ def _axis_of(squash: Any, x: Array) -> int | None:
 def _traced(p: Array, moves: set[Any]) -> Logits | None:
     """Walk back through ``moves`` to the logits, and then make the same moves on those."""
     path = []
-    while type(primitive := _maker(p)) in moves and p.dtype.kind == "f":
+    while type(primitive := _maker(p)) in moves and kind_of(p.dtype) == "f":
         source, *others = p.trace_.operands_of(p)
         path.append((primitive, others, source.shape, p.shape))
         p = source
-    if not (_is_squash(primitive) and p.dtype.kind == "f"):
+    if not (_is_squash(primitive) and kind_of(p.dtype) == "f"):
         return None
     axis = _axis_of(primitive, p)
     for primitive, others, before, after in reversed(path):

@@ -14,7 +14,8 @@ from flux.functional.fusing import fused
 from flux.functional.initialisers import Initialiser, glorot_uniform
 from flux.layers.common import Builtin, cast_like
 from flux.numpy_api.one_hot import OneHotArray
-from flux.ops.elementwise import UFUNCS, sigmoid
+from flux.ops.elementwise import UFUNCS, cast, sigmoid
+from flux.ops.products import weighted
 from flux.tree.leaves import Array, Shape, Tree, describe, is_array
 from flux.tree.shape_errors import LayerShapeError
 from flux.tree.unreachable_layers import is_inert
@@ -56,7 +57,7 @@ class Cell(Builtin):
         self._require_sizes(inputs=inputs, outputs=outputs)
         width = self._blocks * outputs
         self.input_weight = weight = self._drawn(init, inputs, width)
-        self.recurrent_weight = cast_like(weight, self._drawn(init_recurrent, outputs, width))
+        self.recurrent_weight = cast(self._drawn(init_recurrent, outputs, width), weight.dtype)
         self.bias = self._bias_for(bias, weight.dtype, width)
 
     def _project(self, x: Array) -> Array:
@@ -199,7 +200,7 @@ class GRUv3Cell(Cell):
 @fused
 @pure
 def _affine(x: Array, weight: Array, offset: Array | None) -> Array:
-    return x @ weight if offset is None else x @ weight + offset
+    return weighted(x, weight) if offset is None else weighted(x, weight) + offset
 
 
 @fused
@@ -229,9 +230,9 @@ def _gru(x: Array, h: Array, weight: Array, bias: Array | None) -> Array:
 @pure
 def _gru_v3(x: Array, h: Array, gate_weight: Array, candidate_weight: Array) -> Array:
     xr, xz, xn = _leading_blocks(x, 3, like=h)
-    hr, hz = _leading_blocks(h @ gate_weight, 2, like=h)
+    hr, hz = _leading_blocks(weighted(h, gate_weight), 2, like=h)
     r, z = sigmoid(xr + hr), sigmoid(xz + hz)
-    return z * h + (1 - z) * np.tanh(xn + (r * h) @ candidate_weight)
+    return z * h + (1 - z) * np.tanh(xn + weighted(r * h, candidate_weight))
 
 
 def _leading_blocks(x: Array, count: int, like: Array) -> list[Array]:

@@ -8,6 +8,7 @@ import numpy as np
 from flux.core.box import is_differentiated
 from flux.core.operands import as_array
 from flux.core.trace import pure
+from flux.dtypes import kind_of
 from flux.errors import ShapeError
 from flux.functional.activations.common import Activation
 from flux.functional.arguments import checked_lengths
@@ -314,7 +315,7 @@ def _refuse_float_lengths(layer: Builtin, state: Tree, x: Array) -> None:
     if (isinstance(state, list) and not all(map(np.isscalar, state))) or is_differentiated(state):
         return
     state = as_array(state)
-    if state.shape == x.shape[:1] and state.dtype.kind == "f":
+    if state.shape == x.shape[:1] and kind_of(state.dtype) == "f":
         are_counts = np.all((state == np.floor(state)) & (state >= 0) & (state <= x.shape[1]))
         Require(
             ShapeError,

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from flux.core.box import Box
+from flux.dtypes import kind_of
 from flux.indexing.keys import storable
 from flux.numpy_api.shapes import array_like, concatenate, full_like, take
 from flux.numpy_api.table import Unsupported, implements
@@ -67,7 +68,7 @@ def pad(array: Array, pad_width: Any, mode: Any = "constant", **options: Any) ->
     """Every named mode, but not a function. If the array is tracked, ``constant_values`` and
     ``end_values`` may be too.
     """
-    if mode not in _MODES or (mode in _ROUNDED_FOR_INTEGERS and array.dtype.kind not in "fc"):
+    if mode not in _MODES or (mode in _ROUNDED_FOR_INTEGERS and kind_of(array.dtype) not in "fc"):
         raise Unsupported(f"with mode={mode!r}")
     margin, keyword, default = _MODES[mode]
     if stray := sorted(options.keys() - {keyword}):

@@ -6,7 +6,7 @@ import numpy as np
 
 from flux.core.operands import as_array
 from flux.core.primitive import DType
-from flux.numpy_api.reductions_and_products import inexact
+from flux.numpy_api.reductions_and_products import numpy_inexact
 from flux.numpy_api.table import Unsupported, implements
 from flux.ops.elementwise import cast, real
 from flux.ops.linalg.eig_svd import SVD, Eig, Eigh, Eigvals, Eigvalsh, SingularValues
@@ -17,9 +17,9 @@ from flux.tree.leaves import Array
 def lapack_dtype(*arrays: Array) -> DType:
     """Return the dtype of what ``np.linalg`` makes of these arrays, or raise as it does."""
     for array in arrays:
-        if inexact(array.dtype).char not in "fdFD":
+        if numpy_inexact(array.dtype).char not in "fdFD":
             raise TypeError(f"array type {array.dtype} is unsupported in linalg")
-    return functools.reduce(np.promote_types, (inexact(array.dtype) for array in arrays))
+    return functools.reduce(np.promote_types, (numpy_inexact(array.dtype) for array in arrays))
 
 
 def matrices(a: Array, *, square: bool = False) -> Array:

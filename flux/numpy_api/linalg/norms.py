@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from flux.numpy_api.reductions_and_products import Axis, axes_of, inexact, squared_modulus
+from flux.numpy_api.reductions_and_products import Axis, axes_of, numpy_inexact, squared_modulus
 from flux.numpy_api.table import Unsupported, implements
 from flux.ops.elementwise import cast
 from flux.ops.linalg.factorisations import LAST_TWO, real_dtype
@@ -29,14 +29,14 @@ def norm(x: Array, ord: Any = None, axis: Axis = None, keepdims: bool = False) -
         return vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)
     if ord in (None, "fro", "f"):
         return vector_norm(x, axis=axes, keepdims=keepdims)
-    result = _of_last_two(move_axes(cast(x, inexact(x.dtype)), axes, x.ndim - 2), ord)
+    result = _of_last_two(move_axes(cast(x, numpy_inexact(x.dtype)), axes, x.ndim - 2), ord)
     return reshape(result, Sum(axes).kept(x.shape)) if keepdims else result
 
 
 @implements(np.linalg.vector_norm)
 def vector_norm(x: Array, /, *, axis: Axis = None, keepdims: bool = False, ord: Any = 2) -> Array:
     """Zeros and ties are treated as in ``norm``."""
-    x, axes = cast(x, inexact(x.dtype)), axes_of(x, axis)
+    x, axes = cast(x, numpy_inexact(x.dtype)), axes_of(x, axis)
     if isinstance(ord, str):
         raise ValueError(f"Invalid norm order '{ord}' for vectors")
     if ord in (None, 2):

@@ -88,7 +88,7 @@ def multi_dot(arrays: Sequence[Array]) -> Array:
         if stop == start + 1:
             return chain[start]
         split = splits[start, stop]
-        return product(start, split) @ product(split, stop)
+        return np.dot(product(start, split), product(split, stop))
 
     return reshape(product(0, len(chain)), first.shape[:-1] + last.shape[1:])
 

@@ -9,10 +9,10 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from flux.core.operands import as_array
 from flux.indexing.views import writable
+from flux.numpy_api.reductions_and_products import narrow_matmul
 from flux.numpy_api.shapes import at_least, flat, stack
 from flux.numpy_api.table import as_in_numpy, implements
 from flux.ops.elementwise import cast, conjugate
-from flux.ops.products import matmul
 from flux.ops.shapes import move_axes, reshape
 from flux.tree.leaves import Array
 
@@ -30,7 +30,7 @@ def tensordot(a: Array, b: Array, axes: Any = 2) -> Array:
     rows, columns = a.shape[:free], b.shape[len(shared) :]
     a = reshape(a, (math.prod(rows), math.prod(shared)))
     b = reshape(b, (math.prod(shared), math.prod(columns)))
-    return writable(reshape(matmul(a, b), rows + columns))
+    return writable(reshape(narrow_matmul(a, b), rows + columns))
 
 
 @implements(np.inner)
@@ -38,12 +38,12 @@ def inner(a: Array, b: Array) -> Array:
     a, b = as_array(a), as_array(b)
     if a.ndim == 0 or b.ndim == 0:
         return a * b
-    return matmul(a, b) if b.ndim == 1 else tensordot(a, b, (-1, -1))
+    return narrow_matmul(a, b) if b.ndim == 1 else tensordot(a, b, (-1, -1))
 
 
 @implements(np.vdot)
 def vdot(a: Array, b: Array) -> Array:
-    return matmul(conjugate(flat(a)), flat(b))
+    return narrow_matmul(conjugate(flat(a)), flat(b))
 
 
 @implements(np.kron)

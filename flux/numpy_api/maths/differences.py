@@ -6,7 +6,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from flux.core.operands import as_array, as_operand
-from flux.numpy_api.reductions_and_products import Axis, inexact, widened
+from flux.dtypes import kind_of
+from flux.numpy_api.reductions_and_products import Axis, numpy_inexact, widened
 from flux.numpy_api.table import Unsupported, implements, in_numpy
 from flux.ops.elementwise import Elementwise, add, cast, multiply
 from flux.ops.maths.scans import Accumulate, span
@@ -86,7 +87,7 @@ def gradient(f: Array, *spacings: Array, axis: Axis = None, edge_order: int = 1)
         raise TypeError(f"gradient needs one spacing, or one for each of {len(axes)} axes")
     if edge_order not in (1, 2) or f.dtype.kind == "b":
         raise Unsupported(f"of {f.dtype} with edge_order={edge_order}")
-    f = cast(f, inexact(f.dtype))
+    f = cast(f, numpy_inexact(f.dtype))
     slopes = [
         cast(_slopes(f, as_operand(spacing), axis, edge_order), f.dtype)
         for spacing, axis in zip(spacings, axes, strict=True)
@@ -104,7 +105,7 @@ def _slopes(f: Array, spacing: Array, axis: int, edge_order: int) -> Array:
     else:
         if spacing.shape != (f.shape[axis],):
             raise ValueError(f"coordinates of shape {spacing.shape} do not fit axis {axis}")
-        widths = _along(diff(cast(spacing, inexact(spacing.dtype))), axis, f.ndim)
+        widths = _along(diff(cast(spacing, numpy_inexact(spacing.dtype))), axis, f.ndim)
         chords, left, right = diff(f, 1, axis) / widths, widths[:-1], widths[1:]
         inner = (right * span(chords, axis, 0, -1) + left * span(chords, axis, 1)) / (left + right)
         first, last = span(chords, axis, 0, 1), span(chords, axis, -1)
@@ -127,7 +128,7 @@ def trapezoid(y: Array, x: Array = None, dx: Array = 1.0, axis: int = -1) -> Arr
 @implements(np.unwrap)
 def unwrap(p: Array, discont: Any = None, axis: int = -1, *, period: Any = 2 * np.pi) -> Array:
     """The number of periods added to each entry counts as a constant, so the slope is 1."""
-    if p.dtype.kind != "f":
+    if kind_of(p.dtype) != "f":
         raise Unsupported(f"of {p.dtype}")
     steps, half = diff(p, 1, axis), period / 2
     turns, rest = np.divmod(steps + half, period)

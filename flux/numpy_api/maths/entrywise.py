@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from flux.core.operands import as_array
+from flux.dtypes import working_dtype
 from flux.indexing.views import as_any_array
 from flux.numpy_api.table import UFUNC_CALLS, implements, in_numpy
 from flux.ops.elementwise import cast, conjugate, power
@@ -75,7 +76,7 @@ def vecdot(a: Array, b: Array, axis: int = -1, keepdims: bool = False) -> Array:
     a, b = (np.moveaxis(as_array(x), axis, -1) for x in (a, b))
     if a.shape[-1] != b.shape[-1]:
         raise ValueError(f"vecdot: the vectors have lengths {a.shape[-1]} and {b.shape[-1]}")
-    terms = conjugate(a) * b
+    terms = conjugate(cast(a, working_dtype(a.dtype))) * b
     total = np.sum(terms, -1, terms.dtype)
     return np.expand_dims(total, axis) if keepdims else total
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from flux.core.operands import as_array
+from flux.dtypes import kind_of
 from flux.indexing.views import is_scalar
 from flux.numpy_api import reductions_and_products as numpy_math
 from flux.numpy_api.reductions_and_products import Axis, as_mask, axes_of, masked
@@ -16,7 +17,7 @@ from flux.tree.leaves import Array
 
 def _present(a: Array, where: Any = True) -> Any:
     """Return the mask ``where``, less the places of NaN."""
-    if a.dtype.kind not in "fc":
+    if kind_of(a.dtype) not in "fc":
         return where
     return a == a if where is True else (a == a) & as_mask(where)
 
@@ -51,7 +52,7 @@ def nanvar(
     present = _present(a, where)
     with np.errstate(invalid="ignore", divide="ignore"):
         found = numpy_math.var(a, axis, dtype, where=present, **options)
-    if a.dtype.kind not in "fc":
+    if kind_of(a.dtype) not in "fc":
         return found
     count = numpy_math.count_of(a, axes_of(a, axis), options.get("keepdims", False), present)
     lost = numpy_math.lost_freedom(options.get("ddof", 0), options.get("correction"))
@@ -86,7 +87,7 @@ def nan_to_num(
     x: Array, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Array:
     """An entry that is replaced gets a gradient of zero."""
-    if x.dtype.kind not in "fc":
+    if kind_of(x.dtype) not in "fc":
         return x.copy() if copy else x
     largest = np.finfo(x.dtype).max
 
@@ -99,7 +100,7 @@ def nan_to_num(
             part = np.where(is_bad, cast(as_array(fill), part.dtype), part)
         return part
 
-    result = cleaned(x) if x.dtype.kind == "f" else cleaned(x.real) + 1j * cleaned(x.imag)
+    result = cleaned(x) if kind_of(x.dtype) == "f" else cleaned(x.real) + 1j * cleaned(x.imag)
     if not (copy or is_scalar(x)):
         x[...] = result
         result = x

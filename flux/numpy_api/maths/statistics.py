@@ -8,6 +8,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from flux.core.box import Box, fetched, widest_float
 from flux.core.operands import as_array
+from flux.dtypes import kind_of
 from flux.numpy_api.arrays.sorting import as_lanes
 from flux.numpy_api.reductions_and_products import Axis, axes_of, inexact
 from flux.numpy_api.table import Unsupported, implements
@@ -88,7 +89,7 @@ def cov(
         centred = rows - cast(average(rows, 1, weights, keepdims=True), rows.dtype)
         weighted, total = centred * weights, np.sum(weights)
         freedom = np.maximum(total - lost * np.sum(weights * trust) / total, 0)
-    return np.squeeze(centred @ np.conjugate(weighted).T / freedom)
+    return np.squeeze(np.dot(centred, np.conjugate(weighted).T) / freedom)
 
 
 def _variables(x: Array, rowvar: bool) -> Array:
@@ -171,7 +172,7 @@ class Sample:
         self.lanes = as_lanes(a, axes)
         self.order = ArgSort(-1)(self.lanes)  # NaN comes last
         self.shape = Sum(axes).kept(a.shape) if keepdims else self.lanes.shape[:-1]
-        self.spoils = a.dtype.kind == "f" and not skips_nan
+        self.spoils = kind_of(a.dtype) == "f" and not skips_nan
         self.count: Array = np.full((1,) * self.lanes.ndim, self.lanes.shape[-1])
         if skips_nan:  # a lane of nothing else keeps one NaN, which is its result
             self.count = np.maximum(np.sum(~np.isnan(self.lanes), -1, keepdims=True), 1)
@@ -183,7 +184,7 @@ class Sample:
     def result(self, found: Array, front: Shape) -> Array:
         """Arrange what was ``found`` for each lane, with its last axis in ``front``."""
         if self.spoils:
-            found = np.where(np.isnan(self[self.count - 1]), np.nan, found)
+            found = np.where(~np.isnan(self[self.count - 1]), found, np.nan)
         return copy(reshape(move_axes(found, (found.ndim - 1,), 0), front + self.shape))
 
 

@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from flux.core.primitive import DType, Operands, Parametrised, Typed
+from flux.dtypes import kind_of
 from flux.ops.elementwise import Pointwise, times
 from flux.tree.leaves import Array
 
@@ -24,7 +25,7 @@ class Round(Pointwise, Parametrised):
         return args[0].dtype, self.value(np.zeros(1, args[0].dtype)).dtype
 
     def expression(self, dtypes: tuple[DType, ...]) -> str | None:
-        return "rint({0})" if self.decimals == 0 and dtypes[0].kind == "f" else None
+        return "rint({0})" if self.decimals == 0 and kind_of(dtypes[0]) == "f" else None
 
 
 class Sinc(Pointwise, Parametrised):

@@ -3,6 +3,7 @@
 import numpy as np
 
 from flux.core.primitive import EVERYTHING, NOTHING, DType, Operands, Stackable, Tangents, Typed
+from flux.dtypes import wide_dtype
 from flux.ops.elementwise import Elementwise, add, chain, times
 from flux.tree.leaves import Array, Shape
 
@@ -19,7 +20,8 @@ class Accumulate(Stackable):
     axis: int
 
     def value(self, x: Array) -> Array:
-        return self.combine.like.accumulate(x, self.axis, x.dtype)
+        totals = self.combine.like.accumulate(x, self.axis, wide_dtype(x.dtype))
+        return totals.astype(x.dtype, copy=False)
 
     def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
         axis = self.axis

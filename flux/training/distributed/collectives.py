@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from flux.core.primitive import gradient_dtype
+from flux.dtypes import wide_dtype
 from flux.system.interrupts import uninterrupted
 from flux.tree.leaves import Array
 
@@ -161,7 +161,7 @@ class Flat:
 
     def __init__(self, arrays: Mapping[Any, Array]) -> None:
         self.layout = self.layout_of(arrays)
-        dtypes = [gradient_dtype(x.dtype) for x in arrays.values()]
+        dtypes = [wide_dtype(x.dtype) for x in arrays.values()]
         real = np.result_type(np.float32, *(np.finfo(dtype).dtype for dtype in dtypes))
         sizes = [x.size * (2 if x.dtype.kind == "c" else 1) for x in arrays.values()]
         starts = list(itertools.accumulate((n + -n % _ALIGNMENT for n in sizes), initial=0))

@@ -15,6 +15,7 @@ import numpy as np
 from flux.compiler.graph import Node, ancestors
 from flux.compiler.recording import Recording
 from flux.core.box import Box, fetched
+from flux.dtypes import kind_of
 from flux.jit.arguments import Mirror
 from flux.jit.plan_cache import PlanCache
 from flux.layers.norms import BatchNorm
@@ -81,7 +82,7 @@ def _buffers_merge(written: Callable[[range], list[Array]], rows: int) -> bool:
     """Tell whether averaging floats, and taking any rank's integers, gives the whole's buffers."""
     weights = list(map(len, _parts(rows)))
     for whole, *parts in zip(written(range(rows)), *map(written, _parts(rows)), strict=True):
-        if whole.dtype.kind in "fc":
+        if kind_of(whole.dtype) in "fc":
             tolerance = max(np.finfo(whole.dtype).eps ** 0.5, 1e-4) * np.abs(whole).max(initial=0)
             if np.any(np.abs(np.average(parts, 0, weights) - whole) > tolerance):
                 return False

@@ -10,8 +10,8 @@ import numpy as np
 from flux.compiler.recording import Recording
 from flux.core.box import fetched
 from flux.core.effects import Effect
-from flux.core.primitive import gradient_dtype
 from flux.devices.placement import moved
+from flux.dtypes import wide_dtype
 from flux.jit.compile import call_borrowing
 from flux.jit.plan_cache import cache_of
 from flux.ops.checks import NonFinite
@@ -91,7 +91,7 @@ class SharedStep:
         if Flat.layout_of(trained) != self._flat.layout:
             self._flat = Flat(trained)
             self._places = self._flat.parts | {
-                i: moved(np.zeros(x.shape, gradient_dtype(x.dtype)), x.device)
+                i: moved(np.zeros(x.shape, wide_dtype(x.dtype)), x.device)
                 for i, x in trained.items()
                 if x.device != "cpu"
             }

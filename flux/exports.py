@@ -144,8 +144,8 @@ from flux.training.fitting import evaluate, fit
 from flux.training.history import History
 from flux.training.inference import predict
 from flux.training.loop import train
-from flux.training.metrics import accuracy
-from flux.training.scoring import batchwise
+from flux.training.metrics.accuracy import accuracy
+from flux.training.metrics.scoring import batchwise
 from flux.training.step import train_step
 from flux.tree.buffer import Buffer
 from flux.tree.destructure import destructure, restructure

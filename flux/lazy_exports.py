@@ -19,4 +19,5 @@ from flux.optim.descents import AdaDelta, AdaGrad, Descent, Momentum, Nesterov, 
 from flux.optim.schedules import CosAnneal, Exp, OneCycle, Step, Warmup
 from flux.training.callbacks.files import Checkpoint, CSVLogger
 from flux.training.callbacks.plateau import EarlyStopping, ReduceLROnPlateau
+from flux.training.metrics.confusion import confusion_matrix
 from flux.training.minimize import minimize

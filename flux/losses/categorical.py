@@ -23,6 +23,7 @@ from flux.losses.domains import (
     require_logits,
     require_once,
 )
+from flux.losses.weights import checked_weights, ignoring, labels_of_rows, masked
 from flux.numpy_api.one_hot import OneHotArray
 from flux.numpy_api.reductions_and_products import sum_
 from flux.ops.checks import CheckIndex
@@ -40,6 +41,9 @@ def crossentropy(
     axis: int = -1,
     eps: float | None = None,
     agg: Aggregate = np.mean,
+    *,
+    weights: Array = None,
+    ignore_index: int | None = None,
 ) -> Array:
     """Cross-entropy of probabilities: ``agg(-sum(target * log(prediction + eps), axis))``.
 
@@ -47,22 +51,30 @@ def crossentropy(
     epsilon of float32 or float64. Of a ``softmax``, or whole rows of one, and unless ``eps`` is
     given, it works from the logits, so a confident mistake has its full loss and gradient.
     """
-    name = "crossentropy"
-    return folded(name, agg, _crossentropies(name, as_floats(prediction), target, axis, eps))
+    name, prediction = "crossentropy", as_floats(prediction)
+    target, w = _weighed_target(name, prediction, target, axis, weights, ignore_index)
+    return folded(name, agg, _crossentropies(name, prediction, target, axis, eps, w), w)
 
 
 @mean_over_examples
 def logitcrossentropy(
-    prediction: Array, target: Array, axis: int = -1, agg: Aggregate = np.mean
+    prediction: Array,
+    target: Array,
+    axis: int = -1,
+    agg: Aggregate = np.mean,
+    *,
+    weights: Array = None,
+    ignore_index: int | None = None,
 ) -> Array:
     """Cross-entropy of logits: ``agg(-sum(target * logsoftmax(prediction), axis))``.
 
     ``target`` is one-hot, probabilities or integer labels.
     """
     name, logits = "logitcrossentropy", as_array(prediction)
-    losses = _from_logits(name, logits, target, axis)
+    target, w = _weighed_target(name, logits, target, axis, weights, ignore_index)
+    losses = _from_logits(name, logits, target, axis, w)
     require_logits(name, logits)
-    return folded(name, agg, losses)
+    return folded(name, agg, losses, w)
 
 
 @mean_over_examples
@@ -72,21 +84,25 @@ def kldivergence(
     axis: int = -1,
     eps: float | None = None,
     agg: Aggregate = np.mean,
+    *,
+    weights: Array = None,
+    ignore_index: int | None = None,
 ) -> Array:
     """KL(target ‖ prediction): their ``crossentropy``, less the target's own entropy.
 
     ``prediction`` is probabilities.
     """
     name, prediction, target = "kldivergence", as_floats(prediction), as_array(target)
-    cross = _crossentropies(name, prediction, target, axis, eps)
+    target, w = _weighed_target(name, prediction, target, axis, weights, ignore_index)
+    cross = _crossentropies(name, prediction, target, axis, eps, w)
     if target.shape != prediction.shape or target.dtype.kind == "b":
-        return folded(name, agg, cross)  # a certain target has no entropy
+        return folded(name, agg, cross, w)  # a certain target has no entropy
     require(
         is_distribution(target, axis),
         f"{name} needs a target whose probabilities sum to 1. Divide it by its sum.",
     )
     target = like(prediction, clamped(target))
-    return folded(name, agg, cross + _expectation(log(target), target, axis))
+    return folded(name, agg, cross + _expectation(log(target), target, axis), w)
 
 
 @mean_over_examples
@@ -97,6 +113,9 @@ def focal_loss(
     axis: int = -1,
     eps: float | None = None,
     agg: Aggregate = np.mean,
+    *,
+    weights: Array = None,
+    ignore_index: int | None = None,
 ) -> Array:
     """``agg(-sum(target * (1 - q) ** gamma * log(q), axis))``, where ``q = prediction + eps``.
 
@@ -105,11 +124,13 @@ def focal_loss(
     name, prediction = "focal_loss", as_floats(prediction)
     gamma, eps = number(name, "gamma", gamma, least=0), epsilon(name, eps, prediction)
     axis = _class_axis(name, prediction, axis)
+    target, w = _weighed_target(name, prediction, target, axis, weights, ignore_index)
+    prediction = masked(w, prediction, 0, axis)
     labels = _labels(name, prediction, target, axis)
     _require_probabilities(name, prediction, axis)
     p = prediction if labels is None else _by_label(pick, prediction, labels, axis)
     terms = focal_terms(clamped(p) + eps, gamma)
-    return folded(name, agg, _expectation(terms, target, axis) if labels is None else terms)
+    return folded(name, agg, _expectation(terms, target, axis) if labels is None else terms, w)
 
 
 def label_smoothing(target: Array, alpha: float, axis: int | None = -1) -> Array:
@@ -135,20 +156,42 @@ def label_smoothing(target: Array, alpha: float, axis: int | None = -1) -> Array
     return (1 - alpha) * weights + alpha / classes
 
 
-def _crossentropies(loss: str, p: Array, target: Array, axis: int, eps: float | None) -> Array:
+def _weighed_target(
+    loss: str, scores: Array, target: Array, axis: int, weights: Array, ignore_index: int | None
+) -> tuple[Array, Array | None]:
+    """Return the target, with zeros for the examples that do not count, and their weights."""
+    if weights is None and ignore_index is None:
+        return target, None
+    target, axis = as_array(target), _class_axis(loss, scores, axis)
+    examples = scores.shape[:axis] + scores.shape[axis + 1 :]
+    w = checked_weights(loss, weights, examples, scores.dtype)
+    if target.shape != scores.shape:
+        labels = _labels(loss, scores, target, axis)
+        w = ignoring(loss, w, labels, ignore_index, scores.dtype)
+        return masked(w, target, 0), w
+    if ignore_index is not None:
+        labels = labels_of_rows(loss, target, axis, ignore_index)
+        w = ignoring(loss, w, labels, ignore_index, scores.dtype)
+    return masked(w, target, 0, axis), w
+
+
+def _crossentropies(
+    loss: str, p: Array, target: Array, axis: int, eps: float | None, w: Array | None
+) -> Array:
     axis = _class_axis(loss, p, axis)
     if eps is None and (logits := logits_behind(p)) and logits.axis == axis - p.ndim:
         require_once(loss, "softmax", logits.values)
-        return _from_logits(loss, logits.values, target, axis)
+        return _from_logits(loss, logits.values, target, axis, w)
+    p = masked(w, p, 0, axis)
     eps, labels = epsilon(loss, eps, p), _labels(loss, p, target, axis)
     _require_probabilities(loss, p, axis)
     if labels is None:
         return -_expectation(log(clamped(p) + eps), target, axis)
-    return -np.log(clamped(_by_label(pick, p, labels, axis)) + eps)
+    return -log(clamped(_by_label(pick, p, labels, axis)) + eps)
 
 
-def _from_logits(loss: str, logits: Array, target: Array, axis: int) -> Array:
-    target = as_array(target)
+def _from_logits(loss: str, logits: Array, target: Array, axis: int, w: Array | None) -> Array:
+    logits, target = masked(w, logits, 0, axis), as_array(target)
     is_last = axis in (-1, len(logits.shape) - 1)
     if isinstance(target, OneHotArray) and is_last and target.shape == logits.shape:
         target = target.indices

@@ -10,6 +10,8 @@ from flux.core.operands import as_array
 from flux.errors import ShapeError
 from flux.functional.activations.common import as_floats
 from flux.functional.arguments import number
+from flux.losses.denominators import weighted_mean
+from flux.losses.weights import aligned, checked_weights, ignoring, masked
 from flux.numpy_api.reductions_and_products import mean_
 from flux.ops.elementwise import cast, chain
 from flux.tree.leaves import Array
@@ -38,11 +40,28 @@ def paired(loss: str, prediction: Array, target: Array) -> tuple[Array, Array]:
     return prediction, like(prediction, target)
 
 
+def weighed_pair(
+    loss: str, prediction: Array, target: Array, weights: Array, ignore_index: int | None = None
+) -> tuple[Array, Array, Array | None]:
+    """Return the ``paired`` arrays, with 1 wherever they do not count, and their weights."""
+    p, y = paired(loss, prediction, target)
+    if weights is None and ignore_index is None:
+        return p, y, None
+    w = checked_weights(loss, weights, p.shape, p.dtype)
+    w = ignoring(loss, w, np.broadcast_to(as_array(target), p.shape), ignore_index, p.dtype)
+    return masked(w, p), masked(w, np.broadcast_to(y, p.shape)), w
+
+
 def like(prediction: Array, target: Array) -> Array:
     return target if target.dtype.kind == "c" else cast(target, prediction.dtype)
 
 
-def folded(loss: str, agg: Aggregate, losses: Array) -> Array:
+def folded(loss: str, agg: Aggregate, losses: Array, weights: Array | None = None) -> Array:
+    if weights is not None:
+        products = weighted(aligned(weights, losses.ndim), losses)
+        if agg is np.mean:
+            return weighted_mean(products, weights, losses.dtype)
+        losses = cast(products, losses.dtype)
     if agg is np.mean and isinstance(losses, Box):
         return mean_(losses)  # NumPy's dispatch would be a fiftieth of a small model's step
     if not callable(agg):

@@ -10,6 +10,7 @@ from flux.functional.norms import widened
 from flux.loops.scan import scan
 from flux.losses.common import Aggregate, folded, mean_over_examples
 from flux.losses.domains import require_logits
+from flux.losses.weights import checked_weights, masked
 from flux.numpy_api.one_hot import OneHotArray
 from flux.ops.elementwise import cast
 from flux.tree.leaves import Array, Shape
@@ -23,6 +24,7 @@ def ctc_loss(
     lengths: Array = None,
     target_lengths: Array = None,
     agg: Aggregate = np.mean,
+    weights: Array = None,
 ) -> Array:
     """``-log`` of the probability of all paths that spell ``target``, less repeats and blanks.
 
@@ -42,7 +44,8 @@ def ctc_loss(
     batch, (steps, classes) = logits.shape[:-2], logits.shape[-2:]
     labels, counts = _labels(target, target_lengths, logits.shape)
     is_real = np.arange(steps) < _lengths("lengths", lengths, batch, steps)
-    scores = logsoftmax(np.where(is_real[..., None], widened(logits), 0))
+    w = checked_weights("ctc_loss", weights, batch, logits.dtype)
+    scores = logsoftmax(np.where(is_real[..., None], masked(w, widened(logits), 0), 0))
 
     # A path runs through the states: blank, first label, blank, second label, ..., blank.
     states = np.full((*batch, 2 * labels.shape[-1] + 1), classes - 1)
@@ -64,7 +67,7 @@ def ctc_loss(
     reach, _ = scan(advance, reach, (np.moveaxis(emissions, -2, 0), np.moveaxis(is_real, -1, 0)))
     is_final = (position == 2 * counts) | (position == 2 * counts - 1)
     losses = -logsumexp(np.where(is_final, reach, -np.inf), axis=-1)
-    return folded("ctc_loss", agg, cast(losses, logits.dtype))
+    return folded("ctc_loss", agg, cast(losses, logits.dtype), w)
 
 
 def _arrivals(reach: Array, may_skip: Array) -> Array:

@@ -14,7 +14,7 @@ from flux.tracker.gradients import Function
 from flux.training.history import History, Unscored
 from flux.training.inference import mean_results
 from flux.training.loop import train
-from flux.training.scoring import Metrics, prediction_first
+from flux.training.metrics.scoring import Metrics, prediction_first
 from flux.training.step import unpacked
 from flux.training.validation_split import held_out
 

@@ -8,7 +8,7 @@ import numpy as np
 from flux.core.box import fetched
 from flux.system.interrupts import allow_interrupts
 from flux.training.accumulation import count_examples
-from flux.training.scoring import Chunk, Metrics, append_chunk
+from flux.training.metrics.scoring import Chunk, Metrics, append_chunk
 from flux.tree.leaves import Tree
 
 _MOST_COLUMNS, _MOST_MARKERS = 3, 30

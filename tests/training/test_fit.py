@@ -330,7 +330,7 @@ def test_what_cannot_be_kept_for_a_metric_is_refused_and_means_keep_nothing(monk
     with pytest.raises(ValueError, match=r"shapes \[\(1,\), \(1,\)\] and .*flux.batchwise"):
         evaluate(gap, ragged)
     assert evaluate(flux.batchwise(gap), ragged)["m"] == evaluate(flux.mae, ragged)["m"] == 3
-    monkeypatch.setattr("flux.training.scoring.MOST_KEPT", 20)
+    monkeypatch.setattr("flux.training.metrics.scoring.MOST_KEPT", 20)
     with pytest.raises(ValueError, match=r"more than the limit .*flux.batchwise"):
         evaluate(gap, DataLoader((LINE, LINE)))
     assert (

@@ -1,0 +1,1 @@
+"""Figures that are reported but not trained on. Each takes ``(prediction, target)``."""

@@ -1,6 +1,6 @@
 """Flux.jl for Python: plain NumPy differentiates, and training steps compile to native code.
 
-What this module and ``flux.data`` export is the public API. All else may change.
+What this module, ``flux.data`` and ``flux.models`` export is the public API. All else may change.
 """
 
 import importlib as _importlib

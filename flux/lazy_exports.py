@@ -3,6 +3,7 @@
 # mypy: implicit-reexport
 # ruff: noqa: F401
 
+import flux.models as models
 from flux.inspection.explain import explain
 from flux.inspection.gradcheck import gradcheck
 from flux.inspection.profile import profile
@@ -11,6 +12,9 @@ from flux.io.checkpoints import load, save
 from flux.io.state_dicts import loadmodel, state
 from flux.layers.recurrent.cells import GRUCell, GRUv3Cell, LSTMCell, RNNCell
 from flux.layers.recurrent.sequences import GRU, LSTM, RNN, Bidirectional, GRUv3, Recurrence
+from flux.layers.transformer.block import FeedForward, TransformerBlock
+from flux.layers.transformer.cache import KVCache
+from flux.layers.transformer.rotary import Rotary
 from flux.loops.scan import scan
 from flux.losses.ctc import ctc_loss
 from flux.optim.chains import AccumGrad, MixedPrecision, OptimiserChain

@@ -21,9 +21,9 @@ from flux.tree.leaves import Array, Shape
 _NEEDS = "dot_product_attention needs"
 _NO_PADDING = Require(
     ShapeError,
-    f"{_NEEDS} a mask in place of causal=True when there are padded keys and another number of "
-    "queries, which could end at the last real key or at the last padded one. With each example's "
-    "first query at position start (on a cache, lengths - queries), pass "
+    f"{_NEEDS} a mask in place of causal=True or a window when there are padded keys and another "
+    "number of queries, which could end at the last real key or at the last padded one. With each "
+    "example's first query at position start (on a cache, lengths - queries), pass "
     "mask=np.arange(keys) <= start[:, None, None, None] + np.arange(queries)[:, None].",
 )
 
@@ -34,9 +34,11 @@ def dot_product_attention(
     value: Array,
     *,
     nheads: int = 1,
+    kv_heads: int | None = None,
     mask: Array = None,
     lengths: Array = None,
     causal: bool = False,
+    window: int | None = None,
     bias: Array = None,
     fdrop: Callable[[Array], Array] = identity,
     return_weights: bool = False,
@@ -45,9 +47,11 @@ def dot_product_attention(
 
     The arrays have shape ``(..., time, features)``, and each head takes a block of adjacent
     features. The weights have shape ``(..., heads, queries, keys)``. ``mask`` and ``bias``
-    broadcast to that, and have either all of its axes or just the last two.
+    broadcast to that, and have either all of its axes or just the last two. Keys and values may
+    have fewer heads, ``kv_heads``, each of which then serves a group of adjacent query heads.
 
     A query sees a key where ``mask`` is true, and with ``causal`` only up to its own position.
+    With a ``window`` it sees only keys that are fewer than so many positions away.
     The last query's position is the last key's, so new queries can attend to a cache of keys.
     ``lengths`` gives each example's number of real keys, and hides the padding after them.
     Padding leaves that position in doubt, so several new queries then need a ``mask`` instead.
@@ -59,20 +63,31 @@ def dot_product_attention(
         raise TypeError(f"{_NEEDS} a layer for fdrop, such as Dropout(0.1), not {fdrop!r}.")
     if not (is_count(nheads) and nheads > 0):
         raise ValueError(f"{_NEEDS} a positive integer for nheads but got {nheads!r}.")
-    pattern = Pattern(query.shape, key.shape, value.shape, nheads, mask, lengths, causal, bias)
+    kv_heads = checked_kv_heads("dot_product_attention", nheads, kv_heads)
+    shapes = query.shape, key.shape, value.shape
+    pattern = Pattern(*shapes, nheads, mask, lengths, causal, bias, window, kv_heads)
     if (
-        not 0 < query.shape[-1] == key.shape[-1]
-        or key.shape[-1] % nheads
-        or value.shape[-1] % nheads
+        not 0 < query.shape[-1] == key.shape[-1] * (nheads // kv_heads)
+        or key.shape[-1] % kv_heads
+        or value.shape[-1] % kv_heads
     ):
+        each, heads = (" in a head", f" and {kv_heads=}") if kv_heads < nheads else ("", "")
         raise ShapeError(
-            f"{_NEEDS} queries and keys with the same number of features, and features that divide "
-            f"among nheads={nheads}, but got {_listed(query.shape, key.shape, value.shape)}."
+            f"{_NEEDS} queries and keys with the same number of features{each}, and features that "
+            f"divide among nheads={nheads}{heads}, but got {_listed(*shapes)}."
         )
     output, weights = pattern.attend(
         pattern.seeing(query), pattern.seen(key), pattern.seen(value), fdrop
     )
     return (output, weights) if return_weights else output
+
+
+def checked_kv_heads(caller: str, nheads: int, kv_heads: int | None) -> int:
+    if kv_heads is None:
+        return int(nheads)
+    if not (is_count(kv_heads) and kv_heads > 0 and nheads % kv_heads == 0):
+        raise ValueError(f"{caller} needs a divisor of {nheads=} for kv_heads but got {kv_heads!r}.")
+    return int(kv_heads)
 
 
 class Pattern:
@@ -88,9 +103,11 @@ class Pattern:
         lengths: Array | None,
         causal: bool,
         bias: Array | None,
+        window: int | None,
+        kv_heads: int,
     ) -> None:
         shape = (*_batch_of(query, key, value), nheads, query[-2], key[-2])
-        self.nheads = nheads
+        self.nheads, self.kv_heads = nheads, kv_heads
         self.bias = None if bias is None else _checked_bias(bias, shape)
         self.visible = None if mask is None else _checked_mask(mask, shape)
         if lengths is not None:
@@ -105,20 +122,28 @@ class Pattern:
                 f"Attention needs True or False for causal but got {causal!r}. True aligns the "
                 "queries with the end of the keys. For any other pattern, pass mask=."
             )
+        earlier = key[-2] - query[-2]
         if causal and query[-2] != 1:  # a lone query is the last, and sees every key
-            earlier = key[-2] - query[-2]
             if lengths is not None and earlier and query[-2] > 1:
                 _NO_PADDING(lengths == key[-2])
             self.may_hide_all |= earlier < 0
             self._restrict(np.tri(query[-2], key[-2], earlier, bool)[None])
+        if window is not None and not (is_count(window) and window > 0):
+            raise ValueError(f"{_NEEDS} a positive integer for window but got {window!r}.")
+        if window is not None and window < max(query[-2], key[-2]):
+            if lengths is not None and earlier:
+                _NO_PADDING(lengths == key[-2])
+            self.may_hide_all |= abs(earlier) >= window
+            distances = np.arange(earlier, key[-2])[:, None] - np.arange(key[-2])
+            self._restrict(np.abs(distances)[None] < window)
 
     def attend(
         self, query: Array, key: Array, value: Array, fdrop: Callable[[Array], Array]
     ) -> tuple[Array, Array]:
         """Return the output and the weights."""
         hiding = self.visible, self.may_hide_all
-        weights = fdrop(_weights(query, key, self.nheads, self.bias, *hiding))
-        return _mixed(weights, value, self.nheads), weights
+        weights = fdrop(_weights(query, key, self.nheads, self.kv_heads, self.bias, *hiding))
+        return _mixed(weights, value, self.kv_heads), weights
 
     def seeing(self, queries: Array) -> Array:
         """Zero the positions that see no key, as even a weight of zero would pass their NaN on."""
@@ -146,10 +171,10 @@ class _Softmax(Softmax):
 @pure
 @fused
 def _weights(
-    query: Array, key: Array, nheads: int, bias: Array, visible: Array, may_hide_all: bool
+    query: Array, key: Array, nheads: int, kv_heads: int, bias: Array, visible: Array, may_hide_all: bool
 ) -> Array:
-    query, key = _split_heads(query, nheads), _split_heads(key, nheads)
-    scores = (query * (1 / math.sqrt(query.shape[-1]))) @ np.swapaxes(key, -1, -2)
+    query, key = _split_heads(query, nheads), _split_heads(key, kv_heads)
+    scores = _by_group(query * (1 / math.sqrt(query.shape[-1])), np.swapaxes(key, -1, -2))
     if bias is not None:
         scores = scores + cast(bias, scores.dtype)
     softmax = _Softmax((scores.ndim - 1,))
@@ -164,9 +189,19 @@ def _weights(
 
 @pure
 @fused
-def _mixed(weights: Array, value: Array, nheads: int) -> Array:
-    heads = weights @ _split_heads(value, nheads)
-    return np.swapaxes(heads, -2, -3).reshape(*heads.shape[:-3], heads.shape[-2], value.shape[-1])
+def _mixed(weights: Array, value: Array, kv_heads: int) -> Array:
+    heads = _by_group(weights, _split_heads(value, kv_heads))
+    *batch, nheads, queries, size = heads.shape
+    return np.swapaxes(heads, -2, -3).reshape(*batch, queries, nheads * size)
+
+
+def _by_group(heads: Array, shared: Array) -> Array:
+    """Multiply each head by its group's matrix. A group is one product, so none is repeated."""
+    (*batch, nheads, rows, inner), groups = heads.shape, shared.shape[-3]
+    if groups == nheads:
+        return heads @ shared
+    product = heads.reshape(*batch, groups, nheads // groups * rows, inner) @ shared
+    return product.reshape(*product.shape[:-3], nheads, rows, shared.shape[-1])
 
 
 def _split_heads(x: Array, nheads: int) -> Array:

@@ -9,15 +9,15 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from flux.io import shards
-from flux.io.arrays import checksum, is_sparse, plain, slabs
+from flux.io.arrays import cast, checksum, is_sparse, plain, slabs
 from flux.io.keys import Place, unmasked
 from flux.io.matching import Damaged, Stored
-from flux.tree.leaves import Array
+from flux.tree.leaves import Array, Shape
 
 _DTYPES = {"BOOL": "?", "C64": "<c8", "F16": "<f2", "F32": "<f4", "F64": "<f8"} | {
     f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)
@@ -25,6 +25,8 @@ _DTYPES = {"BOOL": "?", "C64": "<c8", "F16": "<f2", "F32": "<f4", "F64": "<f8"} 
 _CODES = {np.dtype(dtype).name: code for code, dtype in _DTYPES.items()}
 _METADATA, _SUMS, COLUMNS = "__metadata__", "flux_crc32", "flux_columns"
 _MOST_HEADER_BYTES = 10**8
+_SLAB_SIZE = 2**16
+"""Numbers in a slab, which can then be transposed within the processor's cache."""
 
 
 def is_named_by(path: Path) -> bool:
@@ -71,10 +73,62 @@ def _form(place: Place) -> tuple[str, np.dtype[Any], tuple[int, ...]]:
     return _CODES[dtype.name], dtype.newbyteorder("<"), array.shape
 
 
+class Tensor(NamedTuple):
+    """An array in an open file."""
+
+    file: BinaryIO
+    start: int
+    code: str
+    shape: Shape
+    saved_sum: int | None
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """That of the array which ``read`` returns."""
+        return np.dtype(_DTYPES.get(self.code, "f4"))
+
+    def read(self) -> Array:
+        (whole,) = self._parts([self.shape], self.dtype)
+        return whole
+
+    def slabs(self, dtype: np.dtype[Any]) -> Iterator[Array]:
+        """Yield a few rows at a time, as ``dtype``."""
+        length, *row = self.shape
+        step = max(1, _SLAB_SIZE // max(1, math.prod(row)))
+        shapes = [(min(step, length - start), *row) for start in range(0, length, step)]
+        return self._parts(shapes, dtype)
+
+    def _parts(self, shapes: list[Shape], dtype: np.dtype[Any]) -> Iterator[Array]:
+        position, found_sum = self.start, 0
+        for shape in shapes:
+            part = np.empty(shape, _DTYPES.get(self.code, "<u2"))
+            self.file.seek(position)
+            if self.file.readinto(part.reshape(-1).view(np.uint8)) != part.nbytes:  # type: ignore[attr-defined]
+                raise Damaged("it was cut short while it was being read. Nothing was loaded.")
+            position += part.nbytes
+            if self.saved_sum is not None:
+                found_sum = checksum(part, found_sum)
+            if self.code == "BF16" and dtype.name == "bfloat16":
+                part = part.view(dtype)
+            elif self.code == "BF16":  # the upper half of a float32
+                part = np.asarray(np.left_shift(part, 16, dtype=np.uint32)).view(np.float32)
+            yield cast(part, dtype)
+        if self.saved_sum not in (None, found_sum):
+            raise Damaged("its checksum does not match. Nothing was loaded.")
+
+
 @contextmanager
 def opened(path: Path, layout: str | None) -> Iterator[tuple[dict[str, Stored], dict[str, Any]]]:
+    """As ``tensors_in``, in the form that a load matches with a model."""
+    with tensors_in(path, layout) as (tensors, metadata):
+        stored = {id(each): Stored(each.shape, each.dtype, each.read) for each in tensors.values()}
+        yield {name: stored[id(each)] for name, each in tensors.items()}, metadata
+
+
+@contextmanager
+def tensors_in(path: Path, layout: str | None) -> Iterator[tuple[dict[str, Tensor], dict[str, Any]]]:
     """List the arrays of a file, or of an index's or a folder's shards, and give the metadata."""
-    stored: dict[str, Stored] = {}
+    stored: dict[str, Tensor] = {}
     files, metadata = shards.files_of(path)
     with ExitStack() as stack:
         for shard, names in files.items():
@@ -98,7 +152,7 @@ def _check_layout(path: Path, origin: Any, layout: str | None) -> None:
         raise ValueError(f"{path} is in the {known} layout. Load it with layout={known!r}.")
 
 
-def _listed(path: Path, file: BinaryIO) -> tuple[dict[str, Stored], dict[str, Any]]:
+def _listed(path: Path, file: BinaryIO) -> tuple[dict[str, Tensor], dict[str, Any]]:
     size, start = os.fstat(file.fileno()).st_size, file.read(8)
     length = int.from_bytes(start, "little")
     if start == b"version ":
@@ -116,7 +170,7 @@ def _listed(path: Path, file: BinaryIO) -> tuple[dict[str, Stored], dict[str, An
             offsets = [end, end := end + math.prod(shape) * np.dtype(dtype).itemsize]
             if tensor["data_offsets"] != offsets or any(type(n) is not int or n < 0 for n in shape):
                 raise ValueError(f"{name!r} does not fill its place")
-            entries[name] = _stored(file, 8 + length + offsets[0], code, shape, sums.get(name))
+            entries[name] = Tensor(file, 8 + length + offsets[0], code, shape, sums.get(name))
         if 8 + length + end != size:
             raise ValueError(f"it has {size:,} bytes, not {8 + length + end:,}")
     except NotImplementedError as what:
@@ -130,18 +184,3 @@ def _listed(path: Path, file: BinaryIO) -> tuple[dict[str, Stored], dict[str, An
             f"({error})"
         ) from None
     return entries, metadata
-
-
-def _stored(file: BinaryIO, start: int, code: str, shape: Any, saved_sum: int | None) -> Stored:
-    def read() -> Array:
-        array = np.empty(shape, _DTYPES.get(code, "<u2"))
-        file.seek(start)
-        if file.readinto(array.reshape(-1).view(np.uint8)) != array.nbytes:  # type: ignore[attr-defined]
-            raise Damaged("it was cut short while it was being read. Nothing was loaded.")
-        if saved_sum is not None and saved_sum != checksum(array):
-            raise Damaged("its checksum does not match. Nothing was loaded.")
-        if code == "BF16":  # the upper half of a float32
-            array = np.asarray(np.left_shift(array, 16, dtype=np.uint32)).view(np.float32)
-        return array
-
-    return Stored(shape, np.dtype(_DTYPES.get(code, "f4")), read)

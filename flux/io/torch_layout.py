@@ -86,12 +86,12 @@ def _parts(model: Tree, layout: str) -> Iterator[tuple[Place, Entries]]:
 def _parts_under(top: Place) -> Iterator[tuple[Place, Entries]]:
     """Yield ``top`` if it converts, and whatever else it holds, such as a subclass's own arrays."""
     node = top.content
-    entries = {n: e for n, e in _entries(node).items() if all(a is not None for a in e.arrays)}
+    entries = {n: e for n, e in entries_of(node).items() if all(a is not None for a in e.arrays)}
     covered = {id(array) for entry in entries.values() for array in entry.arrays}
     yield top, entries
 
     def is_separate(inner: Any) -> bool:
-        converts = inner is not node and bool(_entries(inner))
+        converts = inner is not node and bool(entries_of(inner))
         return converts and not any(id(p.content) in covered for p in places(inner))
 
     for key, path, inner in places(node, stop=is_separate):
@@ -104,7 +104,7 @@ def _joined(place: Place, name: str) -> Key:
     return (*place.key, name) if name else place.key
 
 
-def _entries(node: Any) -> Entries:
+def entries_of(node: Any) -> Entries:
     """Return what PyTorch holds for ``node``, if that is an array or a layer that it has too."""
     if holds_array(node):
         return {"": Entry([node])}
@@ -148,7 +148,7 @@ def _of_attention(layer: MultiHeadAttention) -> Entries:
     else:
         entries = {f"{x}_proj_weight": _outputs_first(part.weight) for x, part in parts.items()}
     entries["in_proj_bias"] = Entry([part.bias for part in parts.values()])
-    return entries | {f"out_proj.{name}": e for name, e in _entries(layer.output).items()}
+    return entries | {f"out_proj.{name}": e for name, e in entries_of(layer.output).items()}
 
 
 def _cells(node: Any) -> dict[str, Any]:

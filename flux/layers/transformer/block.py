@@ -1,0 +1,133 @@
+"""The transformer's block, and its feed-forward half."""
+
+from collections.abc import Callable
+
+from flux.functional.activations.common import Activation, identity
+from flux.functional.activations.smooth import gelu
+from flux.functional.initialisers import Initialiser, glorot_uniform
+from flux.layers.attention import MultiHeadAttention
+from flux.layers.common import Builtin
+from flux.layers.containers import spelled
+from flux.layers.dropout import Dropout
+from flux.layers.linear import Dense
+from flux.layers.norms import LayerNorm
+from flux.layers.transformer.cache import KVCache
+from flux.layers.transformer.rotary import Rotary
+from flux.tree.layer import Layer
+from flux.tree.leaves import Array, describe
+from flux.tree.shape_errors import LayerShapeError
+
+
+class _Composite(Builtin):
+    """Prints its parts, any of which may have been replaced."""
+
+    def __repr__(self) -> str:
+        parts = {name: x for name, x in vars(self).items() if name[0] != "_" and x is not None}
+        return spelled(self, [f"{name}={describe(x)}" for name, x in parts.items()])
+
+
+class FeedForward(_Composite):
+    """``down(act(up(x)))``, from ``size`` features to ``hidden`` and back.
+
+    With ``gated=True`` it is ``down(act(gate(x)) * up(x))``, which for ``swish`` is SwiGLU.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        hidden: int,
+        /,
+        act: Activation = gelu,
+        *,
+        gated: bool = False,
+        bias: bool = True,
+        init: Initialiser = glorot_uniform,
+    ) -> None:
+        self._require_sizes(size=size, hidden=hidden)
+        act = self._checked_act(act)
+        self.gate = Dense(size, hidden, act, bias, init) if gated else None
+        self.up = Dense(size, hidden, identity if gated else act, bias, init)
+        self.down = Dense(hidden, size, identity, bias, init)
+
+    def __call__(self, x: Array) -> Array:
+        return self.down(self.up(x) if self.gate is None else self.gate(x) * self.up(x))
+
+
+class TransformerBlock(_Composite):
+    """Self-attention and then a ``FeedForward``, each as ``x + dropout(f(norm(x)))``.
+
+    With ``norm_first=False`` each is ``norm(x + dropout(f(x)))``, as in BERT. ``norm`` makes a norm
+    from a size. ``hidden`` is by default ``4 * size``, and ``head_size`` is ``size / nheads``. The
+    other options, and the keywords of a call, go to the ``FeedForward`` or ``MultiHeadAttention``.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        /,
+        *,
+        nheads: int = 8,
+        kv_heads: int | None = None,
+        head_size: int | None = None,
+        causal: bool = False,
+        window: int | None = None,
+        rotary: Rotary | None = None,
+        hidden: int | None = None,
+        act: Activation = gelu,
+        gated: bool = False,
+        norm: Callable[[int], Layer] = LayerNorm,
+        norm_first: bool = True,
+        bias: bool = True,
+        dropout_prob: float = 0,
+        attention_dropout_prob: float = 0,
+        init: Initialiser = glorot_uniform,
+    ) -> None:
+        self._require_sizes(size=size, nheads=nheads)
+        if isinstance(norm, Layer) or not callable(norm):
+            raise TypeError(self._needs("a class or a function for norm, such as RMSNorm,", norm))
+        self.attention_norm = norm(size)
+        self.attention = MultiHeadAttention(
+            size,
+            size if head_size is None else nheads * head_size,
+            size,
+            nheads=nheads,
+            kv_heads=kv_heads,
+            window=window,
+            rotary=rotary,
+            bias=bias,
+            dropout_prob=attention_dropout_prob,
+            init=init,
+        )
+        self.feedforward_norm = norm(size)
+        hidden = 4 * size if hidden is None else hidden
+        self.feedforward = FeedForward(size, hidden, act, gated=gated, bias=bias, init=init)
+        self.dropout = Dropout(dropout_prob)
+        self.causal, self.norm_first = causal, norm_first
+
+    def __call__(
+        self,
+        x: Array,
+        *,
+        mask: Array = None,
+        lengths: Array = None,
+        positions: Array = None,
+        cache: KVCache | None = None,
+    ) -> Array:
+        """Transform ``x``, of shape ``(..., time, size)``."""
+
+        def attend(x: Array) -> Array:
+            return self.attention(
+                x, mask=mask, lengths=lengths, causal=self.causal, positions=positions, cache=cache
+            )
+
+        try:
+            x = self._residual(attend, self.attention_norm, x)
+            return self._residual(self.feedforward, self.feedforward_norm, x)
+        except LayerShapeError as error:
+            error.locate(self)
+            raise
+
+    def _residual(self, f: Callable[[Array], Array], norm: Layer, x: Array) -> Array:
+        if self.norm_first:
+            return x + self.dropout(f(norm(x)))
+        return norm(x + self.dropout(f(x)))

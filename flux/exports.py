@@ -78,7 +78,6 @@ from flux.functional.scattering import gather, scatter
 from flux.inspection.outputsize import outputsize
 from flux.inspection.parts import activations, modules
 from flux.jit.compile import compile
-from flux.layers.attention import MultiHeadAttention
 from flux.layers.branching import Maxout, PairwiseFusion, Parallel, SkipConnection
 from flux.layers.containers import Chain
 from flux.layers.convolutional import Conv, ConvTranspose, DepthwiseConv
@@ -95,6 +94,7 @@ from flux.layers.pools import (
     MeanPool,
 )
 from flux.layers.precision import bf16, f16, f32, f64
+from flux.layers.transformer.attention import MultiHeadAttention
 from flux.layers.upsampling import PixelShuffle, Upsample
 from flux.layers.weight_norm import WeightNorm
 from flux.losses.binary import (

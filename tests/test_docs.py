@@ -15,9 +15,9 @@ from flux.backends.backend import opened
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
-    for module in (flux, flux.data)
+    for module in (flux, flux.data, flux.models)
     for name in module.__all__
-    if name != "data"
+    if name not in ("data", "models")
 }
 
 
@@ -56,7 +56,9 @@ def test_each_page_is_in_the_navigation_and_in_the_contents():
 
 
 def test_the_reference_lists_each_public_name_once():
-    listed = re.findall(r"^::: (flux\.(?:data\.)?\w+)$", (DOCS / "api.md").read_text(), re.M)
+    listed = re.findall(
+        r"^::: (flux\.(?:data\.|models\.)?\w+)$", (DOCS / "api.md").read_text(), re.M
+    )
     assert sorted(listed) == sorted(PUBLIC)
 
 

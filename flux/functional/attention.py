@@ -86,7 +86,9 @@ def checked_kv_heads(caller: str, nheads: int, kv_heads: int | None) -> int:
     if kv_heads is None:
         return int(nheads)
     if not (is_count(kv_heads) and kv_heads > 0 and nheads % kv_heads == 0):
-        raise ValueError(f"{caller} needs a divisor of {nheads=} for kv_heads but got {kv_heads!r}.")
+        raise ValueError(
+            f"{caller} needs a divisor of {nheads=} for kv_heads but got {kv_heads!r}."
+        )
     return int(kv_heads)
 
 
@@ -171,7 +173,13 @@ class _Softmax(Softmax):
 @pure
 @fused
 def _weights(
-    query: Array, key: Array, nheads: int, kv_heads: int, bias: Array, visible: Array, may_hide_all: bool
+    query: Array,
+    key: Array,
+    nheads: int,
+    kv_heads: int,
+    bias: Array,
+    visible: Array,
+    may_hide_all: bool,
 ) -> Array:
     query, key = _split_heads(query, nheads), _split_heads(key, kv_heads)
     scores = _by_group(query * (1 / math.sqrt(query.shape[-1])), np.swapaxes(key, -1, -2))

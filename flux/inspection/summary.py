@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from flux.inspection.outputsize import outputsize, shapes_in
-from flux.layers.attention import MultiHeadAttention
 from flux.layers.containers import Holder
 from flux.layers.recurrent.sequences import Recurrence
+from flux.layers.transformer.attention import MultiHeadAttention
 from flux.layers.weight_norm import WeightNorm
 from flux.tree.buffer import Buffer
 from flux.tree.containers import CONTAINERS

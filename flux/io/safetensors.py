@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from flux.dtypes import is_bfloat16
 from flux.io import shards
 from flux.io.arrays import cast, checksum, is_sparse, plain, slabs
 from flux.io.keys import Place, unmasked
@@ -108,7 +109,7 @@ class Tensor(NamedTuple):
             position += part.nbytes
             if self.saved_sum is not None:
                 found_sum = checksum(part, found_sum)
-            if self.code == "BF16" and dtype.name == "bfloat16":
+            if self.code == "BF16" and is_bfloat16(dtype):
                 part = part.view(dtype)
             elif self.code == "BF16":  # the upper half of a float32
                 part = np.asarray(np.left_shift(part, 16, dtype=np.uint32)).view(np.float32)
@@ -126,7 +127,9 @@ def opened(path: Path, layout: str | None) -> Iterator[tuple[dict[str, Stored], 
 
 
 @contextmanager
-def tensors_in(path: Path, layout: str | None) -> Iterator[tuple[dict[str, Tensor], dict[str, Any]]]:
+def tensors_in(
+    path: Path, layout: str | None
+) -> Iterator[tuple[dict[str, Tensor], dict[str, Any]]]:
     """List the arrays of a file, or of an index's or a folder's shards, and give the metadata."""
     stored: dict[str, Tensor] = {}
     files, metadata = shards.files_of(path)

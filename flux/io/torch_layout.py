@@ -8,12 +8,12 @@ import numpy as np
 
 from flux.io.keys import Key, Place, array_in, array_places, dotted, holds_array, places
 from flux.io.torch_flatten import flattened_channels
-from flux.layers.attention import MultiHeadAttention
 from flux.layers.convolutional import Conv
 from flux.layers.linear import Bilinear, Dense
 from flux.layers.norms import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 from flux.layers.recurrent.cells import GRUCell, LSTMCell, RNNCell
 from flux.layers.recurrent.sequences import Bidirectional, Recurrence
+from flux.layers.transformer.attention import MultiHeadAttention
 from flux.tree.leaves import Array, Tree
 
 COUNTER = "num_batches_tracked"

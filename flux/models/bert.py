@@ -20,6 +20,7 @@ from flux.layers.transformer.block import TransformerBlock
 from flux.models.common import Tokens, at_edge, small_normal
 from flux.models.config import Config
 from flux.models.weights import Names, Weights
+from flux.ops.products import weighted
 from flux.tree.layer import Layer
 from flux.tree.leaves import Array
 
@@ -109,7 +110,7 @@ class WordHead(Layer):
         self.words, self.bias = words, zeros32(vocab)
 
     def __call__(self, x: Array) -> Array:
-        return self.norm(self.dense(x)) @ self.words.T + self.bias
+        return weighted(self.norm(self.dense(x)), self.words.T) + self.bias
 
 
 _CLASSIFIERS = ["ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering"]

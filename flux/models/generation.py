@@ -39,7 +39,7 @@ def generate(
 
     Prompts may differ in length, and hold no padding. With ``temperature=0`` each token is the
     likeliest. Otherwise it is drawn from the ``top_k`` likeliest, and of those from the fewest
-    that hold ``top_p`` of the probability. A prompt's tokens end with the first that is in ``stop``.
+    that hold ``top_p`` of the probability. A token in ``stop`` is its prompt's last.
 
     With ``stream=True`` the result is an iterator that yields each token as it is found: for a
     batch, a list of them, with ``None`` for a prompt that has stopped. ``rng``, a seed or a NumPy
@@ -149,7 +149,9 @@ def _as_prompts(tokens: Any) -> tuple[bool, list[Array]]:
     rows = read(tokens) if is_array(tokens) else tokens
     is_sequence = isinstance(rows, list | tuple) or np.ndim(rows) > 0
     is_batch = is_sequence and any(np.ndim(row) for row in rows[:1])
-    prompts = [read(row) if is_array(row) else np.asarray(row) for row in (rows if is_batch else [rows])]
+    prompts = [
+        read(row) if is_array(row) else np.asarray(row) for row in (rows if is_batch else [rows])
+    ]
     if any(prompt.ndim != 1 or not is_whole(prompt) for prompt in prompts):
         raise TypeError(
             "generate needs a list of integer tokens, such as tokenizer.encode(text).ids, or a "

@@ -5,6 +5,7 @@ from flux.layers.embedding import Embedding
 from flux.layers.linear import Dense
 from flux.layers.transformer.cache import KVCache
 from flux.models.common import Tokens, at_edge
+from flux.ops.products import weighted
 from flux.tree.layer import Layer
 from flux.tree.leaves import Array
 
@@ -53,7 +54,9 @@ class LanguageModel(Layer):
 
     def logits(self, features: Array) -> Array:
         """Apply the head."""
-        return features @ self.embedding.weight.T if self.head is None else self.head(features)
+        if self.head is None:
+            return weighted(features, self.embedding.weight.T)
+        return self.head(features)
 
     def new_cache(self, capacity: int = 0) -> list[KVCache]:
         """Return an empty cache, which begins with room for ``capacity`` tokens."""

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flux.dtypes import bfloat16
 from flux.functional.arguments import is_count
 from flux.io import safetensors
-from flux.layers.precision import f16, f32, f64
+from flux.layers.precision import bf16, f16, f32, f64
 from flux.models import bert, gpt2, llama, resnet, vit
 from flux.models.config import Config
 from flux.models.weights import Names, Weights
@@ -32,7 +33,7 @@ _FAMILIES = {
     "resnet": Family("resnet.", resnet.configured),
 }
 _TIMM = Family("", resnet.configured_by_timm)
-_DTYPES = {"float16": f16, "float32": f32, "float64": f64}
+_DTYPES = {"float16": f16, "bfloat16": bf16, "float32": f32, "float64": f64}
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -50,7 +51,7 @@ def pretrained(
     commit on the hub. An architecture or a setting that flux lacks raises a ``ValueError``, and so
     do weights that do not fill the model exactly.
     """
-    dtype = np.dtype(dtype)
+    dtype = bfloat16() if isinstance(dtype, str) and dtype == "bfloat16" else np.dtype(dtype)
     if dtype.name not in _DTYPES:
         raise ValueError(f"pretrained needs one of {', '.join(_DTYPES)} for dtype, not {dtype}.")
     if classes is not None and not (is_count(classes) and classes > 0):

@@ -21,8 +21,8 @@ from flux.tree.leaves import Array
 class ResNet(Layer):
     """Stages of residual blocks, with ``depths`` blocks and ``widths`` channels. By default, 18.
 
-    A block is two 3 by 3 convolutions. With a ``bottleneck`` it narrows the channels by that factor,
-    convolves them in ``groups``, and widens them again: ResNet-50 is
+    A block is two 3 by 3 convolutions. With a ``bottleneck`` it narrows the channels by that
+    factor, convolves them in ``groups``, and widens them again: ResNet-50 is
     ``ResNet((3, 4, 6, 3), (256, 512, 1024, 2048), bottleneck=4)``. With ``classes=None`` it has no
     head.
     """
@@ -155,7 +155,9 @@ def configured_by_timm(
     depths, bottleneck, groups = TIMM_SIZES[config["architecture"]]
     changes = config.get("model_args") or {}
     if not changes.keys() <= {"layers", "channels", "in_chans", "num_classes"}:
-        raise config.refusal("model_args", "It supports layers, channels, in_chans and num_classes.")
+        raise config.refusal(
+            "model_args", "It supports layers, channels, in_chans and num_classes."
+        )
     config.require(global_pool="avg")
     if classes:
         weights.discard("fc")
@@ -165,7 +167,9 @@ def configured_by_timm(
         [4 * width for width in widths] if bottleneck else widths,
         bottleneck=bottleneck,
         groups=groups,
-        channels=changes.get("in_chans", config.get("pretrained_cfg", {}).get("input_size", [3])[0]),
+        channels=changes.get(
+            "in_chans", config.get("pretrained_cfg", {}).get("input_size", [3])[0]
+        ),
         classes=classes or config["num_classes"],
         init=init,
     )

@@ -1,1 +1,1 @@
-"""The parts of a transformer, around ``MultiHeadAttention``."""
+"""Attention, and the other parts of a transformer."""

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from flux.functional.activations.common import Activation, identity
 from flux.functional.activations.smooth import gelu
 from flux.functional.initialisers import Initialiser, glorot_uniform
-from flux.layers.attention import MultiHeadAttention
 from flux.layers.common import Builtin
 from flux.layers.containers import spelled
 from flux.layers.dropout import Dropout
 from flux.layers.linear import Dense
 from flux.layers.norms import LayerNorm
+from flux.layers.transformer.attention import MultiHeadAttention
 from flux.layers.transformer.cache import KVCache
 from flux.layers.transformer.rotary import Rotary
 from flux.tree.layer import Layer

@@ -26,8 +26,8 @@ class MultiHeadAttention(Builtin):
     and value layers are narrower. ``rotary``, a ``Rotary``, turns the queries and keys.
 
     In a call the keys default to the queries, and the values to the keys. ``positions`` are for
-    ``rotary``, and by default count the keys. A ``cache``, a ``KVCache``, gains the keys and values,
-    and the queries attend to all that it holds. The other keywords are those of
+    ``rotary``, and by default count the keys. A ``cache``, a ``KVCache``, gains the keys and
+    values, and the queries attend to all that it holds. The other keywords are those of
     ``dot_product_attention``.
     """
 
@@ -104,7 +104,9 @@ class MultiHeadAttention(Builtin):
         if self.rotary is not None:
             end = earlier + key.shape[-2]
             query, key = (
-                self.rotary(x, np.arange(end - x.shape[-2], end) if positions is None else positions)
+                self.rotary(
+                    x, np.arange(end - x.shape[-2], end) if positions is None else positions
+                )
                 for x in (query, key)
             )
         if cache is not None:  # what is hidden now is kept whole, as a later query may see it

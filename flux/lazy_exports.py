@@ -10,6 +10,14 @@ from flux.inspection.profile import profile
 from flux.inspection.summary import summary
 from flux.io.checkpoints import load, save
 from flux.io.state_dicts import loadmodel, state
+from flux.layers.preprocessing.augmentation import (
+    RandomCrop,
+    RandomErasing,
+    RandomFlip,
+    RandomRotation,
+)
+from flux.layers.preprocessing.lookup import Lookup
+from flux.layers.preprocessing.standardise import Standardise
 from flux.layers.recurrent.cells import GRUCell, GRUv3Cell, LSTMCell, RNNCell
 from flux.layers.recurrent.sequences import GRU, LSTM, RNN, Bidirectional, GRUv3, Recurrence
 from flux.layers.transformer.block import FeedForward, TransformerBlock

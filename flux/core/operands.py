@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from flux.core.box import Box
+from flux.core.frames import Table, frame_rows, is_frame
 from flux.core.services import services
 from flux.core.sizes import Size
 from flux.dtypes import kind_of
@@ -60,6 +61,9 @@ def as_array(x: Any) -> Array:
             raise TypeError("Expected one array but got a 'tuple' of them. Pick one, or np.stack.")
         if is_cuda_array(x):
             return services.adopt_cuda_array(x)
+        x = frame_rows(x) if is_frame(x) else x
+        if isinstance(x, Table) and x.names:
+            raise x.refusal()
         x = np.asarray(x)
     dtype = x.dtype
     if kind_of(dtype) not in "fiubc":

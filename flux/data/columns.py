@@ -1,12 +1,14 @@
-"""Matching the columns of data frames, by name, to those that a model was trained on."""
+"""Matching a frame's columns and a folder's classes, by name, to those that a model knows."""
 
 import copy
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from flux.core.frames import Table, is_frame
+from flux.data.image_folders import ImageFolder
 from flux.data.loader import DataLoader
-from flux.data.observations import View, column_names, is_frame, named_columns
+from flux.data.observations import View, column_names, named_columns
 from flux.tree.containers import COLUMNS
 from flux.tree.leaves import Tree, is_array
 from flux.tree.walking import layers_of
@@ -14,21 +16,41 @@ from flux.tree.walking import layers_of
 Columns = dict[str, list[str]]
 """The names in each frame, by its place in the data. Checkpoints hold this as JSON."""
 
+_CLASSES = "the classes"
+"""The place of the names of the labels, if those came from a folder of images."""
+
 
 def columns_in(data: Any) -> Columns:
     found: Columns = {}
 
-    def note(path: str, names: list[str]) -> list[str]:
-        found.setdefault(path, names)
-        return names
+    def note(path: str, source: Any) -> Any:
+        if isinstance(source, ImageFolder) and source.classes:
+            found.setdefault(_CLASSES, source.classes)
+        elif names := column_names(source):
+            found.setdefault(path, names)
+        return source
 
-    _reordered(note, data)
+    _replaced(note, data)
     return found
 
 
 def columns_of(model: Tree) -> Columns:
-    """Return the columns that ``model`` was last trained on, or else a part of it."""
-    return next(filter(None, (vars(layer).get(COLUMNS) for layer in layers_of(model))), {})
+    """Return those that ``model`` or a part of it was last trained on, or its layers adapted to."""
+    layers = layers_of(model)
+    notes = [vars(layer).get(COLUMNS, {}) for layer in layers]
+    columns: Columns = dict(next(filter(None, notes), {}))
+    if notes and _CLASSES not in notes[-1]:  # it has a new head
+        columns.pop(_CLASSES, None)
+    adapted: Columns = {}
+    for layer in layers:
+        if names := hasattr(type(layer), "frame_columns") and layer.frame_columns():
+            first = adapted.setdefault(f"adapted to {sorted(names)}", names)
+            if first != names:
+                raise ValueError(
+                    f"One layer was adapted to the columns {first}, and another to {names}. "
+                    "Adapt both to the same frame."
+                )
+    return columns | adapted
 
 
 def remember(model: Tree, columns: Columns) -> None:
@@ -37,7 +59,10 @@ def remember(model: Tree, columns: Columns) -> None:
     Only the model, and the first entry of a chain, are sure to be given those frames. The other
     layers have them under paths that no data has, so that they refuse no frame.
     """
-    inner = {f"the whole model's {path}": names for path, names in columns.items()}
+    inner = {
+        path if path == _CLASSES else f"the whole model's {path}": names
+        for path, names in columns.items()
+    }
     layers = layers_of(model)
     entry = layers[0] if layers else None
     for layer in layers:
@@ -52,11 +77,15 @@ def matched(data: Any, columns: Columns, is_training: bool = False) -> Any:
     """Return ``data`` with its frames' columns in the order of ``columns``, or itself if they are.
 
     Other names raise, but in training: there, new columns take the places of those that are gone.
+    A folder's labels are numbered by the classes in ``columns``. It may have other classes only in
+    training, and then keeps its own numbers.
     """
+    classes = columns.get(_CLASSES)
+    frames = [names for path, names in columns.items() if path != _CLASSES]
 
     def order(path: str, names: list[str]) -> list[str]:
         wanted = columns.get(path, [])
-        for known in wanted, *columns.values():
+        for known in wanted, *frames:
             if sorted(known) == sorted(names):
                 return known
         if not (_are_named(names) and _are_named(wanted)):
@@ -69,14 +98,39 @@ def matched(data: Any, columns: Columns, is_training: bool = False) -> Any:
         new = (name for name in names if name not in wanted)
         return [name if name in names else next(new, "") for name in wanted]
 
-    return _reordered(order, data) if columns else data
+    def match(path: str, source: Any) -> Any:
+        if not isinstance(source, ImageFolder):
+            names = column_names(source)
+            return _reordered(source, names, order(path, names)) if names else source
+        if not classes or source.classes in ([], classes):
+            return source
+        is_new_task = is_training and not set(source.classes_present()) <= set(classes)
+        return source if is_new_task else source.numbered_by(classes)
+
+    return _replaced(match, data) if columns else data
+
+
+def inputs_to_predict(model: Tree, x: Any) -> Any:
+    """Return ``x`` with its columns matched, and for a folder of images just the images."""
+    columns = columns_of(model)
+    if not isinstance(x, ImageFolder):
+        return matched((x,), columns)[0]
+    classes = columns.get(_CLASSES, [])
+    places = {name: i for i, name in enumerate(classes)}
+    if any(places.get(name, i) != i for i, name in enumerate(x.classes)):
+        raise ValueError(
+            f"The model's outputs stand for the classes {classes}, but this folder's labels for "
+            f"{x.classes}. Pass the model's to image_folder as classes=, or predict folder.images."
+        )
+    return x.images
 
 
 def matched_for_step(model: Tree, batch: tuple[Any, ...]) -> Any:
     """Match and remember the frames of one batch, or the arrays that a loader read from frames."""
     if "pandas" in sys.modules and columns_in(batch):
         known = columns_of(model)
-        if (columns := columns_in(batch := matched(batch, known, is_training=True))) != known:
+        columns = columns_in(batch := matched(batch, known, is_training=True))
+        if not columns.items() <= known.items():
             remember(model, columns)
     return batch
 
@@ -86,29 +140,33 @@ def _are_named(names: list[str]) -> bool:
     return names != [str(i) for i in range(len(names))]
 
 
-def _reordered(order: Callable[[str, list[str]], list[str]], data: Any, path: str = "data") -> Any:
-    """Give each frame's columns the ``order`` of its path and names. Copy only what changes."""
-    if is_array(data) or is_frame(data):
-        names = column_names(data)
-        wanted = names and order(path, names)
-        if wanted == names or sorted(wanted) != sorted(set(names)):
-            return data
-        key = slice(None), list(map(names.index, wanted))
-        return data.iloc[key] if is_frame(data) else named_columns(data[key], wanted)
+def _reordered(frame: Any, names: list[str], wanted: list[str]) -> Any:
+    if wanted == names or sorted(wanted) != sorted(set(names)):
+        return frame
+    if isinstance(frame, Table):
+        return frame[wanted]
+    key = slice(None), list(map(names.index, wanted))
+    return frame.iloc[key] if is_frame(frame) else named_columns(frame[key], wanted)
+
+
+def _replaced(f: Callable[[str, Any], Any], data: Any, path: str = "data") -> Any:
+    """Replace each array, frame and folder by ``f`` of its path and it. Copy only what changes."""
+    if is_array(data) or is_frame(data) or isinstance(data, ImageFolder):
+        return f(path, data)
     if isinstance(data, DataLoader | View):
-        inner = _reordered(order, data.data, f"{path}.data" if isinstance(data, View) else path)
+        inner = _replaced(f, data.data, f"{path}.data" if isinstance(data, View) else path)
         if inner is not data.data:
             data = copy.copy(data)
             data.data = inner
         return data
     if isinstance(data, Mapping):
         old = dict(data)
-        new = {name: _reordered(order, part, f"{path}[{name!r}]") for name, part in old.items()}
+        new = {name: _replaced(f, part, f"{path}[{name!r}]") for name, part in old.items()}
         return data if all(new[name] is old[name] for name in old) else new
     if isinstance(data, tuple):
-        parts = [_reordered(order, part, f"{path}[{i}]") for i, part in enumerate(data)]
+        parts = [_replaced(f, part, f"{path}[{i}]") for i, part in enumerate(data)]
     elif type(data) is list and data and columns_in(data[0]):  # of batches
-        parts = [_reordered(order, part, path) for part in data]
+        parts = [_replaced(f, part, path) for part in data]
     else:
         return data
     if all(a is b for a, b in zip(parts, data, strict=True)):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
+from flux.core.frames import Table
 from flux.core.randomness import drawing_from, generator
 from flux.data.observations import (
     Rows,
@@ -259,7 +260,7 @@ def _named(batches: Iterator[Tree], frames: dict[str, list[str]]) -> Iterator[Tr
 def read_only(array: Array) -> Array:
     if isinstance(array, OnDevice):
         return array.read_only()
-    view = array.view()
+    view = array[:] if isinstance(array, Table) else array.view()
     view.setflags(write=False)
     return view
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from flux.core.frames import Table, frame_rows, is_frame
 from flux.core.operands import as_array, is_cuda_array
 from flux.data.stacking import stack_observations
 from flux.errors import ShapeError
@@ -40,6 +41,10 @@ class View(ABC):
 
     @abstractmethod
     def _batch(self, rows: Rows) -> Tree: ...
+
+    def strata(self) -> Array | None:
+        """Return each observation's class, if they come class by class, as a folder's images do."""
+        return strata_of(self.data)
 
     def __getitem__(self, key: Any) -> Tree:
         """Return an observation for an integer; a batch for a slice, positions or a mask."""
@@ -81,6 +86,12 @@ def sources(data: Tree, path: str = "data") -> Iterator[tuple[str, Any]]:
         yield path, data
 
 
+def strata_of(data: Tree) -> Array | None:
+    """Return the labels that any split of ``data`` has to keep in proportion, if there are such."""
+    found = (source.strata() for _, source in sources(data) if isinstance(source, View))
+    return next((labels for labels in found if labels is not None), None)
+
+
 def as_dataset(data: Any) -> Tree:
     """Return ``data`` with an array for each list of plain numbers. Nothing else is copied."""
     return map_sources(_as_source, data)
@@ -110,6 +121,8 @@ def select(data: Tree, rows: Rows) -> Tree:
 
 def owned(x: Any) -> Any:
     """Copy the arrays and lists in ``x``: their source may reuse them, and the user alter them."""
+    if isinstance(x, Table):
+        return x.copy()
     if isinstance(x, np.ndarray):
         return np.array(x, subok=not isinstance(x, np.memmap))
     if isinstance(x, OnDevice):
@@ -127,12 +140,10 @@ def positions(rows: Rows, count: int) -> Sequence[int]:
     return range(count)[rows] if isinstance(rows, slice) else rows.tolist()
 
 
-def is_frame(source: Any) -> bool:
-    return hasattr(source, "iloc")
-
-
 def column_names(x: Any) -> list[str]:
     """Return those of a frame, or of an array that came from one, and else none."""
+    if isinstance(x, Table) and x.ndim == 2:
+        return list(x.names)
     if is_array(x):
         return _COLUMN_NAMES.get(id(x), [])
     return [str(name) for name in x.columns] if is_frame(x) and x.ndim == 2 else []
@@ -163,9 +174,10 @@ def _as_source(source: Any) -> Any:
         first = first[0]
     if isinstance(first, Number) or (type(first) is list and not first):
         try:
-            return np.asarray(source)  # as a whole, so that every batch has the same dtype
+            array = np.asarray(source)  # as a whole, so that every batch has the same dtype
         except ValueError:
             return source  # ragged
+        return source if array.dtype.kind == "U" else array  # text that starts with a gap
     if hasattr(source, "__array__") and not hasattr(source, "__getitem__"):
         return np.asarray(source)
     return source
@@ -187,7 +199,7 @@ def _read_one(source: Any, i: int) -> Tree:
     if isinstance(source, View):
         return source[i]
     try:
-        return owned(np.asarray(source.iloc[i])[()] if is_frame(source) else source[i])
+        return owned(frame_rows(source, [i])[0] if is_frame(source) else source[i])
     except Exception as error:
         error.add_note(f"This happened in reading observation {i} of the data set.")
         raise
@@ -201,7 +213,7 @@ def _read_many(source: Any, rows: Rows) -> Tree:
     if isinstance(source, View):
         return source._batch(rows)
     if is_frame(source):
-        return np.asarray(source.iloc[rows])
+        return frame_rows(source, rows)
     if type(source) is list:  # stacking is copy enough
         return stack_observations([source[i] for i in positions(rows, len(source))])
     if not _is_array_like(source):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from flux.core.randomness import generator
-from flux.data.observations import as_dataset, count_observations
+from flux.data.observations import as_dataset, count_observations, strata_of
 from flux.data.views import subset
 from flux.errors import ShapeError
 from flux.numpy_api.one_hot import OneHotArray
@@ -26,12 +26,13 @@ def splitobs(
 
     ``at`` is a fraction, a count, or a tuple of either. ``stratified`` gives a label for each
     observation, and each part then has each label in proportion. Arrays in memory give arrays;
-    what lies on disk or is computed gives views, which read nothing yet.
+    what lies on disk or is computed gives views, which read nothing yet. A folder of images is
+    stratified by its own labels.
     """
     data = as_dataset(data)
     count = count_observations(data)
     sizes = _sizes(at, count)
-    classes = None if stratified is None else _classes(stratified, count)
+    classes = _classes(strata_of(data) if stratified is None else stratified, count)
     order = _order(count, shuffle, rng)
     if classes is None:
         parts = np.repeat(np.arange(len(sizes)), sizes)
@@ -51,7 +52,7 @@ def kfolds(
     count = count_observations(data)
     if not 2 <= operator.index(k) <= count:
         raise ValueError(f"k must be from 2 to the number of observations, {count}, but is {k}.")
-    classes = None if stratified is None else _classes(stratified, count)
+    classes = _classes(strata_of(data) if stratified is None else stratified, count)
     order = _order(count, shuffle, rng)
     dealt = np.arange(count) % k
     if classes is None:
@@ -85,8 +86,10 @@ def _sizes(at: Any, count: int) -> list[int]:
     return [*sizes, count - sum(sizes)]
 
 
-def _classes(labels: Any, count: int) -> Array:
+def _classes(labels: Any, count: int) -> Array | None:
     """Number the distinct labels from 0. A label may be a whole row, as when it is one-hot."""
+    if labels is None:
+        return None
     labels = np.asarray(labels.indices if isinstance(labels, OneHotArray) else labels)
     if labels.shape[:1] != (count,):
         raise ShapeError(

@@ -36,6 +36,9 @@ def stack_observations(observations: Sequence[Any], path: str = "") -> Tree:
             "To pair an input with a target, use a tuple: (x, y)."
         ) from error
     refuse_unequal_shapes([array.shape for array in arrays], path)
+    kinds = {array.dtype.kind for array in arrays if array.size}
+    if "U" in kinds and len(kinds) > 1:  # or a gap, NaN, would become the text "nan"
+        arrays = [array.astype(object) for array in arrays]
     return np.stack(arrays)
 
 

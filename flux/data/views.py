@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from flux.core.frames import is_frame
+from flux.data.image_folders import ImageFolder
 from flux.data.observations import (
     Rows,
     View,
     as_dataset,
     count_observations,
-    is_frame,
     map_sources,
     observation,
     owned,
@@ -45,7 +46,7 @@ def subset(data: Tree, rows: Array, copy: bool = False) -> Tree:
             return source.iloc[key]
         if type(source) is list:
             return [source[i] for i in rows.tolist()]
-        return _Subset(source, rows)
+        return source.subset(rows) if isinstance(source, ImageFolder) else _Subset(source, rows)
 
     return map_sources(part, data)
 
@@ -58,6 +59,9 @@ class _Subset(View):
 
     def __len__(self) -> int:
         return len(self._rows)
+
+    def strata(self) -> Array | None:
+        return None if (labels := super().strata()) is None else labels[self._rows]
 
     def _observation(self, i: int) -> Tree:
         return observation(self.data, int(self._rows[i]))

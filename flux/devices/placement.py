@@ -14,7 +14,7 @@ from flux.indexing.views import is_scalar, writable
 from flux.numpy_api.one_hot import OneHotArray
 from flux.tracker.classic import is_param, param
 from flux.tracker.custom_gradient import custom_gradient
-from flux.tree.buffer import Buffer
+from flux.tree.buffer import Buffer, Facts
 from flux.tree.flattening import map_leaves
 from flux.tree.leaves import Array, OnDevice, Tree, device_name, is_array
 from flux.tree.parameters import refuse_overlaps
@@ -56,7 +56,7 @@ def device_of(tree: Tree) -> str:
 
 def _devices_of(leaf: Any) -> list[str]:
     if isinstance(leaf, Buffer):
-        return _devices_of(leaf.value)
+        return [] if isinstance(leaf, Facts) else _devices_of(leaf.value)
     if isinstance(leaf, np.ndarray | Box) or is_cuda_array(leaf):
         return [device_name(as_array(leaf) if is_cuda_array(leaf) else leaf)]
     return leaf.held_on() if hasattr(type(leaf), "held_on") else []  # a loader, or an optimiser

@@ -10,6 +10,7 @@ from numpy.lib.array_utils import byte_bounds
 from flux.io.arrays import can_load, cast, is_sparse, same
 from flux.io.keys import Place, array_at, array_in, is_writable, store_in
 from flux.system.notices import notify
+from flux.tree.buffer import Facts
 from flux.tree.leaves import Array, Shape, device_name, is_array
 
 _MOST_LISTED = 12
@@ -51,6 +52,8 @@ class Loading:
         readers, complaints = {}, {}
         for name, place in wanted.items():
             current, entry = array_at(place), stored.get(name)
+            if isinstance(place.content, Facts) and entry and len(entry.shape or ()) == 1:
+                current = np.broadcast_to(current[0], entry.shape or ())  # any length fits
             if (complaint := _complaint(current, entry)) is not None:
                 complaints[name] = complaint
             elif current is not None and entry is not None:

@@ -51,7 +51,7 @@ def _converted(tree: Tree, dtype: Any) -> Tree:
 
     def replace(leaf: Any, owner: Owner) -> Any:
         if id(leaf) not in copies and isinstance(leaf, Buffer):
-            copies[id(leaf)] = Buffer(converted(leaf.value, owner))
+            copies[id(leaf)] = leaf.map_arrays(lambda array: converted(array, owner))
         elif id(leaf) not in copies and is_parameter(leaf):
             copies[id(leaf)] = converted(leaf, owner)
         return copies.get(id(leaf), leaf)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from flux.core.capture import Loan
-from flux.data.columns import columns_of, matched
+from flux.data.columns import inputs_to_predict
 from flux.data.loader import DataLoader, borrowed_batches
 from flux.data.observations import as_dataset, count_observations, select
 from flux.devices.placement import delivered
@@ -32,7 +32,7 @@ def predict(model: Any, x: Any, batch_size: int = 256, compile: bool = True) -> 
         raise TypeError(
             "predict takes the inputs themselves, as in predict(model, x), not a loader."
         )
-    (x,) = matched((as_dataset(x),), columns_of(model))
+    x = inputs_to_predict(model, as_dataset(x))
     count = count_observations(x)
     batches = DataLoader(x, min(batch_size, count)) if count else [select(x, slice(0))]
     cache = cache_of(model, "predict", model) if compile else None

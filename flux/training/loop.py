@@ -160,7 +160,9 @@ def _as_state(opt: Any, model: Tree) -> OptimiserState:
 def _by_name(model: Tree, data: Any, validation: Any) -> tuple[Any, Any]:
     """Put the columns of frames in the model's order, which its first training sets."""
     if (ordered := matched(data, columns_of(model), is_training=True)) is not data:
-        notify("the frame's columns are taken in the order in which the model was trained before.")
+        notify(
+            "the data's columns or classes are taken in the order in which the model knows them."
+        )
     validation = matched(validation, columns := columns_in(ordered))
     remember(model, columns)
     return ordered, validation

@@ -7,7 +7,7 @@ import numpy as np
 from flux.core.box import fetched
 from flux.core.randomness import drawing_from
 from flux.data.loader import DataLoader
-from flux.data.observations import count_observations, observation, select, sources
+from flux.data.observations import count_observations, observation, select, sources, strata_of
 from flux.data.splits import splitobs
 from flux.dtypes import kind_of
 from flux.numpy_api.one_hot import OneHotArray
@@ -28,6 +28,8 @@ def held_out(model: Any, data: Any, share: Any) -> tuple[Tree, ...]:
     if not 0 < share < 1:
         raise ValueError(f"validation, as a share, must lie between 0 and 1 but is {share}.")
     parts = splitobs(data, 1 - float(share))
+    if strata_of(data) is not None:  # each class has given its share
+        return parts
     with drawing_from(0):  # reading may draw
         first, last = map(_targets, parts)
         for path in filter(last.__contains__, first):

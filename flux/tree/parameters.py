@@ -11,7 +11,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from flux.dtypes import kind_of
 from flux.fast_paths import fast_path
-from flux.tree.buffer import Buffer
+from flux.tree.buffer import Buffer, Facts
 from flux.tree.flattening import Flattened
 from flux.tree.leaves import (
     ARRAY_TYPES,
@@ -94,6 +94,8 @@ def fmap(f: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     def replace(leaf: Any) -> Any:
         if not (is_array(leaf) or isinstance(leaf, Buffer)):
             return leaf
+        if isinstance(leaf, Facts):
+            return mapped.setdefault(id(leaf), leaf.map_arrays(f))
         extras = [partner[id(leaf)] for partner in partners]
         if any(extra is None for extra in extras):
             return leaf

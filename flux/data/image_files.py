@@ -1,0 +1,67 @@
+"""Decoding one image file, in whichever form it was saved."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flux.tree.leaves import Array
+
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF", "HEIF", "TGA")
+"""Pillow goes by a file's content, and for some other formats it would start another program."""
+
+_SUFFIXES = "avif bmp gif heic heif jfif jp2 jpe jpeg jpg pbm pgm png pnm ppm tga tif tiff webp"
+SUFFIXES = frozenset(f".{suffix}" for suffix in _SUFFIXES.split())
+
+
+@functools.cache
+def pillow_formats() -> list[str]:
+    try:
+        from PIL import Image
+    except ImportError:
+        raise ImportError("Reading images needs Pillow: pip install pillow") from None
+    Image.init()
+    return [name for name in _FORMATS if name in Image.OPEN]
+
+
+def read_image(path: str, out: Array, crop: bool) -> None:
+    """Fill ``out``, of shape ``(height, width, 1 or 3)``, with numbers from 0 to 1."""
+    from PIL import Image
+
+    try:
+        # Given a path, Pillow would map a raw TIFF into memory, and scramble one that is turned.
+        with Path(path).open("rb") as file, Image.open(file, formats=pillow_formats()) as image:
+            pixels, white = _decoded(image, *out.shape, crop=crop)
+    except MemoryError:
+        raise
+    except Exception as error:  # a damaged file makes Pillow raise errors of many kinds
+        is_heic = path.lower().endswith((".heic", ".heif"))
+        fix = "Convert it to JPEG" if is_heic else "Remove or replace it"
+        cause = "no known format" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise ValueError(f"{path} is not a readable image ({cause}). {fix}.") from error
+    np.divide(np.atleast_3d(pixels), np.float32(white), out=out)
+
+
+def _decoded(image: Any, height: int, width: int, channels: int, crop: bool) -> tuple[Array, int]:
+    """Return the pixels, upright and at this size, and the value that stands for white."""
+    from PIL import Image, ImageOps
+
+    # A JPEG can be decoded at a half, a quarter or an eighth of its size, with far less work.
+    image.draft(None, (max(height, width),) * 2)  # it may yet be turned
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith(("I", "F")):  # which convert would clip to 255
+        white = 1 if image.mode == "F" else 65535
+        values = np.asarray(image, np.float32)
+        if not 0 <= (low := values.min()) <= (high := values.max()) <= white:
+            raise ValueError(f"its values run from {low:g} to {high:g}, not within 0 to {white}")
+        image = Image.fromarray(values)
+    else:
+        white, mode = 255, "RGB" if channels == 3 else "L"
+        if image.has_transparency_data:
+            paper = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(paper, image.convert("RGBA"))
+        if image.mode not in (mode, "L"):
+            image = image.convert("RGB").convert(mode)
+    resize = ImageOps.fit if crop else Image.Image.resize
+    return np.asarray(resize(image, (width, height), Image.Resampling.BILINEAR)), white

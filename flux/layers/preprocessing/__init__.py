@@ -1,0 +1,1 @@
+"""Layers that prepare inputs: random changes to images, and encodings learned from data."""

@@ -142,8 +142,11 @@ class Recording(StretchBuilder):
     def laid_out(self, place: Any) -> Array:
         return place.blank() if self.open else np.empty(place.shape, place.node.dtype)
 
-    def flush(self, writes: Writes = ()) -> None:
-        """Run the checks and ``writes``, and give a value to each array that Python still holds."""
+    def flush(self, writes: Writes = (), goes_on: bool = True) -> None:
+        """Run the checks and ``writes``, and give a value to each array that Python still holds.
+
+        Then begin a new stretch, if the recording ``goes_on``.
+        """
         self.gradients.clear()  # or the plan would store those that the user has let go of
         pending = self.pending() if self.boxes else []
         if self._spared:
@@ -160,10 +163,13 @@ class Recording(StretchBuilder):
                 self.commit(self._resolve, boxes, writes, written=written_ordinals(writes))
             except Exception:  # the function may catch it and go on, and must not meet it again
                 self._spared = None
-                self._resume(self._salvage())
+                self._carry(self._salvage())
+                self.restart()
                 raise
         if boxes or self.nodes or writes:
-            self._resume(boxes, is_last)
+            self._carry(boxes, is_last)
+            if goes_on:
+                self.restart()
         for scatter in scatters:
             scatter.record_again()
 
@@ -302,8 +308,7 @@ class Recording(StretchBuilder):
 
         So none is computed meanwhile, unless it is among the write's ``operands``.
         """
-        parents = [box for box in self.sources.values() if box.links and box.links.children]
-        families = [(box, views) for box in parents if (views := living_views(box))]
+        families = _families(self.sources)
         if self.differentiating:
             self._keep_old_values(arrays)
         self._spared = {id(view) for _, views in families for view in views}
@@ -367,15 +372,15 @@ class Recording(StretchBuilder):
         if not (is_same and all(map(operator.is_, held, self.arrays))):
             self._hold_again(dict(zip(self.held, held, strict=True)))
 
-    def _resume(self, resolved: list[RecordedArray], is_last: bool = False) -> None:
-        """Go on after a flush, which has given their values to the ``resolved`` boxes."""
+    def _carry(self, resolved: list[RecordedArray], is_last: bool = False) -> None:
+        """Let the values that a flush has given to the ``resolved`` boxes outlast the stretch."""
         nodes = () if is_last else tuple([box.node for box in resolved])
         places = self.layouts.places(nodes, self.table) if nodes else None
         for box in resolved:
             node, box.node = box.node, Carried(box.node, box.inner, _evaluated)
             if places:
                 box.node.place = places.get(node)
-        self.restart()
+        self.give_back()
 
     def _hand_out(self) -> None:
         """Give each box from an earlier stretch an array of its own."""
@@ -400,6 +405,13 @@ class Recording(StretchBuilder):
             with suppress(Exception):  # this one is at or after the failure
                 box.inner = _own(self.peek(box.node))
         return boxes
+
+
+@fast_path
+def _families(sources: dict[int, RecordedArray]) -> list[tuple[Box, list[Box]]]:
+    """List each source that has living views, with those."""
+    parents = [box for box in sources.values() if box.links and box.links.children]
+    return [(box, views) for box in parents if (views := living_views(box))]
 
 
 def _evaluated(shape: Shape) -> Shape:

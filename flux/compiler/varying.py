@@ -16,6 +16,7 @@ from flux.compiler.graph import Node, Table
 from flux.core.sized import Sized
 from flux.core.sizes import Size, Variable, replaced, shape_evaluator, sizes_in
 from flux.core.spans import span_from
+from flux.fast_paths import fast_path
 
 
 class _Site:
@@ -113,6 +114,7 @@ class Sizes:
         self._met[key] = general
         return general
 
+    @fast_path
     def at(
         self, place: Hashable, values: Sequence[int], key: Hashable, operands: Sequence[Node] = ()
     ) -> list[Any] | None:

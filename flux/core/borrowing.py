@@ -94,6 +94,7 @@ class Guard:
         finally:
             self._arm()
 
+    @fast_path
     def lifted_from(self, target: Array, write: Callable[..., Any], *args: Any) -> None:
         """The same for a write to one array, at a cost that ignores its size and all the others."""
         if (owner := _owner_of(target)) is None:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from flux.core.box import Box
 from flux.core.trace import Store
+from flux.fast_paths import fast_path
 from flux.indexing.keys import Deferred
 from flux.indexing.views import Lens, released, view_of
 from flux.ops.shapes import Reshape, Slice, Transpose, numpy_key
@@ -31,7 +32,7 @@ class Assignment(NamedTuple):
                 Deferred(_plain(lens.entries, target)) if isinstance(lens, Deferred) else lens
                 for lens in lenses
             ]
-        return Assignment(lenses, _plain(key, target), _plain(values, target), how)
+        return Assignment(lenses, _plain(key, target), _plain_value(values, target), how)
 
     def make_in(self, array: Array) -> None:
         self.how(seen_through(array, self.lenses), self.key, self.values)
@@ -53,6 +54,11 @@ def seen_through(array: Array, lenses: Sequence[Lens]) -> Array:
 
 def _plain(x: Any, target: Array) -> Any:
     if type(x) is tuple:
-        return tuple([_plain(entry, target) if isinstance(entry, Box) else entry for entry in x])
+        return tuple([_plain_value(i, target) if isinstance(i, Box) else i for i in x])
+    return _plain_value(x, target)
+
+
+@fast_path
+def _plain_value(x: Any, target: Array) -> Any:
     x = released(x, "a plain array")
     return x.fetched() if isinstance(x, OnDevice) and not isinstance(target, OnDevice) else x

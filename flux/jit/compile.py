@@ -86,7 +86,7 @@ def record_and_run(recording: Recording, f: Function, args: Any, kwargs: Any) ->
                 with recording.guarding(f, call):
                     result = call_clearly(partial(twin, **named) if named else twin, *given)
                 transaction.is_abandoned = True
-                recording.flush()
+                recording.flush(goes_on=False)
                 transaction.is_abandoned = False
     finally:
         if mirror is not None:
@@ -104,7 +104,7 @@ def call_borrowing(cache: PlanCache | None, f: Callable[[Recording | None], Any]
         return f(None)
     with cache.recording(is_read_only=True) as recording:
         result = f(recording)
-        recording.flush()
+        recording.flush(goes_on=False)
     return _plain(result) if type(result) is RecordedArray else map_leaves(_plain, result)
 
 

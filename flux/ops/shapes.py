@@ -26,6 +26,7 @@ from flux.core.primitive import (
 from flux.core.sized import Sized
 from flux.core.sizes import is_fixed, is_same
 from flux.core.spans import SPANS, Span, count, span, span_from
+from flux.fast_paths import fast_path
 from flux.tree.leaves import Array, Shape
 
 Index = tuple[int | Span | None, ...]
@@ -452,6 +453,7 @@ def along(shape: Shape, axis: int, entry: int | Span) -> Index:
     return (*whole(shape[:axis]), entry, *whole(shape[axis + 1 :]))
 
 
+@fast_path
 def numpy_key(index: Index) -> tuple[int | slice | None, ...]:
     return tuple(_as_slice(entry) if isinstance(entry, SPANS) else entry for entry in index)
 

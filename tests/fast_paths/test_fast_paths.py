@@ -20,6 +20,7 @@ from flux.core import borrowing
 from flux.indexing import keys, views
 from flux.numpy_api import shapes
 from flux.ops.elementwise import _has_nan
+from flux.ops.shapes import numpy_key
 from flux.tree.flattening import Flattened
 from flux.tree.parameters import _sorted_leaves
 from flux.tree.unreachable_layers import is_inert
@@ -197,6 +198,12 @@ def test_keys_are_parsed_alike():
             assert outcome(keys.getitem, x, key) == outcome(keys.getitem.__wrapped__, x, key)
 
 
+def test_an_index_gives_the_same_key():
+    entries = [None, 0, 3, range(0), range(2, 2), range(4), range(1, 9, 3), range(5, -1, -2)]
+    for index in itertools.product(entries, repeat=2):
+        assert numpy_key(index) == numpy_key.__wrapped__(index)
+
+
 def test_reshapes_are_resolved_alike():
     for shape in (), (0, 2), (6,), (2, 1, 3):
         x = flux.param(np.ones(shape))
@@ -271,6 +278,18 @@ def filled(x):
     return flux.withgradient(fill, x)
 
 results += tuple(filled(flux.randn32(4, n)) for n in (5, 5, 128, 128))
+
+@flux.compile
+def attend(keys, seen, x, t):
+    for _ in range(2):
+        keys[t] = x = np.tanh(x)
+        x = x + keys[: t + 1].sum(axis=0)
+    return x, np.concatenate([seen, x[None]])
+
+keys, seen, x = np.zeros((12, 4), np.float32), flux.randn32(2, 4), flux.randn32(4)
+for t in range(2, 12):
+    x, seen = attend(keys, seen, x, t)
+results += keys, seen, len(attend._cache.plans)
 pickle.dump((flux.fast_paths.built is None, results), open(sys.argv[1], "wb"))
 """
 
@@ -300,12 +319,21 @@ def test_no_reference_is_leaked_or_lost(native):
     def step(model, x, labels):
         flux.update(opt, model, flux.gradient(lambda m: loss(m, x, labels), model)[0])
 
+    @flux.compile
+    def note(log, x, t):
+        log[t] = y = x[0] * 2
+        return log[:t].sum(axis=0) + y
+
+    log = np.zeros((9, 3), np.float32)
+
     def run(count):
-        for _ in range(count):
+        for i in range(count):
             step(model, x, labels)
+            note(log, x[: 2 + i % 4], 2 + i % 4)
             flux.train_step(loss, model, (x, labels), opt)
         gc.collect()
-        watched = [model, *model.layers, *flux.params(model), x, x.dtype, labels, flux.relu, loss]
+        watched = [model, *model.layers, *flux.params(model), x, x.dtype, labels, flux.relu, log]
+        watched.append(loss)
         return [*map(sys.getrefcount, watched)], tracemalloc.get_traced_memory()[0]
 
     run(5)

@@ -22,6 +22,7 @@ from flux.compiler.laps import outermost, with_lifetimes
 from flux.compiler.program import EndLoop, Home, LibraryCall, Loop, Ref
 from flux.compiler.timings import Timing
 from flux.core.sizes import Size, evaluator, is_fixed, is_same
+from flux.fast_paths import fast_path
 from flux.system.notices import notify
 from flux.tree.leaves import Array
 
@@ -165,7 +166,7 @@ class _Linker:
         self._symbols, self._frame = load(toolchain, functions), frame
         self._callbacks: list[Any] = []
         self._kept: dict[tuple[int, ...], array[int]] = {}
-        self._gaps: list[tuple[array[int], int, Size]] = []
+        self._gaps: list[tuple[memoryview, Size]] = []
 
     def address(self, function: Function | None) -> int:
         return self._symbols[function].address if function else 0
@@ -236,20 +237,22 @@ class _Linker:
         """Return the address of a copy of ``words``, with a gap for each size that varies."""
         if (table := self._kept.get(words)) is None:
             table = self._kept[words] = array("q", [n if is_fixed(n) else 0 for n in words])
-            self._gaps += [(table, i, n) for i, n in enumerate(words) if not is_fixed(n)]
+            view = memoryview(table)
+            self._gaps += [(view[i : i + 1], n) for i, n in enumerate(words) if not is_fixed(n)]
         return table.buffer_info()[0]
 
     def filler(self) -> Callable[[], None] | None:
         """Return what writes this call's sizes into the tables so far, if they have any gaps."""
-        if not (gaps := self._gaps):
+        if not self._gaps:
             return None
-        values = evaluator(size for _, _, size in gaps)
+        gaps, values = [gap for gap, _ in self._gaps], evaluator(size for _, size in self._gaps)
+        return lambda: _fill_gaps(gaps, values())
 
-        def fill() -> None:
-            for (table, i, _), value in zip(gaps, values(), strict=True):
-                table[i] = value
 
-        return fill
+@fast_path
+def _fill_gaps(gaps: list[memoryview], values: tuple[int, ...]) -> None:
+    for gap, value in zip(gaps, values, strict=True):
+        gap[0] = value
 
 
 def _workspace(routines: list[Routine]) -> list[Ref]:

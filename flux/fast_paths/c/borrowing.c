@@ -45,15 +45,17 @@ static Object sample(Array x, Py_ssize_t samples) {
     return bytes;
 }
 
+static Object mark_of(Object globals, Array x) {
+    if (PyArray_NBYTES(x) <= PyLong_AsSsize_t(GLOBAL(_SMALL)))
+        return PyArray_ToString(x, NPY_CORDER);
+    return PyArray_IS_C_CONTIGUOUS(x) ? sample(x, PyLong_AsSsize_t(GLOBAL(_SAMPLES))) : NULL;
+}
+
 FAST_PATH(marks, "_marks") {
-    const Py_ssize_t small = PyLong_AsSsize_t(GLOBAL(_SMALL)), limit = PyLong_AsSsize_t(args[1]);
-    OWNED found = are_plain(args[0]) && limit == small ? PyList_New(0) : NULL;
+    OWNED found = are_plain(args[0]) && args[1] == GLOBAL(_SMALL) ? PyList_New(0) : NULL;
     if (!found) return NULL;
     EACH(i, args[0]) {
-        Array x = (Array)ITEM(args[0], i);
-        OWNED mark = NULL;
-        if (PyArray_NBYTES(x) <= small) mark = PyArray_ToString(x, NPY_CORDER);
-        else if (PyArray_IS_C_CONTIGUOUS(x)) mark = sample(x, PyLong_AsSsize_t(GLOBAL(_SAMPLES)));
+        OWNED mark = mark_of(globals, (Array)ITEM(args[0], i));
         if (!append(found, mark)) return NULL;
     }
     return Py_NewRef(found);

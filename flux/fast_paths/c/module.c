@@ -9,6 +9,8 @@
 
 #include "indexing.c"
 #include "views.c"
+#include "in_place.c"
+#include "sizes.c"
 #include "write_log.c"
 #include "surface.c"
 #include "watching.c"

@@ -1,4 +1,4 @@
-/* compiler/builder.py and recording.py, for nodes that the table has already. */
+/* compiler/builder.py and recording.py. Making a node that the table lacks is left to Python. */
 
 #define MOST_OPERANDS 16
 #define RECORDED_ARRAY IMPORTED(compiler.builder, RecordedArray)
@@ -194,6 +194,50 @@ static void note_step(Object table, Py_ssize_t position, struct step now) {
     for (Py_ssize_t i = 0; i < STEP_LENGTH; i++) Py_DECREF(((Object *)&old)[i]);
 }
 
+/* Adds a node to the program, and returns an array for it. */
+static Object noted(Object self, Object node, int is_check) {
+    if (is_check && !append(OWN(self, checks), node)) return NULL;
+    OWNED made = append(OWN(self, nodes), node) ? new_box(Py_None, node, self) : NULL;
+    return append_weakly(OWN(self, boxes), made) ? Py_NewRef(made) : NULL;
+}
+
+static int is_carried(Object self, Object x) {
+    Object node = own_node(self, x);
+    return node && IS_EXACTLY(node, IMPORTED(compiler.stretches.carried, Carried));
+}
+
+/* As `_carried_in`. It fails where there are so many carried values that Python might cut first. */
+static int carry_in(Object self, Object const *operands, Py_ssize_t count) {
+    Py_ssize_t carried = 0;
+    for (Py_ssize_t i = 0; i < count; i++) carried += is_carried(self, operands[i]);
+    if (!carried) return 1;
+    Object most_parts = IMPORTED(compiler.stretches.builder, _MANY_PARTS);
+    Object most_cuts = IMPORTED(compiler.stretches.builder, _MOST_CUTS_DRAWN_ON);
+    if (!most_parts || !most_cuts || carried >= PyLong_AsSsize_t(most_parts) ||
+        PySet_Size(OWN(self, drawn_on)) >= PyLong_AsSsize_t(most_cuts))
+        return 0;
+    for (Py_ssize_t i = 0; i < count; i++)
+        if (is_carried(self, operands[i]) && !is_done(CALL_METHOD(node_of, self, operands[i])))
+            return 0;
+    return 1;
+}
+
+/* For an operation on the builder's own arrays that is new, or has carried operands, or settings
+   that vary. */
+static Object record_slowly(Object self, Object primitive, Object const *operands,
+                            Py_ssize_t count) {
+    Object parts[1 + MOST_OPERANDS] = {primitive};
+    for (Py_ssize_t i = 0; i < count; i++)
+        if (!own_node(self, operands[i])) return NULL;
+    if (is_true(primitive, NAME(per_call)) || PyErr_Occurred() || !carry_in(self, operands, count))
+        return NULL;
+    for (Py_ssize_t i = 0; i < count; i++) parts[i + 1] = own_node(self, operands[i]);
+    OWNED key = are_given(parts, 1 + count) ? packed(parts, 1 + count) : NULL;
+    OWNED node = Py_XNewRef(find(OWN(self, table), key));
+    if (!node) node = CALL_METHOD(_new_node, self, key);
+    return node ? noted(self, node, is_true(primitive, NAME(is_check))) : NULL;
+}
+
 static Object record(Object self, Object primitive, Object const *operands, Py_ssize_t count) {
     if (!is_open(self)) return NULL;
     Object table = OWN(self, table), nodes = OWN(self, nodes);
@@ -219,12 +263,11 @@ static Object record(Object self, Object primitive, Object const *operands, Py_s
         const struct step now = {primitive, {kinds[0], kinds[1]}, taken, node};
         note_step(table, LENGTH(nodes), node && taken && !is_check ? now : blank);
     }
-    if (!node || (scalar && !append(OWN(self, arrays), scalar))) return NULL;
+    if (!node) return PyErr_Occurred() ? NULL : record_slowly(self, primitive, operands, count);
+    if (scalar && !append(OWN(self, arrays), scalar)) return NULL;
     for (Py_ssize_t i = 0; numbers && i < count; i++)
         if (is_number(operands[i]) && !append(numbers, operands[i])) return NULL;
-    if (is_check && !append(OWN(self, checks), node)) return NULL;
-    OWNED made = append(nodes, node) ? new_box(Py_None, node, self) : NULL;
-    return append_weakly(OWN(self, boxes), made) ? Py_NewRef(made) : NULL;
+    return noted(self, node, is_check);
 }
 
 FAST_PATH(apply, "GraphBuilder.apply") {
@@ -310,16 +353,22 @@ FAST_PATH(nodes_of, "GraphBuilder.nodes_of") {
     return Py_NewRef(nodes);
 }
 
-/* The table has no node with a carried operand, so these leave one to Python. */
+FAST_PATH(call_pure_in_stretch, "StretchBuilder.call_pure") {
+    if (!is_few(args[2]) || !is_open(args[0])) return NULL;
+    const int is_in = carry_in(args[0], PySequence_Fast_ITEMS(args[2]), LENGTH(args[2]));
+    return is_in ? call_pure(globals, args) : NULL;
+}
+
 FAST_PATH(apply_in_stretch, "StretchBuilder.apply") { return apply(globals, args); }
-FAST_PATH(call_pure_in_stretch, "StretchBuilder.call_pure") { return call_pure(globals, args); }
 FAST_PATH(nodes_of_in_stretch, "StretchBuilder.nodes_of") { return nodes_of(globals, args); }
 
 FAST_PATH(add_input, "GraphBuilder.add_input") {
     Object arrays = OWN(args[0], arrays);
     if (!PyArray_CheckExact(args[1]) || !is_list(arrays)) return NULL;
     Object node = input_node(OWN(args[0], table), LENGTH(arrays), (Array)args[1]);
-    return node && append(arrays, args[1]) ? Py_NewRef(node) : NULL;
+    if (PyErr_Occurred() || !append(arrays, args[1])) return NULL;
+    OWNED ordinal = node ? NULL : PyLong_FromSsize_t(LENGTH(arrays) - 1);
+    return node ? Py_NewRef(node) : CALL_METHOD(input_node, args[0], ordinal);
 }
 
 FAST_PATH(hold, "Recording.hold") {

@@ -62,6 +62,7 @@ class Sizes:
         self._sites: dict[Hashable, _Site] = table.setdefault(_Site, {})
         self._first: dict[Any, list[_Choice]] = {}
         self._general: dict[Hashable, Sized] = {}
+        self._outdated: list[Hashable] = []
         self.restart()
 
     @staticmethod
@@ -76,6 +77,9 @@ class Sizes:
         self._table[Sizes].append(self)
 
     def restart(self) -> None:
+        while self._outdated:  # only now: within a stretch, equal operations must be one node
+            self._table.pop(self._outdated.pop(), None)
+            self._table.pop("route", None)  # where the C remembers nodes too
         self.bound: dict[Variable, int] = {}
         """The variables so far, each with the value that its site had the time before."""
         self._next = self._first
@@ -130,7 +134,8 @@ class Sizes:
             site.key = key
             return None
         if site.key is not None:  # or the first sizes, met again, would make a graph of their own
-            site.key = self._table.pop(site.key, None) and None
+            self._outdated.append(site.key)
+            site.key = None
         sizes: list[Any] = list(values)
         for i in site.varying:
             choices = self._next.setdefault((site, i), [])

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from flux.core.budget import PlanBudget
 from flux.core.randomness import set_stream_state, stream_state
 from flux.data.loader import Cursor
 from flux.io.arrays import is_sparse
@@ -47,6 +48,7 @@ def entries(model: Tree, opt: OptimiserState | None) -> dict[Key, Array]:
     homes = _homes(model, opt)
     notes = {name: note for name, note in vars(opt.progress).items() if note is not None}
     cursor, _ = notes.pop("cursor", None), notes.pop("is_loaded")
+    budgets = {name: vars(budget) for name, budget in notes.pop("budgets").items()}
     loader = cursor and cursor._asdict()
     if loader and loader["noise"] is None:
         del loader["noise"]  # which version 1 lacks
@@ -57,6 +59,7 @@ def entries(model: Tree, opt: OptimiserState | None) -> dict[Key, Array]:
         "notes": linked(notes),
         "parts": {dotted(home.key): r for home, r in zip(homes, opt.rule_of, strict=True) if r},
         "windows": {dotted(homes[i].key): windows for i, windows in opt.windows.items()},
+        "budgets": budgets,  # beside the notes, where a reader that does not know it looks past it
     }
     slots = {key: place.content for key, place in _state_places(homes, opt).items()}
     return {_SETTINGS: as_json(settings), **slots, **found}
@@ -85,7 +88,8 @@ def stage(
         settings = from_json(stored[_SETTINGS], object_hook=resolved)
         _stage_random(loading, model, from_json(stored[_RANDOM]))
         step, cursor = int(settings["step"]), settings["loader"] and Cursor(**settings["loader"])
-        progress = Progress(cursor=cursor, is_loaded=True, **settings["notes"])
+        budgets = {name: _budget(**own) for name, own in dict(settings.get("budgets", {})).items()}
+        progress = Progress(cursor=cursor, budgets=budgets, is_loaded=True, **settings["notes"])
         parts = dict(settings["parts"])
         numbers = list(_numbers(opt.rules, settings["rules"]))
         saved = opt.snapshot()._replace(step=step, numbers=[n for *_, n in numbers])
@@ -135,6 +139,11 @@ def stage(
     loading.then(finish)
     readers = loading.match(wanted, found)
     loading.write_all(wanted, {key: read for key, read in readers.items() if key[2:-1] in loaded})
+
+
+def _budget(known: Any, **counts: Any) -> PlanBudget:
+    calls = {int(key): None if call is None else int(call) for key, call in dict(known).items()}
+    return PlanBudget(known=calls, **{name: int(count) for name, count in counts.items()})
 
 
 def _homes(model: Tree, opt: OptimiserState) -> list[Place]:

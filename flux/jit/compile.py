@@ -5,12 +5,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, update_wrapper
 from operator import attrgetter
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, Self
 
 from flux.compiler.builder import RecordedArray
 from flux.compiler.recording import Recording
 from flux.core import effects
+from flux.core.budget import Budgeted, PlanBudget
 from flux.jit.arguments import Mirror
 from flux.jit.plan_cache import PlanCache, cache_of
 from flux.system.interrupts import uninterrupted
@@ -18,6 +19,7 @@ from flux.tracker.gradients import Function, call_clearly
 from flux.tree.flattening import map_leaves
 from flux.tree.layer import Layer, Wrapped, is_being_differentiated
 from flux.tree.transaction import Deferred
+from flux.tree.unreachable_layers import names_in
 
 
 def compile(f: Function) -> Function:
@@ -38,9 +40,26 @@ class _CompiledFunction:
     def __init__(self, f: Function) -> None:
         update_wrapper(self, f, updated=())
         self._function, self._cache = f, PlanCache(f)
+        self._name, self._budget = getattr(f, "__qualname__", type(f).__name__), PlanBudget()
+        self._globals = [*dict.fromkeys(names_in(f.__code__))] if type(f) is FunctionType else []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        opt = self._optimiser(args, kwargs)
+        self._cache.budget = self._budget if opt is None else opt.budget(self._name)
         return uninterrupted(call_compiled, self._cache, self._function, args, kwargs)
+
+    def _optimiser(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Budgeted | None:
+        """Find the optimiser's state that it is given or names, to keep its budget there."""
+        for x in (*args, *kwargs.values()) if kwargs else args:
+            if isinstance(x, Budgeted):
+                return x
+        if type(f := self._function) is not FunctionType:
+            return None
+        found = [*map(f.__globals__.get, self._globals)]
+        for cell in f.__closure__ or ():
+            with suppress(ValueError):  # a variable that has yet to be assigned
+                found.append(cell.cell_contents)
+        return next((x for x in found if isinstance(x, Budgeted)), None)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Function:
         return self if instance is None else MethodType(self, instance)

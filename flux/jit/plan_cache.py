@@ -11,10 +11,11 @@ from flux.compiler.graph import Graph, Node, Table, Writes
 from flux.compiler.interpreter import interpret
 from flux.compiler.passes.specialise import variables_of
 from flux.compiler.recording import Recording
+from flux.core.budget import Budgeted, PlanBudget
 from flux.core.sizes import evaluator, is_fixed
 from flux.jit.any_size import AnySize
+from flux.jit.sketches import Sketch, sketch_of
 from flux.system.garbage import without_collections
-from flux.system.notices import notify
 from flux.tracker.debug_nans import debugging
 from flux.tree.leaves import Array
 
@@ -23,7 +24,7 @@ MOST_PLANS = 512
 MOST_NODES = 2**20
 """In its table, unless only a few calls made them. Each takes about a kilobyte, with its plan."""
 MANY_CALLS = 64
-"""That need a new plan, before a function is taken to change without end."""
+"""That add nodes, before a table is taken to grow without end."""
 
 
 class Plan(NamedTuple):
@@ -36,6 +37,7 @@ class Plan(NamedTuple):
     """Equal results are one output. For each later one, its position and that of the first."""
     sizes: tuple[list[int], Callable[[], tuple[float, ...]]] | None
     """The positions of the numbers that are sizes, and what gives their values."""
+    sketch: Sketch | None
 
     def inputs(self, arrays: Sequence[Array], numbers: Sequence[float]) -> tuple[Any, Any]:
         numbers = [*numbers, *self.numbers]
@@ -57,29 +59,23 @@ class Plan(NamedTuple):
 class PlanCache:
     def __init__(self, function: Any, backends: dict[Any, Backend | None] | None = None) -> None:
         """Caches that are given the same ``backends`` share their memory for temporaries."""
-        self.name = getattr(function, "__qualname__", type(function).__name__)
         self.table: Table = {}
         self.plans: dict[Hashable, Plan] = {}
+        self.budget: PlanBudget | None = None
+        """For a user's function, which can run eagerly instead."""
         self._backends = {} if backends is None else backends
-        self._misses = self._plans_seen = 0  # the calls that have made plans, and those plans
-        self._growths = self._nodes_seen = 0  # likewise for the table
+        self._growths = self._nodes_seen = 0  # the calls that have added nodes, and those nodes
 
     @property
     def compiles(self) -> bool:
         """Whether the next call should be recorded, and not just run eagerly."""
-        if len(self.plans) > self._plans_seen:
-            self._count_miss()
-        return debugging() is None and (bool(opened) or self.has_compiler)
-
-    def _count_miss(self) -> None:
-        """Running eagerly from here on would be quicker, but a resumed run would not know to."""
-        self._misses, self._plans_seen = self._misses + 1, len(self.plans)
-        if self._misses == MANY_CALLS:
-            notify(
-                f"{self.name} has needed new plans in {MANY_CALLS} calls, as its operations keep "
-                "changing, and planning is far slower than running eagerly. For a loop of varying "
-                "length use flux.scan. For a network shaped like its data, pass compile=False."
-            )
+        if debugging() is not None or not (opened or self.has_compiler):
+            return False
+        if self.budget is None or self.budget.allows_plans():
+            return True
+        if self.plans and not self.budget.known:
+            self._forget()
+        return False
 
     @property
     def has_compiler(self) -> bool:
@@ -96,9 +92,12 @@ class PlanCache:
             self._growths, self._nodes_seen = self._growths + 1, len(self.table)
         is_bloated = self._growths >= MANY_CALLS and len(self.table) > MOST_NODES
         if len(self.plans) >= MOST_PLANS or is_bloated:
-            self.table, self.plans = {}, {}
-            self._plans_seen = self._growths = self._nodes_seen = 0
+            self._forget()
         return self.table
+
+    def _forget(self) -> None:
+        self.table, self.plans = {}, {}
+        self._growths = self._nodes_seen = 0
 
     def run(self, builder: GraphBuilder, outputs: tuple[Node, ...], writes: Writes) -> list[Array]:
         arrays, numbers = builder.arrays, builder.numbers
@@ -106,6 +105,8 @@ class PlanCache:
         key = outputs, writes, tuple(builder.checks), setting
         if (plan := self.plans.get(key)) is None:
             plan = self.add(key, builder, builder.graph(outputs, writes), len(arrays), len(numbers))
+        if self.budget is not None and (sketch := plan.sketch) is not None:
+            self.budget.note(sketch.structure, sketch.operations, sketch.work()[0])
         return self.execute(plan, arrays, numbers)
 
     def execute(self, plan: Plan, arrays: list[Array], numbers: list[float]) -> list[Array]:
@@ -118,6 +119,7 @@ class PlanCache:
         from flux.compiler.passes.simplify import simplify  # not with flux, which must load quickly
 
         with without_collections():
+            sketch = self.budget and sketch_of(graph)
             passes = builder.fork()
             graph = simplify(graph, passes)
             graph = graph if passes.device is None else passes.device.adapted(graph, passes)
@@ -128,7 +130,8 @@ class PlanCache:
             repeats = [(i, first) for i, first in places if i != first]
             sizes = {i: n for i, n in enumerate(passes.numbers) if not is_fixed(n)}
             late = ([*sizes], evaluator(sizes.values())) if sizes else None
-            plan = Plan(graph, self._runnable(graph, passes.device), *constants, repeats, late)
+            runnable = self._runnable(graph, passes.device)
+            plan = Plan(graph, runnable, *constants, repeats, late, sketch)
         if len(self.plans) < MOST_PLANS:
             self.plans[key] = plan
         return plan
@@ -161,4 +164,8 @@ def cache_of(owner: Any, purpose: str, function: Any) -> PlanCache:
         with suppress(TypeError):  # a tuple, say, cannot tell us when it dies
             weakref.finalize(owner, _caches.pop, key, None)
             _caches[key] = cache
+    if isinstance(owner, Budgeted):
+        cache.budget = owner.budget(purpose)  # which ``load`` may have replaced
+    elif cache.budget is None:
+        cache.budget = PlanBudget()
     return cache

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from flux.core.budget import PlanBudget
 from flux.data.loader import Cursor
 
 
@@ -26,5 +27,7 @@ class Progress:
     """The score of each ``Checkpoint`` that monitors."""
     patience: dict[str, dict[str, Any]] = field(default_factory=dict)
     """What each callback that waits has counted."""
+    budgets: dict[str, PlanBudget] = field(default_factory=dict)
+    """What decides, for each function, whether its next call is compiled."""
     is_loaded: bool = False
     """Whether it comes from ``load``, so that the next ``train`` takes it up."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flux.core.box import Box, fetched
+from flux.core.budget import Budgeted, PlanBudget
 from flux.dtypes import is_inexact
 from flux.fast_paths import fast_path
 from flux.optim.chains import AccumGrad
@@ -52,7 +53,7 @@ class Snapshot(NamedTuple):
     progress: Progress
 
 
-class OptimiserState:
+class OptimiserState(Budgeted):
     """Rules, with their slots and a count of updates for each parameter. ``setup`` makes one."""
 
     step: int
@@ -120,6 +121,10 @@ class OptimiserState:
                     f"{parameters.path(x)} is read-only or unaligned, so it cannot be trained. "
                     "Replace it with a .copy(), or freeze its layer."
                 )
+
+    def budget(self, purpose: str) -> PlanBudget:
+        budgets = self.progress.budgets
+        return budgets.get(purpose) or budgets.setdefault(purpose, PlanBudget())
 
     def snapshot(self) -> Snapshot:
         """Return what a checkpoint or another rank needs beside ``slots``. Nothing is copied."""

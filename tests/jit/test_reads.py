@@ -539,14 +539,15 @@ def test_programs_of_any_size_may_read_between_their_steps(plans, seeds):
     sized_programs.check(programs, sizes=sized_programs.SIZES[:7], afresh=())
 
 
-def test_a_function_that_changes_without_end_is_told_so_and_keeps_few_plans(
-    plans, monkeypatch, caplog, x
+def test_a_function_that_changes_without_end_keeps_few_plans_even_if_they_pay(
+    plans, monkeypatch, x
 ):
     def f(x, laps):
         for _ in range(laps):
             x = np.sin(x)
         return x
 
+    monkeypatch.setattr("flux.core.budget.PRICE", 0)
     monkeypatch.setattr(plan_cache, "MANY_CALLS", 4)
     monkeypatch.setattr(plan_cache, "MOST_NODES", 10)
     compiled = flux.compile(f)
@@ -554,7 +555,6 @@ def test_a_function_that_changes_without_end_is_told_so_and_keeps_few_plans(
         assert_array_equal(compiled(x, laps), f(x, laps))
     assert len(plans) == 29
     assert len(compiled._cache.plans) <= 4
-    assert caplog.text.count("pass compile=False") == 1
 
 
 def test_buffers_draws_and_a_failed_step_are_as_in_eager_code(plans):

@@ -123,9 +123,25 @@ def the_compiled_step_does_too():
         return train(model, batches, rule, epochs=3, compile=distributed, distributed=distributed)
 
     opt = compare(run).opt
-    for purpose in "differentiate", "apply":
+    for purpose in f"differentiate on rank {RANK}", "apply":
         (plan,) = plan_cache._caches[id(opt), purpose].plans.values()
         assert plan.executable is not None
+
+
+@case
+def a_rank_turns_eager_alone_and_all_keep_its_budget_for_a_checkpoint():
+    def deep(model, x, y):
+        laps = 2 if is_trial() else 1 + opt.step * RANK  # only the first rank's steps repeat
+        y_hat = model(x)
+        for _ in range(laps):
+            y_hat = np.tanh(y_hat)
+        return flux.mse(y_hat, y)
+
+    model = network()
+    train(model, [data(6)] * 12, opt := flux.setup(flux.Adam(0.05), model), deep, compile=True)
+    assert_same_on_all(opt.progress.budgets)
+    assert opt.budget("differentiate on rank 0").allows_plans()
+    assert not opt.budget("differentiate on rank 1").allows_plans()
 
 
 @case

@@ -9,6 +9,7 @@ import numpy as np
 
 from flux.compiler.recording import Recording
 from flux.core.box import fetched
+from flux.core.budget import PlanBudget
 from flux.core.effects import Effect
 from flux.devices.placement import moved
 from flux.dtypes import wide_dtype
@@ -40,6 +41,8 @@ class _Report(NamedTuple):
     means: Means
     changes: Changes
     drew_from: list[int]
+    budget: PlanBudget
+    """Every rank keeps those of all, as only the first writes checkpoints."""
 
 
 class SharedStep:
@@ -67,9 +70,12 @@ class SharedStep:
                 "the list of parameters that are not frozen": list(trained),
                 "the list of the optimiser's numbers": opt.numbers_at(opt.step),
             }
-            report = _Report(facts, own, self._buffers.changes(writes.changes()), self.draws.used)
+            changes = self._buffers.changes(writes.changes())
+            budget = opt.budget(_gradient_on(self._world.rank))
+            report = _Report(facts, own, changes, self.draws.used, budget)
             reports: list[_Report] = self._world.gather("end of a step", report)
             refuse_differences([report.facts for report in reports])
+            opt.progress.budgets |= {_gradient_on(i): each.budget for i, each in enumerate(reports)}
             self._world.add_up(self._flat.memory)
             self._buffers.merge(self._world, (report.changes for report in reports), share.weight)
             self.draws.advance({i for report in reports for i in report.drew_from})
@@ -104,7 +110,7 @@ class SharedStep:
             self.draws.used = []
             return means
         with self.draws.own():
-            result = self._compiled("differentiate", self._write_gradients, share)
+            result = self._compiled(_gradient_on(self._world.rank), self._write_gradients, share)
             loss = result[0] if isinstance(result, tuple) else result
             # A metric might raise on such predictions, and hide the error that names the step.
             means.add(result if np.isfinite(fetched(loss)).all() else loss, share.batch)
@@ -130,6 +136,10 @@ class SharedStep:
             g = g if place.device == "cpu" else moved(g.astype(place.dtype), place.device)
             grads.append(g if recording is None else recording.borrow(g))
         apply_gradients(pending, parameters, grads)
+
+
+def _gradient_on(rank: int) -> str:
+    return f"differentiate on rank {rank}"
 
 
 def _scale(places: Sequence[Array], _: Any, grads: Sequence[Array], weight: Array) -> None:

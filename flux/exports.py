@@ -75,6 +75,7 @@ from flux.functional.padding import (
 from flux.functional.pooling import maxpool, meanpool
 from flux.functional.resampling import flatten, grid_sample
 from flux.functional.scattering import gather, scatter
+from flux.inspection.building import build
 from flux.inspection.outputsize import outputsize
 from flux.inspection.parts import activations, modules
 from flux.jit.compile import compile
@@ -83,8 +84,10 @@ from flux.layers.containers import Chain
 from flux.layers.convolutional import Conv, ConvTranspose, DepthwiseConv
 from flux.layers.dropout import AlphaDropout, Dropout
 from flux.layers.embedding import Embedding, EmbeddingBag
+from flux.layers.inferring import infers
 from flux.layers.linear import Bilinear, Dense, Scale
 from flux.layers.norms import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
+from flux.layers.padded import Padded
 from flux.layers.pools import (
     AdaptiveMaxPool,
     AdaptiveMeanPool,

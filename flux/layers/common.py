@@ -12,6 +12,7 @@ from flux.errors import ShapeError
 from flux.functional.activations.common import Activation, as_floats, identity
 from flux.functional.arguments import is_count
 from flux.functional.initialisers import Initialiser
+from flux.habits import knows_habits, unknown_keyword
 from flux.ops.elementwise import cast
 from flux.tree.layer import Layer
 from flux.tree.leaves import Array, Shape, describe, is_array
@@ -23,6 +24,11 @@ class Builtin(Layer):
 
     _sized_by = ""
     """The weight whose shape tells the sizes. In the gradient of a frozen layer it is ``None``."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "__init__" in vars(cls) and cls.__module__.startswith("flux."):
+            cls.__init__ = knows_habits(cls.__init__)  # type: ignore[method-assign]
 
     def __repr__(self) -> str:
         if not self._sized_by:
@@ -63,6 +69,10 @@ class Builtin(Layer):
         """Return the error for an input, which will say where in the model this layer is."""
         return LayerShapeError(f"needs {wanted} but got {given}. {hint}".rstrip(), self)
 
+    def _unexpected(self, keywords: dict[str, Any]) -> TypeError:
+        """Return the error for a call with keywords that this layer lacks, such as ``training``."""
+        return unknown_keyword(f"A call of {type(self).__name__}", keywords)
+
     def _require_sizes(self, **sizes: Any) -> None:
         for name, size in sizes.items():
             if not (is_count(size) and size > 0):
@@ -100,7 +110,9 @@ class Builtin(Layer):
         bias = as_array(bias)
         if bias.shape != shape:
             raise ShapeError(self._needs(f"a bias of shape {shape}", bias.shape))
-        return cast(bias, dtype)
+        # In a model converted before it was built, the weight is yet to follow. A cast would untie.
+        is_converted = "_like" in vars(self) and bias.dtype == vars(self)["_like"].dtype
+        return bias if is_converted else cast(bias, dtype)
 
     def _blaming(self, f: Callable[..., Array], *args: Any) -> Array:
         """Call a function of ``flux.functional``, so that its complaint names this layer instead.

@@ -1,6 +1,7 @@
 """Convolutional layers, on inputs of shape ``(N, *space, C)``."""
 
-from typing import Any
+import functools
+from typing import Any, cast
 
 import numpy as np
 
@@ -11,8 +12,24 @@ from flux.functional.geometry import Geometry, per_axis
 from flux.functional.initialisers import Initialiser, glorot_uniform
 from flux.functional.norms import rescaled
 from flux.layers.common import Builtin, as_setting, cast_like
+from flux.layers.inferring import F, infers
 from flux.tree.layer import Layer
 from flux.tree.leaves import Array, Shape, is_array
+
+
+def _infers_inputs(init: F) -> F:
+    """After a weight, the second argument is the bias, where ``None`` stands for no size."""
+    inferring = infers("inputs")(init)
+
+    @functools.wraps(inferring)
+    def constructor(layer: Layer, /, *args: Any, **options: Any) -> None:
+        (init if args and _is_weight(args[0]) else inferring)(layer, *args, **options)
+
+    return cast(F, constructor)
+
+
+def _is_weight(kernel: Any) -> bool:
+    return is_array(kernel) and kind_of(kernel.dtype) in "fc"
 
 
 class Conv(Builtin):
@@ -26,6 +43,7 @@ class Conv(Builtin):
 
     _is_transposed = False
 
+    @_infers_inputs
     def __init__(
         self,
         kernel: Any,
@@ -43,7 +61,7 @@ class Conv(Builtin):
         init: Initialiser = glorot_uniform,
     ) -> None:
         name = type(self).__name__
-        if is_array(kernel) and kind_of(kernel.dtype) in "fc":
+        if _is_weight(kernel):
             self.weight = as_floats(checked_kernel(name, kernel, groups))
             bias, act = bias if inputs is None else inputs, act if outputs is None else outputs
         else:
@@ -89,8 +107,9 @@ class Conv(Builtin):
 class DepthwiseConv(Conv):
     """A ``Conv`` that filters each input channel alone. ``out`` is a multiple of ``in``."""
 
+    @infers("inputs")
     def __init__(
-        self, kernel: Any, inputs: int, outputs: int, /, act: Activation = identity, **options: Any
+        self, kernel: Any, inputs: Any, outputs: int, /, act: Activation = identity, **options: Any
     ) -> None:
         self._require_sizes(inputs=inputs, outputs=outputs)
         if "groups" in options:
@@ -110,8 +129,11 @@ class ConvTranspose(Conv):
 
     _is_transposed = True
 
-    def __init__(self, *args: Any, outpad: Any = 0, **options: Any) -> None:
-        super().__init__(*args, **options)
+    @_infers_inputs
+    def __init__(
+        self, kernel: Any, inputs: Any = None, /, *args: Any, outpad: Any = 0, **options: Any
+    ) -> None:
+        super().__init__(kernel, inputs, *args, **options)
         per_axis("ConvTranspose", "outpad", outpad, self.weight.ndim - 2, least=0)
         self.outpad = as_setting(outpad)
 

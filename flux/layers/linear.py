@@ -11,6 +11,7 @@ from flux.errors import ShapeError
 from flux.functional.activations.common import Activation, as_floats, identity
 from flux.functional.initialisers import Initialiser, glorot_uniform, ones32
 from flux.layers.common import Builtin, cast_like
+from flux.layers.inferring import infers, last_axis
 from flux.numpy_api.one_hot import OneHotArray
 from flux.ops.elementwise import cast
 from flux.ops.products import affine, weighted
@@ -29,9 +30,10 @@ class Dense(Builtin):
 
     _sized_by = "weight"
 
+    @infers("inputs")
     def __init__(
         self,
-        inputs: int | Array,
+        inputs: int | Array | None,
         outputs: int | Array = None,
         /,
         act: Activation = identity,
@@ -43,7 +45,7 @@ class Dense(Builtin):
         elif all(isinstance(size, int | np.integer) and size >= 0 for size in (inputs, outputs)):
             self.weight = self._drawn(init, inputs, outputs)
         else:
-            wanted = "its input and output sizes, as in Dense(784, 32),"
+            wanted = "its input and output sizes, as in Dense(784, 32) or Dense(None, 32),"
             raise TypeError(self._needs(wanted, (inputs, outputs)))
         if self.weight.ndim != 2:
             raise ShapeError(f"Dense needs a weight of shape (in, out), not {self.weight.shape}.")
@@ -91,9 +93,10 @@ class Scale(Builtin):
 
     _sized_by = "gain"
 
+    @infers("shape")
     def __init__(
         self,
-        *shape: int,
+        *shape: Any,
         act: Activation = identity,
         bias: bool | Array = True,
         init: Initialiser = ones32,
@@ -120,9 +123,10 @@ class Bilinear(Builtin):
 
     _sized_by = "weight"
 
+    @infers("inputs", lambda x, y=None: tuple(map(last_axis, _pair(x, y))))
     def __init__(
         self,
-        inputs: int | tuple[int, int],
+        inputs: int | tuple[int | None, int | None] | None,
         outputs: int,
         /,
         act: Activation = identity,
@@ -142,8 +146,7 @@ class Bilinear(Builtin):
 
     def __call__(self, x: Array, y: Array = None) -> Array:
         """Combine ``x`` with ``y``, or by default with itself."""
-        if y is None:
-            x, y = x if isinstance(x, tuple) and len(x) == 2 else (x, x)
+        x, y = _pair(x, y)
         x, y = cast_like(self.weight, x), cast_like(self.weight, y)
         in1, in2, out = self.weight.shape
         batch = x.shape[:-1]
@@ -156,3 +159,9 @@ class Bilinear(Builtin):
 
     def _shown(self, shape: Shape) -> tuple[Any, ...]:
         return shape[1:] if shape[0] == shape[1] else (shape[:2], shape[2])
+
+
+def _pair(x: Any, y: Array | None) -> tuple[Array, Array]:
+    if y is not None:
+        return x, y
+    return x if isinstance(x, tuple) and len(x) == 2 else (x, x)

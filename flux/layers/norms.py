@@ -18,6 +18,7 @@ from flux.functional.norms import (
     widened,
 )
 from flux.layers.common import Builtin, cast_like
+from flux.layers.inferring import infers
 from flux.numpy_api.reductions_and_products import squared_modulus
 from flux.ops.elementwise import cast
 from flux.tree.buffer import Buffer
@@ -86,9 +87,10 @@ class LayerNorm(_FeatureNorm):
     parameters, and ``bias=False`` the bias. It acts the same in training and in testing.
     """
 
+    @infers("shape")
     def __init__(
         self,
-        *shape: int,
+        *shape: Any,
         act: Activation = identity,
         affine: bool = True,
         bias: bool = True,
@@ -106,8 +108,9 @@ class RMSNorm(_FeatureNorm):
     Those axes and ``gain`` have the given ``shape``. ``affine=False`` leaves out the gain.
     """
 
+    @infers("shape")
     def __init__(
-        self, *shape: int, act: Activation = identity, affine: bool = True, eps: float = 1e-5
+        self, *shape: Any, act: Activation = identity, affine: bool = True, eps: float = 1e-5
     ) -> None:
         super().__init__(shape, act, affine, False, eps)
 
@@ -155,9 +158,10 @@ class GroupNorm(_ChannelNorm):
     ``affine=False``. It acts the same in training and in testing.
     """
 
+    @infers("channels")
     def __init__(
         self,
-        channels: int,
+        channels: Any,
         groups: int,
         /,
         act: Activation = identity,
@@ -235,9 +239,10 @@ class BatchNorm(_TrackingNorm):
     buffers. With ``track_stats=False`` there are none, and both modes use the batch's.
     """
 
+    @infers("channels")
     def __init__(
         self,
-        channels: int,
+        channels: Any,
         /,
         act: Activation = identity,
         *,
@@ -268,9 +273,10 @@ class InstanceNorm(_TrackingNorm):
 
     _needs_space = True
 
+    @infers("channels")
     def __init__(
         self,
-        channels: int,
+        channels: Any,
         /,
         act: Activation = identity,
         *,

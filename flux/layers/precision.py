@@ -16,7 +16,7 @@ from flux.tree.walking import Owner
 
 def f16(tree: Tree) -> Tree:
     """Return a copy in float16. Batch, instance and group norms stay in float32, for their sums."""
-    return _converted(tree, np.float16)
+    return converted_to(tree, np.float16)
 
 
 def bf16(tree: Tree) -> Tree:
@@ -24,20 +24,20 @@ def bf16(tree: Tree) -> Tree:
 
     Its layers still compute in float32, and return that. Norms are treated as in ``f16``.
     """
-    return _converted(tree, bfloat16())
+    return converted_to(tree, bfloat16())
 
 
 def f32(tree: Tree) -> Tree:
     """Return a copy with every float array in float32, and every complex one in complex64."""
-    return _converted(tree, np.float32)
+    return converted_to(tree, np.float32)
 
 
 def f64(tree: Tree) -> Tree:
     """Return a copy with every float array in float64, and every complex one in complex128."""
-    return _converted(tree, np.float64)
+    return converted_to(tree, np.float64)
 
 
-def _converted(tree: Tree, dtype: Any) -> Tree:
+def converted_to(tree: Tree, dtype: Any) -> Tree:
     refuse_overlaps(tree)
     refuse_hidden_layers(tree)
     copies: dict[int, Any] = {}

@@ -7,6 +7,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from flux.functional.norms import widened
 from flux.layers.common import Builtin
+from flux.layers.inferring import infers
 from flux.numpy_api.reductions_and_products import Axis, squared_modulus
 from flux.ops.elementwise import cast
 from flux.tree.layer import Layer
@@ -22,6 +23,7 @@ class WeightNorm(Builtin):
     norm, so wrapping a layer does not change what it computes.
     """
 
+    @infers("layer")
     def __init__(self, layer: Layer, /, which: str = "weight", *, axis: Axis = None) -> None:
         if not isinstance(layer, Layer):
             raise TypeError(self._needs("a layer, such as a Dense,", layer))

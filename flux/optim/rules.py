@@ -9,7 +9,10 @@ from typing import Any, Literal, TypeVar, dataclass_transform
 
 import numpy as np
 
-from flux.tree.leaves import Array
+from flux.habits import SPELLINGS, knows_habits
+from flux.tree.containers import LayerBase
+from flux.tree.leaves import Array, briefly, is_array
+from flux.tree.walking import walk
 
 Rate = Any
 """A number, or a function from the step, counted from 0, to a number."""
@@ -32,14 +35,17 @@ class Rule:
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(cls, eq=False)
+        cls.__init__ = knows_habits(cls.__init__)  # type: ignore[method-assign]
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if isinstance(value, list):
                 value = vars(self)[name] = tuple(value)
             if name in _ALLOWED and not _ALLOWED[name][1](value):
-                what = f"{type(self).__name__}'s {name}"
-                raise ValueError(f"{what} must be {_ALLOWED[name][0]}, but is {value!r}.")
+                what = f"{type(self).__name__}'s {name} must be {_ALLOWED[name][0]}"
+                if _holds_parameters(value):
+                    raise TypeError(f"{what}, but it was given parameters. {SPELLINGS['params=']}")
+                raise ValueError(f"{what}, but is {briefly(value)}.")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self) or name not in self.__dataclass_fields__:
@@ -130,12 +136,17 @@ def require_rule(caller: str, rule: Any) -> None:
     if not isinstance(rule, Rule):
         is_class = isinstance(rule, type) and issubclass(rule, Rule)
         example = f"flux.{rule.__name__ if is_class else 'Adam'}()"
-        raise TypeError(f"{caller} needs a rule, such as {example}, but got {rule!r}.")
+        raise TypeError(f"{caller} needs a rule, such as {example}, but got {briefly(rule)}.")
 
 
 def require_rate(what: str, value: Any) -> None:
     if not _within(value, math.inf):
-        raise ValueError(f"{what} must be a finite number, not negative, but is {value!r}.")
+        raise ValueError(f"{what} must be a finite number, not negative, but is {briefly(value)}.")
+
+
+def _holds_parameters(value: Any) -> bool:
+    nodes = (node for _, node, _ in walk(value))
+    return any(isinstance(x, LayerBase | Iterator) or (is_array(x) and x.ndim) for x in nodes)
 
 
 def _within(value: Any, limit: float) -> bool:

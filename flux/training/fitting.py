@@ -7,6 +7,9 @@ from typing import Any
 from flux.data.columns import columns_of, matched
 from flux.data.loader import DataLoader
 from flux.data.observations import as_dataset, count_observations, sources
+from flux.habits import knows_habits
+from flux.inspection.building import build_from
+from flux.layers.padded import call_with
 from flux.optim.adams import Adam
 from flux.optim.rules import Rule
 from flux.optim.states import OptimiserState
@@ -15,12 +18,12 @@ from flux.training.history import History, Unscored
 from flux.training.inference import mean_results
 from flux.training.loop import train
 from flux.training.metrics.scoring import Metrics, prediction_first
-from flux.training.step import unpacked
 from flux.training.validation_split import held_out
 
 _BATCH_SIZE = 32
 
 
+@knows_habits
 def fit(
     model: Any,
     x: Any,
@@ -50,6 +53,7 @@ def fit(
     objective, data = _objective(loss, metrics), _paired(x, y)
     if isinstance(data, DataLoader) and (batch_size, shuffle) != (None, None):
         raise TypeError("x is a loader, so give batch_size and shuffle to it and not to fit.")
+    build_from(model, data)
     if isinstance(validation, Real):
         data, validation = held_out(model, data, validation)
     size = _BATCH_SIZE if batch_size is None else batch_size
@@ -63,6 +67,7 @@ def fit(
     return train(objective, model, loader, opt, *options)
 
 
+@knows_habits
 def evaluate(
     model: Any,
     x: Any,
@@ -98,7 +103,7 @@ def _objective(loss: Function, metrics: Any) -> Function:
                 f"Each batch must be a pair (inputs, targets), but this has {len(batch)} part(s). "
                 "Pass y, and several inputs as one tuple: ((a, b), y)."
             )
-        prediction = model(*unpacked(batch[0]))
+        prediction = call_with(model, batch[0])
         result = ordered(prediction, batch[1])
         if not scorer.named:
             return result

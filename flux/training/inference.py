@@ -11,8 +11,10 @@ from flux.data.loader import DataLoader, borrowed_batches
 from flux.data.observations import as_dataset, count_observations, select
 from flux.devices.placement import delivered
 from flux.errors import ShapeError
+from flux.habits import knows_habits
 from flux.jit.compile import call_compiled
 from flux.jit.plan_cache import cache_of
+from flux.layers.padded import call_with
 from flux.system.interrupts import uninterrupted
 from flux.tracker.gradients import Function, call_clearly
 from flux.training.history import Means
@@ -22,6 +24,7 @@ from flux.tree.modes import evaluating
 from flux.tree.transaction import Trial
 
 
+@knows_habits
 def predict(model: Any, x: Any, batch_size: int = 256, compile: bool = True) -> Any:
     """Return ``model(x)`` in test mode, computed a batch at a time, and on the host.
 
@@ -40,8 +43,8 @@ def predict(model: Any, x: Any, batch_size: int = 256, compile: bool = True) -> 
     def run(batch: Any) -> Any:
         with evaluating(), Trial(keeps_draws=True):
             if cache is None:
-                return _call(model, *unpacked(batch))
-            return call_compiled(cache, _call, (model, *unpacked(batch)), {})
+                return _call(model, batch)
+            return call_compiled(cache, _call, (model, batch), {})
 
     results = (uninterrupted(run, batch) for batch in borrowed_batches(batches))
     sizes = [min(batch_size, count - start) for start in range(0, count, batch_size)]
@@ -66,8 +69,8 @@ def mean_results(
     return means
 
 
-def _call(model: Any, *inputs: Any) -> Any:
-    return call_clearly(lambda model: model(*inputs), model)
+def _call(model: Any, inputs: Any) -> Any:
+    return call_clearly(lambda model: call_with(model, inputs), model)
 
 
 def _joined(parts: list[Any], sizes: list[int]) -> Any:

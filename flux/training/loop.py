@@ -10,6 +10,7 @@ from typing import Any
 from flux.core.randomness import claim_stream
 from flux.data.columns import columns_in, columns_of, matched, remember
 from flux.errors import require_count
+from flux.habits import knows_habits
 from flux.optim.rules import Rule
 from flux.optim.states import OptimiserState, setup
 from flux.optim.updating import apply_remainder
@@ -26,6 +27,7 @@ from flux.tree.leaves import Tree, is_array
 from flux.tree.transaction import Trial
 
 
+@knows_habits
 def train(
     loss: Function,
     model: Tree,

@@ -10,9 +10,9 @@ from flux.data.loader import DataLoader
 from flux.data.observations import count_observations, observation, select, sources, strata_of
 from flux.data.splits import splitobs
 from flux.dtypes import kind_of
+from flux.layers.padded import call_with
 from flux.numpy_api.one_hot import OneHotArray
 from flux.tracker.gradients import call_clearly
-from flux.training.step import unpacked
 from flux.tree.leaves import Array, Tree, is_array
 from flux.tree.modes import evaluating
 from flux.tree.transaction import Trial
@@ -85,9 +85,9 @@ def _as_labels(y: Any) -> Array | None:
 
 def _widths(model: Any, data: Tree, path: str) -> list[int]:
     """Return how many numbers the model gives an example: in the output at ``path``, or in each."""
-    inputs = unpacked(select(data, slice(0, 2))[0])
+    inputs = select(data, slice(0, 2))[0]
     with evaluating(), Trial():
-        outputs = dict(sources(call_clearly(lambda model: model(*inputs), model)))
+        outputs = dict(sources(call_clearly(lambda model: call_with(model, inputs), model)))
     chosen = [outputs[path]] if path in outputs else outputs.values()
     return [y.shape[-1] for y in chosen if is_array(y) and y.ndim > 1]
 

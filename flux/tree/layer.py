@@ -4,10 +4,11 @@ import copy
 import dis
 import inspect
 from reprlib import recursive_repr
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import numpy as np
 
+from flux.habits import ATTRIBUTES, SWITCHES
 from flux.tree.containers import LayerBase
 from flux.tree.leaves import describe
 from flux.tree.parameters import OverlapWatch, watched_state
@@ -34,10 +35,11 @@ class Layer(LayerBase):
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._refuse_lost_write(name)
-        if name in _SWITCHES and isinstance(value, int | np.bool_) and not _uses(type(self), name):
+        if name in SWITCHES and isinstance(value, int | np.bool_) and not _uses(type(self), name):
             raise AttributeError(
-                f"Setting {type(self).__name__}.{name} would have no effect. {_SWITCHES[name]} "
-                "For a setting of your own by this name, declare it in the class."
+                f"Setting {type(self).__name__}.{name} would have no effect. "
+                f"{ATTRIBUTES[name]} For a setting of your own by this name, declare it in "
+                "the class."
             )
         super().__setattr__(name, value)
 
@@ -61,9 +63,8 @@ class Layer(LayerBase):
         )
         return f"{type(self).__name__}({', '.join(fields)})"
 
-    def requires_grad_(self, *_: Any, **__: Any) -> NoReturn:
-        """Raise, to lead from PyTorch's method to ``freeze``."""
-        raise AttributeError(f"{type(self).__name__} has no requires_grad_. {_FREEZING}")
+    def __dir__(self) -> list[str]:
+        return [n for n in super().__dir__() if n not in ATTRIBUTES or hasattr(self, n)]
 
     def _refuse_lost_write(self, name: str) -> None:
         if is_being_differentiated(self):
@@ -94,17 +95,25 @@ def is_being_differentiated(layer: Layer) -> bool:
     return layer._scope is not None and layer._scope.open
 
 
-_FREEZING = "Call flux.freeze(layer) to stop training it, and flux.thaw(layer) to resume."
-_MODES = "Call flux.testmode(layer) or flux.trainmode(layer), and ask flux.is_training(layer)."
-_SWITCHES = {
-    **dict.fromkeys(["trainable", "is_trainable", "requires_grad", "require_grad"], _FREEZING),
-    **dict.fromkeys(
-        ["requires_grad_", "stop_gradient", "freeze", "frozen", "is_frozen"], _FREEZING
-    ),
-    **dict.fromkeys(["training", "is_training", "train", "eval", "inference"], _MODES),
-    **dict.fromkeys(["trainmode", "testmode"], _MODES),
-}
-"""Attributes that other libraries obey, or that look as if this one would."""
+class _Habit:
+    """An attribute that other libraries' models have. Reading it answers with flux's spelling.
+
+    A ``__getattr__`` would do the same, but would slow the reading of every other attribute.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, layer: Layer | None, kind: type[Layer]) -> Any:
+        try:  # a base class that comes after Layer may have it
+            return getattr(super(Layer, kind if layer is None else layer), self._name)
+        except AttributeError:
+            advice = ATTRIBUTES[self._name]
+            raise AttributeError(f"{kind.__name__} has no {self._name}. {advice}") from None
+
+
+for _habit in ATTRIBUTES:
+    setattr(Layer, _habit, _Habit(_habit))
 
 
 def _uses(kind: type, name: str) -> bool:

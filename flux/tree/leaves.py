@@ -123,4 +123,17 @@ def describe(value: Any) -> str:
     """Spell an attribute briefly: an array by its type and shape, a function by its name."""
     if is_array(value):
         return f"{value.dtype}{list(value.shape)}"
-    return getattr(value, "__name__", None) or repr(value)
+    return getattr(value, "__name__", None) or briefly(value)
+
+
+def briefly(value: Any) -> str:
+    """``repr`` for a message: it shows no array's numbers, wherever in ``value`` that is."""
+    if is_array(value) and value.ndim:
+        return describe(value)
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {briefly(x)}" for key, x in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(briefly, value))}]"
+    if type(value) is tuple:
+        return f"({', '.join(map(briefly, value))}{',' * (len(value) == 1)})"
+    return repr(value)

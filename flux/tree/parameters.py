@@ -22,6 +22,7 @@ from flux.tree.leaves import (
     is_array,
     is_parameter,
 )
+from flux.tree.unbuilt import Unbuilt, refuse_unbuilt
 from flux.tree.walking import blank_prefixes, walk
 
 
@@ -31,6 +32,8 @@ class Parameters:
     def __init__(self, model: Tree) -> None:
         self.model, self.flat = model, Flattened(model)
         found, self.others, self.stateful = _sorted_leaves(self.flat.leaves)
+        if self.stateful and Unbuilt in map(type, self.stateful):
+            refuse_unbuilt(model)
         self.arrays = self.trained = [*found.values()]
         self.positions: Sequence[int] = range(len(found))
         """Of the trained among all."""

@@ -13,6 +13,7 @@ from flux.functional.arguments import is_count
 from flux.functional.fusing import fused
 from flux.functional.initialisers import Initialiser, glorot_uniform
 from flux.layers.common import Builtin, cast_like
+from flux.layers.inferring import infers
 from flux.numpy_api.one_hot import OneHotArray
 from flux.ops.elementwise import UFUNCS, cast, sigmoid
 from flux.ops.products import weighted
@@ -30,9 +31,10 @@ class Cell(Builtin):
     _blocks: ClassVar[int]
     _sized_by = "input_weight"
 
+    @infers("inputs")
     def __init__(
         self,
-        inputs: int,
+        inputs: int | None,
         outputs: int,
         /,
         *,
@@ -52,7 +54,7 @@ class Cell(Builtin):
         return shape[0], len(self.recurrent_weight)
 
     def _draw(
-        self, inputs: int, outputs: int, bias: Any, init: Initialiser, init_recurrent: Initialiser
+        self, inputs: Any, outputs: int, bias: Any, init: Initialiser, init_recurrent: Initialiser
     ) -> None:
         self._require_sizes(inputs=inputs, outputs=outputs)
         width = self._blocks * outputs
@@ -96,9 +98,10 @@ class RNNCell(Cell):
 
     _blocks = 1
 
+    @infers("inputs")
     def __init__(
         self,
-        inputs: int,
+        inputs: int | None,
         outputs: int,
         /,
         act: Activation = np.tanh,
@@ -161,9 +164,10 @@ class GRUCell(Cell):
 
     _blocks = 3
 
+    @infers("inputs")
     def __init__(
         self,
-        inputs: int,
+        inputs: int | None,
         outputs: int,
         /,
         *,

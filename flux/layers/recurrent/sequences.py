@@ -14,6 +14,7 @@ from flux.functional.activations.common import Activation
 from flux.functional.arguments import checked_lengths
 from flux.functional.initialisers import Initialiser, glorot_uniform
 from flux.layers.common import Builtin
+from flux.layers.inferring import is_built, spelled_arguments
 from flux.layers.recurrent.cells import (
     Cell,
     GRUCell,
@@ -130,7 +131,7 @@ class _WithOwnCell(Recurrence):
 
     def __init__(
         self,
-        inputs: int,
+        inputs: int | None,
         outputs: int,
         /,
         *,
@@ -145,6 +146,9 @@ class _WithOwnCell(Recurrence):
 
     def __repr__(self) -> str:
         cell = self.cell
+        if not is_built(cell):
+            words = spelled_arguments(cell) + ["return_state=True"] * self.return_state
+            return f"{type(self).__name__}({', '.join(words)})"
         if not isinstance(cell, Cell) or cell.input_weight is None:
             return self._spelled(cell)  # as in the gradient of a frozen layer
         return self._spelled(len(cell.input_weight), len(cell.recurrent_weight), **vars(cell))
@@ -155,7 +159,7 @@ class RNN(_WithOwnCell):
 
     def __init__(
         self,
-        inputs: int,
+        inputs: int | None,
         outputs: int,
         /,
         act: Activation = np.tanh,
@@ -181,7 +185,7 @@ class GRU(_WithOwnCell):
 
     def __init__(
         self,
-        inputs: int,
+        inputs: int | None,
         outputs: int,
         /,
         *,

@@ -1,6 +1,6 @@
 """Multi-head attention."""
 
-from typing import Any
+from typing import Any, Never
 
 import numpy as np
 
@@ -9,11 +9,17 @@ from flux.functional.attention import Pattern, checked_kv_heads
 from flux.functional.initialisers import Initialiser, glorot_uniform
 from flux.layers.common import Builtin, as_setting
 from flux.layers.dropout import Dropout
+from flux.layers.inferring import infers, is_built, last_axis
 from flux.layers.linear import Dense
 from flux.layers.transformer.cache import KVCache
 from flux.layers.transformer.rotary import Rotary
 from flux.tree.layer import Layer
 from flux.tree.leaves import Array, Shape, is_array
+
+
+def _input_sizes(query: Array, key: Array = None, value: Array = None) -> tuple[int, ...]:
+    key = query if key is None else key
+    return tuple(map(last_axis, (query, key, key if value is None else value)))
 
 
 class MultiHeadAttention(Builtin):
@@ -31,9 +37,10 @@ class MultiHeadAttention(Builtin):
     ``dot_product_attention``.
     """
 
+    @infers("inputs", _input_sizes)
     def __init__(
         self,
-        inputs: int | tuple[int, int, int],
+        inputs: int | tuple[int | None, int | None, int | None] | None,
         inner: int | tuple[int, int] | None = None,
         outputs: int | None = None,
         /,
@@ -89,8 +96,11 @@ class MultiHeadAttention(Builtin):
         positions: Array = None,
         cache: KVCache | None = None,
         return_weights: bool = False,
+        **unknown: Never,
     ) -> Any:
         """Return the output; with ``return_weights``, the weights too."""
+        if unknown:
+            raise self._unexpected(unknown)
         query = self._checked("queries", query, self.query)
         key = self._checked("keys", query if key is None else key, self.key)
         value = self._checked("values", key if value is None else value, self.value)
@@ -140,7 +150,9 @@ class MultiHeadAttention(Builtin):
             raise self._misfit(f"one array of {role}", f"a tuple of {len(x)}", hint)
         x = as_array(x)
         # A projection that the user has replaced, by an adapter say, checks its own input.
-        if isinstance(projection, Dense) and x.shape[-1:] != projection.weight.shape[:1]:
+        if not (isinstance(projection, Dense) and is_built(projection)):
+            return x
+        if x.shape[-1:] != projection.weight.shape[:1]:
             raise self._misfit(f"{role} of shape (..., time, {len(projection.weight)})", x.shape)
         return x
 

@@ -1,6 +1,7 @@
 """The transformer's block, and its feed-forward half."""
 
 from collections.abc import Callable
+from typing import Any, Never
 
 from flux.functional.activations.common import Activation, identity
 from flux.functional.activations.smooth import gelu
@@ -8,6 +9,7 @@ from flux.functional.initialisers import Initialiser, glorot_uniform
 from flux.layers.common import Builtin
 from flux.layers.containers import spelled
 from flux.layers.dropout import Dropout
+from flux.layers.inferring import infers
 from flux.layers.linear import Dense
 from flux.layers.norms import LayerNorm
 from flux.layers.transformer.attention import MultiHeadAttention
@@ -32,9 +34,10 @@ class FeedForward(_Composite):
     With ``gated=True`` it is ``down(act(gate(x)) * up(x))``, which for ``swish`` is SwiGLU.
     """
 
+    @infers("size")
     def __init__(
         self,
-        size: int,
+        size: Any,
         hidden: int,
         /,
         act: Activation = gelu,
@@ -61,9 +64,10 @@ class TransformerBlock(_Composite):
     other options, and the keywords of a call, go to the ``FeedForward`` or ``MultiHeadAttention``.
     """
 
+    @infers("size")
     def __init__(
         self,
-        size: int,
+        size: Any,
         /,
         *,
         nheads: int = 8,
@@ -112,8 +116,11 @@ class TransformerBlock(_Composite):
         lengths: Array = None,
         positions: Array = None,
         cache: KVCache | None = None,
+        **unknown: Never,
     ) -> Array:
         """Transform ``x``, of shape ``(..., time, size)``."""
+        if unknown:
+            raise self._unexpected(unknown)
 
         def attend(x: Array) -> Array:
             return self.attention(

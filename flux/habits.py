@@ -1,0 +1,103 @@
+"""What users of Keras and PyTorch write from habit, and how flux spells it."""
+
+import functools
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_MODES = (
+    "A layer is in training inside a gradient, and in test mode elsewhere. To override that, call "
+    "flux.testmode(model) or flux.trainmode(model); to ask, flux.is_training(layer)."
+)
+_FREEZING = "Call flux.freeze(layer) to stop training it, and flux.thaw(layer) to resume."
+
+_TABLE = {
+    # A leading dot marks an attribute of a model, and a final = a keyword.
+    ".fit": "Call flux.fit(model, x, y, loss, opt).",
+    ".compile": "Pass the loss and the rule to flux.fit(model, x, y, loss, opt), which compiles.",
+    ".evaluate": "Call flux.evaluate(model, x, y, loss).",
+    ".predict": "Call flux.predict(model, x), or model(x).",
+    ".forward .call": "Call model(x), and define __call__ in a layer of your own.",
+    ".build": "Call flux.build(model, x).",
+    ".summary .count_params": "Call flux.summary(model).",
+    ".eval .train .training .is_training .inference .trainmode .testmode training=": _MODES,
+    ".trainable .is_trainable .requires_grad .require_grad .requires_grad_ trainable=": _FREEZING,
+    ".stop_gradient .freeze .frozen .is_frozen requires_grad=": _FREEZING,
+    ".parameters .named_parameters .trainable_weights .trainable_variables": (
+        "Call flux.params(model). An optimiser takes the model itself: flux.setup(rule, model)."
+    ),
+    ".state_dict .get_weights": "Call flux.state(model).",
+    ".load_state_dict .set_weights": "Call flux.loadmodel(model, state).",
+    ".save .save_weights": "Call flux.save(path, model).",
+    ".load_weights": "Call flux.load(path, model).",
+    ".to .cuda .cpu device=": "Use model = flux.gpu(model), or flux.cpu(model).",
+    ".half .float .double .bfloat16 dtype=": "Use model = flux.f16(model), or bf16, f32 or f64.",
+    ".zero_grad": "There is nothing to clear: flux.gradient returns new gradients.",
+    ".add .append": "A Chain is fixed. Make a longer one: flux.Chain(*model, layer).",
+    ".modules .children": "Call flux.modules(model).",
+    "activation= nonlinearity=": (
+        "Pass a function as act=, or after the sizes: flux.Dense(None, 32, flux.relu)."
+    ),
+    "units= filters= kernel_size= in_features= out_features= in_channels= out_channels= "
+    "input_size= hidden_size= input_shape= input_dim=": (
+        "Sizes go by position, the input's first, which may be None: flux.Dense(None, 32), "
+        "flux.Conv((3, 3), None, 32)."
+    ),
+    "use_bias=": "Write bias=.",
+    "kernel_initializer=": "Write init=, or init_kernel= for a recurrent layer.",
+    "strides=": "Write stride=.",
+    "dilation_rate=": "Write dilation=.",
+    "epsilon=": "Write eps=.",
+    "num_heads=": "Write nheads=.",
+    "return_sequences=": "Every step is returned. For the last, follow it by lambda y: y[:, -1].",
+    "batch_first=": "The batch is always first.",
+    "bidirectional=": "Wrap the layer in flux.Bidirectional.",
+    "validation_data=": "Write validation=(x, y).",
+    "validation_split=": "Write validation=0.2, with the share to hold out.",
+    "optimizer= optimiser=": "Write opt=.",
+    "verbose=": "Write progress=True or progress=False.",
+    "learning_rate=": "Write lr=, which belongs to the rule: flux.Adam(lr=1e-3).",
+    "beta_1= beta_2=": "Write betas=(0.9, 0.999).",
+    "params=": (
+        "A rule holds only numbers, and meets the model later: opt = flux.setup(flux.Adam(1e-3), "
+        "model), or flux.fit(model, x, y, loss, flux.Adam(1e-3))."
+    ),
+    "min_delta=": "Write min_dist=.",
+    "restore_best_weights=": "Write restore_best=.",
+    "save_best_only=": "Pass monitor='val_loss', which saves only the best.",
+}
+SPELLINGS = {habit: advice for habits, advice in _TABLE.items() for habit in habits.split()}
+
+ATTRIBUTES = {habit[1:]: advice for habit, advice in SPELLINGS.items() if habit[0] == "."}
+
+SWITCHES = {name for name, advice in ATTRIBUTES.items() if advice in (_MODES, _FREEZING)}
+"""Attributes that other libraries obey when they are set, or that look as if this one would."""
+
+
+def unknown_keyword(callee: str, keywords: Iterable[str]) -> TypeError:
+    name = next(iter(keywords))
+    advice = SPELLINGS.get(f"{name}=", "")
+    return TypeError(f"{callee} got an unexpected keyword argument {name!r}. {advice}".rstrip())
+
+
+def knows_habits(f: F) -> F:
+    """Have a call of ``f`` that does not fit its signature name the callee, and flux's spelling."""
+
+    @functools.wraps(f)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return f(*args, **kwargs)
+        except TypeError as error:
+            callee, found, complaint = str(error).partition("() ")
+            if not (found and callee == f.__qualname__):
+                raise
+            # A constructor may be inherited from a class that the user has never heard of.
+            callee = type(args[0]).__name__ if f.__name__ == "__init__" else callee
+            keyword = re.match(r"got an unexpected keyword argument '(\w+)'", complaint)
+            if keyword and f"{keyword[1]}=" in SPELLINGS:
+                raise unknown_keyword(f"{callee}()", keyword.groups()) from None
+            raise TypeError(f"{callee}() {complaint}") from None
+
+    return cast(F, checked)

@@ -10,6 +10,7 @@ from flux.inspection.profile import profile
 from flux.inspection.summary import summary
 from flux.io.checkpoints import load, save
 from flux.io.state_dicts import loadmodel, state
+from flux.layers.lora import adapters, lora, merge_lora
 from flux.layers.preprocessing.augmentation import (
     RandomCrop,
     RandomErasing,

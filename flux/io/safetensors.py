@@ -15,7 +15,7 @@ import numpy as np
 
 from flux.dtypes import is_bfloat16
 from flux.io import shards
-from flux.io.arrays import cast, checksum, is_sparse, plain, slabs
+from flux.io.arrays import cast, checksum, is_sparse, plain, slabs, widened_bits
 from flux.io.keys import Place, unmasked
 from flux.io.matching import Damaged, Stored
 from flux.tree.leaves import Array, Shape
@@ -111,8 +111,8 @@ class Tensor(NamedTuple):
                 found_sum = checksum(part, found_sum)
             if self.code == "BF16" and is_bfloat16(dtype):
                 part = part.view(dtype)
-            elif self.code == "BF16":  # the upper half of a float32
-                part = np.asarray(np.left_shift(part, 16, dtype=np.uint32)).view(np.float32)
+            elif self.code == "BF16":
+                part = widened_bits(part)
             yield cast(part, dtype)
         if self.saved_sum not in (None, found_sum):
             raise Damaged("its checksum does not match. Nothing was loaded.")

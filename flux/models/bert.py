@@ -145,7 +145,9 @@ def configured(
     if config.get("classifier_dropout") is not None:
         model.head_dropout = Dropout(config["classifier_dropout"])
     weights.leave_out("cls.seq_relationship", "a head that predicts the next sentence")
-    weights.tie("cls.predictions.bias", "cls.predictions.decoder.bias")
+    if not weights.tie(_BERT["bias"], "cls.predictions.decoder.bias"):
+        weights.leave_out(_BERT["bias"], "a second bias for its words")
+        weights.tie(_BERT["bias"], "cls.predictions.decoder.bias")
     _add_head(model, config, weights, task, classes, _BERT, init)
     return model, partial(_names, _BERT, task)
 

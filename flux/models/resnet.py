@@ -147,6 +147,7 @@ TIMM_SIZES = {  # the depths, the bottleneck and the groups
     "resnext101_32x8d": ((3, 4, 23, 3), 1, 32),
     "resnext101_64x4d": ((3, 4, 23, 3), 1, 64),
 }
+_TIMM_SETTINGS = "layers", "channels", "in_chans", "num_classes", "global_pool"
 
 
 def configured_by_timm(
@@ -154,10 +155,9 @@ def configured_by_timm(
 ) -> tuple[ResNet, Callable[[ResNet], Names]]:
     depths, bottleneck, groups = TIMM_SIZES[config["architecture"]]
     changes = config.get("model_args") or {}
-    if not changes.keys() <= {"layers", "channels", "in_chans", "num_classes"}:
-        raise config.refusal(
-            "model_args", "It supports layers, channels, in_chans and num_classes."
-        )
+    if not changes.keys() <= set(_TIMM_SETTINGS):
+        raise config.refusal("model_args", f"It supports {', '.join(_TIMM_SETTINGS)}.")
+    config = Config(config.source, config | changes)
     config.require(global_pool="avg")
     if classes:
         weights.discard("fc")

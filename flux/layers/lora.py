@@ -1,0 +1,185 @@
+"""Low-rank adapters (Hu et al., 2021): adding them to a model, finding them, folding them in."""
+
+import math
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+import numpy as np
+
+from flux.dtypes import wide_dtype
+from flux.functional.activations.common import identity
+from flux.functional.arguments import is_count, positive
+from flux.functional.initialisers import rand32
+from flux.layers.linear import Dense
+from flux.layers.weight_norm import WeightNorm
+from flux.ops.elementwise import cast
+from flux.tree.buffer import Buffer
+from flux.tree.containers import CONTAINERS, FLAGS, LAYER
+from flux.tree.layer import Layer
+from flux.tree.leaves import Array, OnDevice, Tree, is_parameter
+from flux.tree.modes import freeze, thaw
+from flux.tree.parameters import fmap
+from flux.tree.unreachable_layers import refuse_hidden_layers
+from flux.tree.walking import layers_of, walk
+
+Where = str | Iterable[str] | Callable[[str, Dense], bool] | None
+
+
+class LoRA(Layer):
+    """``act(base(x) + scale * b(a(x)))``: a frozen ``Dense``, and a path of low rank beside it."""
+
+    def __init__(self, dense: Dense, rank: int, alpha: float) -> None:
+        weight = dense.weight
+        (inputs, outputs), dtype = weight.shape, wide_dtype(weight.dtype)
+
+        def beside_weight(array: Array) -> Array:
+            array = np.asarray(array, dtype)
+            return weight.upload(array) if isinstance(weight, OnDevice) else array
+
+        self.base, self.act = _changed(dense, act=identity), dense.act
+        drawn = (2 * rand32(inputs, rank) - 1) / math.sqrt(inputs)
+        self.a = Dense(beside_weight(drawn), bias=False)
+        self.b = Dense(beside_weight(np.zeros((rank, outputs))), bias=False)
+        self.scale = Buffer(beside_weight(alpha / rank))  # so that it is saved with them
+
+    def __call__(self, x: Array) -> Array:
+        y = self.base(x)
+        return self.act(y + cast(self.b(self.a(x) * self.scale.value), y.dtype))
+
+    def __repr__(self) -> str:
+        if self.a.weight is None or self.base.weight is None:  # in a gradient
+            return super().__repr__()
+        return f"LoRA({_changed(self.base, act=self.act)!r}, rank={self.a.weight.shape[1]})"
+
+    @property
+    def weight(self) -> NoReturn:
+        raise AttributeError(
+            "A layer with an adapter has no one weight. Call flux.merge_lora(model) first, or if "
+            "the model reads this weight itself, leave the layer out with lora's where=."
+        )
+
+    def merged(self) -> Dense:
+        change = (self.a.weight * self.scale.value) @ self.b.weight
+        weight = cast(self.base.weight + change, self.base.weight.dtype)
+        bias = None if self.base.bias is None else self.base.bias.copy()
+        return _changed(self.base, weight=weight, bias=bias, act=self.act)
+
+    def _label(self, attribute: str) -> str:
+        return "" if attribute == "base" else super()._label(attribute)  # its paths stay the same
+
+
+def lora(model: Tree, rank: int, alpha: float | None = None, where: Where = None) -> Tree:
+    """Return ``model`` with an adapter on each chosen ``Dense`` layer, and all else frozen.
+
+    Such a layer acts as if its weight were ``weight + alpha / rank * a @ b``, where ``b`` starts as
+    zeros and ``alpha`` is by default ``rank``. ``where`` is a part of a layer's dotted path, such
+    as ``"attention"`` or ``"blocks.0"``, a list of those, or a function of the path and the layer.
+    By default all are chosen. ``model`` is left as it is, and shares its weights with the result.
+    """
+    if not (is_count(rank) and rank > 0):
+        raise ValueError(f"lora needs a positive integer for rank but got {rank!r}.")
+    alpha = rank if alpha is None else positive("lora", "alpha", alpha)
+    refuse_hidden_layers(model)
+    for path, node, owner in walk(model):
+        if isinstance(node, LoRA):
+            raise ValueError(f"{path} has an adapter already. Call flux.merge_lora(model) first.")
+        if is_parameter(node) and not isinstance(owner, Layer):
+            raise TypeError(f"{path} is in no flux.Layer, so lora cannot freeze it. Put it in one.")
+    chosen = {id(dense): dense for dense in _chosen(model, where)}
+    added = {key: LoRA(dense, rank, alpha) for key, dense in chosen.items()}
+    tuned = _replaced(model, added, lambda x: Buffer(x.value) if isinstance(x, Buffer) else x)
+    freeze(tuned)
+    for layer in added.values():
+        thaw(layer)
+        freeze(layer.base)
+    return tuned
+
+
+def adapters(model: Tree) -> dict[str, Any]:
+    """Return the arrays that tuning changes, by path: the adapters, and any layer that is thawed.
+
+    They are the model's own, so ``flux.save(path, flux.adapters(model))`` saves them alone, and
+    ``flux.load(path, flux.adapters(model))`` loads them into the model.
+    """
+    parts = {id(x) for layer in _adapted("adapters", model) for x in (layer, layer.a, layer.b)}
+    return {
+        _dotted(path): node
+        for path, node, owner in walk(model)
+        if (is_parameter(node) or isinstance(node, Buffer))
+        and (id(owner) in parts or not getattr(owner, "_frozen", False))
+    }
+
+
+def merge_lora(model: Tree) -> Tree:
+    """Return a copy of ``model`` with each adapter folded into its weight, and nothing frozen."""
+    dense = {id(layer): layer.merged() for layer in _adapted("merge_lora", model)}
+    merged = _replaced(model, dense, lambda leaf: fmap(lambda array: array.copy(), leaf))
+    thaw(merged)
+    return merged
+
+
+def _adapted(caller: str, model: Tree) -> list[LoRA]:
+    if not (found := [layer for layer in layers_of(model) if isinstance(layer, LoRA)]):
+        raise ValueError(f"{caller} needs a model with adapters: the one that flux.lora returns.")
+    return found
+
+
+def _chosen(model: Tree, where: Where) -> list[Dense]:
+    # A subclass, or a weight norm, computes something else, which no merged weight would equal.
+    layers = {
+        _dotted(path): node
+        for path, node, owner in walk(model)
+        if type(node) is Dense and not isinstance(owner, WeightNorm)
+    }
+    if where is None or callable(where):
+        paths = [path for path, layer in layers.items() if where is None or where(path, layer)]
+    else:
+        names = [where] if isinstance(where, str) else where
+        paths = [path for name in names for path in _named(name, layers)]
+    if not paths:
+        raise ValueError(f"lora found no Dense layer{' that where= chooses' if layers else ''}.")
+    return [layer for path, layer in layers.items() if path in paths]
+
+
+def _named(name: str, paths: Iterable[str]) -> list[str]:
+    if not isinstance(name, str):
+        raise TypeError(f"lora needs names, or a function of a path and a layer, not {name!r}.")
+    if not (found := [path for path in paths if f".{name}." in f".{path}."]):
+        kinds = dict.fromkeys(re.sub(r"(?<=\.)\d+(?=\.)", "0", path) for path in paths)
+        raise ValueError(
+            f"No Dense layer has {name!r} in its path. Their paths are like {', '.join(kinds)}."
+        )
+    return found
+
+
+def _dotted(path: str) -> str:
+    """Spell ``model.blocks[0]['mlp']`` as ``blocks.0.mlp``."""
+    return re.sub(r"\['?(.*?)'?\]", r".\1", path).partition(".")[2]
+
+
+def _changed(dense: Dense, **attributes: Any) -> Dense:
+    twin = object.__new__(Dense)
+    vars(twin).update(vars(dense), **attributes)
+    return twin
+
+
+def _replaced(tree: Tree, layers: dict[int, Any], at_leaf: Callable[[Any], Any]) -> Tree:
+    """Copy ``tree``, with the given ``layers`` for those that have their ids, and ties kept."""
+    copies = dict(layers)
+
+    def copied(node: Any) -> Any:
+        if id(node) in copies:
+            return copies[id(node)]
+        container = CONTAINERS[type(node)]
+        if container is None:
+            return copies.setdefault(id(node), at_leaf(node))
+        if container is not LAYER:
+            return container.rebuild(
+                node, {k: copied(x) for k, x in container.children(node).items()}
+            )
+        twin = copies[id(node)] = object.__new__(type(node))  # first, as a child may lead back
+        vars(twin).update({k: x if k in FLAGS else copied(x) for k, x in vars(node).items()})
+        return twin
+
+    return copied(tree)

@@ -78,15 +78,21 @@ def load(
     With ``opt``, that is filled too, and so is the random state, so that training goes on as if
     it had never stopped. A file holds arrays only, and no code is ever run. All of it is checked
     before anything changes. ``strict=False`` loads what matches, and warns of the rest. Sharded
-    safetensors are named by their folder or their index.
+    safetensors are named by their folder or their index. ``layout="keras"`` reads Keras 3's
+    ``.keras`` and ``.weights.h5`` files.
     """
     path = _as_path("load", path)
-    is_tensors = safetensors.is_named_by(path) or shards.is_named_by(path)
-    _check_options(path, is_tensors, opt, layout)
     loading = Loading(str(path), strict)
-    if is_tensors:
+    if layout == "keras" or (layout is None and path.suffix.lower() == ".keras"):
+        from flux.io.keras.staging import stage
+
+        _check_options(path, True, opt, None)
+        stage(loading, path, model)
+    elif safetensors.is_named_by(path) or shards.is_named_by(path):
+        _check_options(path, True, opt, layout)
         _stage_safetensors(loading, path, model, layout)
     else:
+        _check_options(path, False, opt, layout)
         _stage_checkpoint(loading, path, model, opt)
     loading.commit()
     return model

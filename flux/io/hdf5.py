@@ -1,7 +1,7 @@
 """A flat mapping of arrays, as an HDF5 file with checksums. docs/saving.md gives the format."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -22,6 +22,7 @@ _SIGNATURE = b"\x89HDF"
 _BUILT_IN_FILTERS = {h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32}
 _TEXT_AND_TIMES = "USMm"
 _MOST_JSON_BYTES = 2**24
+_NOT_AN_ARRAY = "holds something other than numbers, strings and times"
 _HDF5_ERRORS = (OSError, KeyError, RuntimeError, TypeError, UnicodeError)
 
 # A float that HDF5 can describe by its fields, so any reader takes it, and widens it to float32.
@@ -145,22 +146,33 @@ def _as_sparse(records: Array, shape: tuple[int, ...]) -> Any:
 @contextmanager
 def opened(path: Path) -> Iterator[tuple[dict[Key, Stored], int]]:
     """List what the file holds, without reading any array, and the version its writer knew."""
+    entries: dict[Key, Stored] = {}
+
+    def add(key: Key, member: Any) -> None:
+        if not key:
+            _check_version(path, member)
+        elif not isinstance(member, h5py.Group):
+            entries[tuple(map(_unescaped, key))] = _stored(member)
+
     # By name, HDF5 would refuse a file that this process has open with other options.
-    with path.open("rb") as raw:
-        start = raw.read(len(_SIGNATURE))
-        try:
-            file = h5py.File(raw, "r")
-        except (OSError, OverflowError, ValueError) as error:
-            if start != _SIGNATURE:
-                what = "is empty" if not start else "is not an HDF5 file"
-                raise ValueError(
-                    f"{path} {what}. load reads what flux.save wrote, and .safetensors files. For "
-                    "PyTorch's, use flux.loadmodel(model, torch.load(path), layout='torch')."
-                ) from None
-            what = "cut short" if "truncated" in str(error) else "damaged"
-            raise ValueError(f"{path} is {what}, so nothing was loaded. ({error})") from None
-        with file:
-            yield _listed(path, file), int(file.attrs.get("writer_version", file.attrs["version"]))
+    with path.open("rb") as raw, parsed(path, raw) as file:
+        visit(path, file, add)
+        yield entries, int(file.attrs.get("writer_version", file.attrs["version"]))
+
+
+def parsed(path: Path, raw: BinaryIO) -> Any:
+    start = raw.read(len(_SIGNATURE))
+    try:
+        return h5py.File(raw, "r")
+    except (OSError, OverflowError, ValueError) as error:
+        if start != _SIGNATURE:
+            what = "is empty" if not start else "is not an HDF5 file"
+            raise ValueError(
+                f"{path} {what}. load reads what flux.save wrote, .safetensors files and Keras's. "
+                "For PyTorch's, use flux.loadmodel(model, torch.load(path), layout='torch')."
+            ) from None
+        what = "cut short" if "truncated" in str(error) else "damaged"
+        raise ValueError(f"{path} is {what}, so nothing was loaded. ({error})") from None
 
 
 def as_json(value: Any) -> Array:
@@ -181,37 +193,40 @@ class _Refusal(Exception):
     """What is wrong with a member of a file, and perhaps the fix."""
 
 
-def _listed(path: Path, file: Any) -> dict[Key, Stored]:
-    entries: dict[Key, Stored] = {}
+def visit(path: Path, file: Any, f: Callable[[Key, Any], None]) -> None:
+    """Call ``f`` on each group and data set, the root first. Refuse any that leads elsewhere."""
     at: Key = ()
     try:
-        _check_version(path, file.attrs.get("format"), file.attrs.get("version"))
+        f(at, file["/"])
         groups, seen = [(at, file["/"])], {file["/"].id}
         for key, group in groups:
             for name in list(group):
-                at = (*key, _unescaped(name))
+                at = (*key, name)
                 if not isinstance(group.get(name, getlink=True), h5py.HardLink):
                     raise _Refusal("has an external or symbolic link, which load never follows,")
-                if not isinstance(member := group[name], h5py.Group):
-                    entries[at] = _stored(member)
+                if isinstance(member := group[name], h5py.Dataset):
+                    _refuse_indirect_storage(member)
+                elif not isinstance(member, h5py.Group):
+                    raise _Refusal(_NOT_AN_ARRAY)
                 elif member.id in seen:
                     raise _Refusal("links to one group twice")
                 else:
                     seen.add(member.id)
                     groups.append((at, member))
+                f(at, member)
     except (_Refusal, *_HDF5_ERRORS) as error:
         what, *fix = error.args if isinstance(error, _Refusal) else [f"is damaged ({error})"]
         where = "/".join(at)
         raise ValueError(f"{path} {what} at /{where}. Nothing was loaded.{''.join(fix)}") from None
-    return entries
 
 
-def _check_version(path: Path, name: Any, version: Any) -> None:
+def _check_version(path: Path, root: Any) -> None:
+    name, version = root.attrs.get("format"), root.attrs.get("version")
     if not (isinstance(name, bytes) and name == b"flux" and isinstance(version, np.integer)):
-        raise ValueError(
-            f"{path} is an HDF5 file, but flux.save did not write it. Read its arrays with h5py, "
-            "and pass them to flux.loadmodel."
-        )
+        advice = "Read its arrays with h5py, and pass them to flux.loadmodel."
+        if {"vars", "model_weights"} & set(root):
+            advice = "It looks like Keras's, so pass layout='keras'."
+        raise ValueError(f"{path} is an HDF5 file, but flux.save did not write it. {advice}")
     if version > VERSION:
         raise ValueError(
             f"{path} has format version {version}, and this flux reads up to {VERSION}. "
@@ -219,11 +234,7 @@ def _check_version(path: Path, name: Any, version: Any) -> None:
         )
 
 
-def _stored(dataset: Any) -> Stored:
-    dtype: Any = dataset.dtype if isinstance(dataset, h5py.Dataset) else np.dtype(object)
-    is_records = dtype.names == ("index", "value") and not dtype.hasobject
-    if dtype.kind not in NUMBERS + _TEXT_AND_TIMES and not is_records:
-        raise _Refusal("holds something other than numbers, strings and times")
+def _refuse_indirect_storage(dataset: Any) -> None:
     if dataset.external or dataset.is_virtual:
         raise _Refusal("has an external link to data, which load never follows,")
     settings = dataset.id.get_create_plist()
@@ -234,17 +245,35 @@ def _stored(dataset: Any) -> Stored:
                 f"needs the HDF5 filter or plug-in {spelt}, which load never runs,",
                 " Store it with gzip or with no filter, as by: h5repack -f NONE",
             )
+
+
+def _stored(dataset: Any) -> Stored:
+    dtype = dataset.dtype
+    is_records = dtype.names == ("index", "value") and not dtype.hasobject
+    if dtype.kind not in NUMBERS + _TEXT_AND_TIMES and not is_records:
+        raise _Refusal(_NOT_AN_ARRAY)
     if is_records:
         shape = tuple(map(int, dataset.attrs["sparse_shape"]))
         return Stored(shape, dtype["value"], lambda: _as_sparse(_verified(dataset), shape))
     return Stored(dataset.shape, dtype, lambda: _verified(dataset))
 
 
-def _verified(dataset: Any) -> Array:
+def contents(dataset: Any) -> Array:
+    with _noting_damage():
+        return _read(dataset)
+
+
+@contextmanager
+def _noting_damage() -> Iterator[None]:
     try:
-        array, saved = _read(dataset), dataset.attrs.get("crc32")
+        yield
     except _HDF5_ERRORS as error:
         raise Damaged(str(error)) from None
+
+
+def _verified(dataset: Any) -> Array:
+    with _noting_damage():
+        array, saved = contents(dataset), dataset.attrs.get("crc32")
     if not isinstance(saved, np.integer) or saved != checksum(array):
         raise Damaged("its checksum does not match. Nothing was loaded.")
     return array

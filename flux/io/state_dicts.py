@@ -66,6 +66,10 @@ def loadmodel(model: Tree, source: Any, strict: bool = True, layout: str | None 
 
 def is_torch(layout: str | None) -> bool:
     """Tell whether ``layout`` has PyTorch's names."""
+    if layout == "keras":
+        raise ValueError(
+            "Only flux.load takes layout='keras'. To leave flux, use flux.export_onnx."
+        )
     if layout not in ("flux", "torch", "gpt2", None):
         raise ValueError(f"layout must be 'flux', 'torch' or 'gpt2' but is {layout!r}.")
     return layout in ("torch", "gpt2")

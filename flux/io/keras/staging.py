@@ -1,0 +1,79 @@
+"""Filling a model from a Keras file."""
+
+from pathlib import Path
+from typing import Any
+
+from flux.io.keras import files, settings, tails
+from flux.io.keras.pairing import pairs
+from flux.io.keras.saved import Saved, saved_layers
+from flux.io.keras.weights import converted, is_converted
+from flux.io.keys import Key, Place, array_places, places
+from flux.io.matching import Loading
+from flux.tree.leaves import Tree, describe, is_parameter
+from flux.tree.modes import evaluating
+from flux.tree.walking import walk
+
+
+def stage(loading: Loading, path: Path, model: Tree) -> None:
+    with files.opened(path) as contents:
+        try:
+            stored = saved_layers(contents)
+        except (AttributeError, KeyError, TypeError) as error:
+            raise ValueError(f"{path} does not describe a Keras 3 model ({error!r}).") from None
+        wanted, after, readers = array_places(model), tails.followers(model), {}
+        for layer, saved in _pairs(loading, model, stored):
+            readers |= _matched(loading, wanted, layer, saved)
+            faults = [*settings.differences(layer.content, saved)]
+            with evaluating():  # an activation may draw noise in training
+                faults += tails.differences(
+                    layer.content, after.get(id(layer.content), [None]), saved
+                )
+            loading.mismatches += [f"{_spelt(layer)} {fault}" for fault in faults]
+            if saved.config.get("mask_zero"):
+                loading.remarks.append("Keras's model skips token 0 as padding: pass lengths=")
+        loading.settle(readers)
+        loading.write_all(wanted, readers)
+
+
+def _pairs(loading: Loading, model: Tree, stored: list[Saved]) -> list[tuple[Place, Saved]]:
+    """Pair the layers that both libraries have, and then the arrays that are left."""
+    parts: dict[int, Place] = {}
+    for part in places(model, is_converted):  # a tied one is paired once
+        parts.setdefault(id(part.content), part)
+    layers = [part for part in parts.values() if is_converted(part.content)]
+    held = {id(node) for layer in layers for _, node, _ in walk(layer.content)}
+    bare = [p for p in parts.values() if is_parameter(p.content) and id(p.content) not in held]
+
+    found = list(pairs(model, layers, stored))
+    used = {saved for _, saved in found}
+    pieces = {saved: saved.split() for saved in stored if saved not in used}
+    found += pairs(model, bare, [piece for each in pieces.values() for piece in each])
+    filled, used = {part.key for part, _ in found}, {saved for _, saved in found}
+    for part in layers + bare:
+        if part.key not in filled:
+            loading.mismatches.append(f"{_spelt(part)} is like nothing that is stored")
+    for saved, each in pieces.items():
+        if not used.issuperset(each):
+            loading.mismatches.append(f"the stored {saved} has no place in the model")
+    return found
+
+
+def _matched(loading: Loading, wanted: dict[Key, Place], layer: Place, saved: Saved) -> Any:
+    arrays = {layer.key + key: a for key, a in (converted(layer.content, saved) or {}).items()}
+    own = {key: place for key, place in wanted.items() if key[: len(layer.key)] == layer.key}
+    for key, array in list(arrays.items()):
+        if array.shape and "".join(key[-1:]).endswith("bias") and _is_off(own.get(key)):
+            loading.mismatches.append(
+                f"{_spelt(layer)} has no {'.'.join(key[len(layer.key) :])}, but Keras's does. "
+                f"Make it with {key[-1]}=True"
+            )
+            del arrays[key]
+    return loading.match({k: place for k, place in own.items() if not _is_off(place)}, arrays)
+
+
+def _is_off(place: Place | None) -> bool:
+    return place is None or place.content is None
+
+
+def _spelt(part: Place) -> str:
+    return f"{describe(part.content)} at {part.path}"

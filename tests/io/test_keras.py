@@ -117,6 +117,11 @@ CASES = {
         lambda k: [*(k.Dense(4, "tanh") for _ in range(12)), k.Dropout(0.5), k.Softmax()],
         lambda: Chain(*(Dense(4, 4, np.tanh) for _ in range(12)), flux.softmax),
     ),
+    "statistics": (
+        (4,),
+        lambda k: [k.Normalization(), k.Dense(3)],
+        lambda: Chain(flux.Standardise(), Dense(4, 3)),
+    ),
     "no bias": ((4,), lambda k: [k.Dense(3, use_bias=False)], lambda: Dense(4, 3, bias=np.ones(3))),
     "convolutions and norms": (
         (12, 12, 2),

@@ -9,23 +9,24 @@ from flux.functional.geometry import Geometry
 from flux.io.keras.files import Config
 from flux.io.keras.graph import Node
 from flux.io.keras.saved import Saved
-from flux.layers.transformer.attention import MultiHeadAttention
 from flux.layers.convolutional import Conv, ConvTranspose
 from flux.layers.norms import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
+from flux.layers.preprocessing.standardise import Standardise
 from flux.layers.recurrent.cells import Cell, GRUCell, GRUv3Cell, RNNCell
+from flux.layers.transformer.attention import MultiHeadAttention
 from flux.ops.convolution import Margins
 
 Setting = tuple[str, Any, Any]
 """Its name, and its values in the model and in the file."""
 
 _FIXED = {"data_format": "channels_last", "go_backwards": False, "merge_mode": "concat"}
-_FIXED |= {"recurrent_activation": "sigmoid", "stateful": False}
+_FIXED |= {"recurrent_activation": "sigmoid", "stateful": False, "invert": False}
 """Keras's settings that flux's layers lack, with the value that they act on."""
 
 
 def differences(layer: Any, saved: Saved) -> Iterator[str]:
     for name, ours, theirs in _settings(layer, saved):
-        if theirs is not None and ours != theirs:
+        if ours != theirs and (theirs is not None or name == "window"):
             yield f"has {name}={ours!r}, but Keras's has {name}={theirs!r}"
 
 
@@ -38,6 +39,8 @@ def _settings(layer: Any, saved: Saved) -> Iterator[Setting]:
         yield from _of_norm(layer, config)
     elif isinstance(layer, Cell) and not isinstance(layer, RNNCell):
         yield "activation", "tanh", config.get("activation")
+    elif isinstance(layer, Standardise) and config.get("axis"):
+        yield from _of_axes(1, config)
     elif isinstance(layer, MultiHeadAttention):
         yield from _of_attention(layer, saved)
     if isinstance(layer, GRUCell | GRUv3Cell):
@@ -49,11 +52,7 @@ def _settings(layer: Any, saved: Saved) -> Iterator[Setting]:
 
 def _of_norm(layer: Any, config: Config) -> Iterator[Setting]:
     yield "eps", layer.eps, config.get("epsilon")
-    rank = len(config.get("input_shape") or ())
-    axes = np.ravel(config.get("axis", -1)).tolist()
-    if rank or max(axes) < 0:
-        ours = list(range(-len(getattr(layer, "features", [0])), 0))
-        yield "axis", ours, sorted(axis - rank if axis >= 0 else axis for axis in axes)
+    yield from _of_axes(len(layer.features) if hasattr(layer, "features") else 1, config)
     if isinstance(layer, GroupNorm | InstanceNorm):
         theirs = layer.channels if config["groups"] == -1 else config["groups"]
         yield "groups", getattr(layer, "groups", layer.channels), theirs
@@ -62,9 +61,18 @@ def _of_norm(layer: Any, config: Config) -> Iterator[Setting]:
         yield "rms_scaling", isinstance(layer, RMSNorm), is_rms
 
 
+def _of_axes(count: int, config: Config) -> Iterator[Setting]:
+    """flux's layers act on the last ``count`` axes."""
+    rank = len(config.get("input_shape") or ())
+    axes = np.ravel(config.get("axis", -1)).tolist()
+    if rank or max(axes) < 0:
+        yield "axis", [*range(-count, 0)], sorted(a - rank if a >= 0 else a for a in axes)
+
+
 def _of_attention(layer: MultiHeadAttention, saved: Saved) -> Iterator[Setting]:
     yield "nheads", layer.nheads, (saved.arrays["query_dense/0"].shape or ())[1]
-    yield "window", getattr(layer, "window", None), saved.config.get("sliding_window")
+    if saved.config:
+        yield "window", layer.window, saved.config.get("sliding_window")
     if shape := saved.config.get("shapes_dict", {}).get("query_shape"):
         axes = [axis % len(shape) for axis in np.ravel(saved.config["attention_axes"]).tolist()]
         yield "attention_axes", [len(shape) - 2], axes

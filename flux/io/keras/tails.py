@@ -169,7 +169,7 @@ def _after(node: Node) -> Iterator[Step]:
         if is_bare_norm and node.kind in ("layernormalization", "groupnormalization"):
             yield Step(f"a norm with eps={node.config['epsilon']}", node.config["epsilon"])
         elif KINDS.fullmatch(node.kind) or node.kind == "bidirectional":
-            yield from [_UNREAD] if node.kind in ("prelu", "normalization") else []
+            yield from [_UNREAD] if node.kind == "prelu" else []
             return
         elif not _TRANSPARENT.fullmatch(node.kind):
             yield _of_node(node)

@@ -10,18 +10,20 @@ import numpy as np
 from flux.io.keras.saved import Saved
 from flux.io.keys import Key, array_in, holds_array, places
 from flux.io.matching import Stored
-from flux.layers.transformer.attention import MultiHeadAttention
 from flux.layers.convolutional import Conv, ConvTranspose
 from flux.layers.embedding import Embedding, EmbeddingBag
 from flux.layers.linear import Dense
 from flux.layers.norms import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
+from flux.layers.preprocessing.standardise import Standardise
 from flux.layers.recurrent.cells import GRUCell, GRUv3Cell, LSTMCell, RNNCell
+from flux.layers.transformer.attention import MultiHeadAttention
 from flux.tree.leaves import Array, Shape
 
 Arrays = dict[Key, Stored]
 """By their keys within the layer. A bias that Keras's layer lacks has no shape."""
 
 _ABSENT = Stored.of(None)
+_LEAST_STD = 1e-7  # Keras's epsilon()
 _PROJECTIONS = ("query", "key", "value", "output")
 
 
@@ -43,6 +45,8 @@ def converted(layer: Any, saved: Saved) -> Arrays | None:
     if ("query_dense/0" in saved.arrays) != isinstance(layer, MultiHeadAttention):
         return None
     arrays = conversion.convert(layer, saved)
+    if isinstance(layer, Standardise):  # which takes any size
+        return arrays or None
     pairs = [(_shape_at(layer, key), array.shape) for key, array in arrays.items()]
     shared = [ours == theirs for ours, theirs in pairs if ours and theirs]
     return arrays if shared and all(shared) else None
@@ -147,7 +151,16 @@ def _attention(layer: MultiHeadAttention, saved: Saved) -> Arrays:
     return arrays | {(name,): array for name, array in left.items()}
 
 
+def _statistics(layer: Standardise, saved: Saved) -> Arrays:
+    if saved.kind != "normalization" or layer.columns or layer.mark_missing:
+        return {}
+    mean, variance = (array.read() for array in saved.arrays.values())
+    std = np.maximum(np.sqrt(variance), _LEAST_STD)
+    return {("learned",): Stored.of(Standardise(mean, std).learned.value)}
+
+
 _CONVERSIONS = [
+    Conversion(Standardise, "normalization", _statistics),
     Conversion(Dense, "dense", lambda _, saved: _named(saved, "weight", "bias")),
     Conversion(Embedding | EmbeddingBag, "embedding", lambda _, saved: _named(saved, "weight")),
     Conversion(ConvTranspose, r"conv\ddtranspose", _conv),

@@ -19,6 +19,10 @@ class DeviceError(RuntimeError):
     """A device is missing, is out of memory, or lacks a dtype or a function."""
 
 
+class ExportError(RuntimeError):
+    """A model does something that a file for another runtime cannot hold."""
+
+
 class NeedsOneValue(TypeError):
     """Python asked for a value that differs between the examples of a ``vmap``."""
 

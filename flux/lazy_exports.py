@@ -26,6 +26,7 @@ from flux.layers.transformer.cache import KVCache
 from flux.layers.transformer.rotary import Rotary
 from flux.loops.scan import scan
 from flux.losses.ctc import ctc_loss
+from flux.onnx.export import export_onnx
 from flux.optim.chains import AccumGrad, MixedPrecision, OptimiserChain
 from flux.optim.clip_and_decay import ClipGlobalNorm, ClipGrad, ClipNorm, SignDecay, WeightDecay
 from flux.optim.descents import AdaDelta, AdaGrad, Descent, Momentum, Nesterov, RMSProp, Rprop

@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from flux.core.box import Box, create, is_traced
@@ -14,6 +15,16 @@ from flux.tree.leaves import Array
 
 Store = Callable[[Any, Any, Any], None]
 """Takes an array, a key and values, as item assignment and ``np.add.at`` do."""
+
+exporting: ContextVar[bool] = ContextVar("exporting", default=False)
+
+
+def is_exporting() -> bool:
+    """Tell whether this call is being recorded for a file, which must serve any values and sizes.
+
+    The library then reads no values, and takes no other path for a large array than for a small.
+    """
+    return exporting.get()
 
 
 class Trace:
@@ -46,6 +57,9 @@ class Trace:
         return create(like.unwrapped(), primitive, *args)
 
     def call_pure(self, f: Callable[..., Array], args: Operands) -> Array:
+        return f(*args)
+
+    def call_composite(self, f: Callable[..., Array], args: Operands) -> Array:
         return f(*args)
 
     def is_source(self, box: Box) -> bool:
@@ -117,3 +131,20 @@ def pure(f: Callable[..., Array]) -> Callable[..., Array]:
         return f(*args)
 
     return functools.wraps(f)(call)
+
+
+def composite(f: Callable[..., Array]) -> Callable[..., Array]:
+    """Mark a function of the library's own that an exported graph keeps as one operation.
+
+    It must return one new array, and have no other effect. Its other arguments must be hashable.
+    """
+
+    @functools.wraps(f)
+    def call(*args: Any) -> Array:
+        if exporting.get():
+            for arg in args:
+                if isinstance(arg, Box):
+                    return arg.trace_.call_composite(f, args)
+        return f(*args)
+
+    return call

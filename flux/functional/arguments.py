@@ -7,7 +7,9 @@ import numpy as np
 
 from flux.core.box import fetched, is_differentiated
 from flux.core.operands import as_array
+from flux.core.trace import is_exporting
 from flux.errors import ShapeError
+from flux.ops.checks import Require
 from flux.tree.leaves import Array, Shape
 
 
@@ -70,6 +72,10 @@ def checked_lengths(
             f"{caller} needs integer {name} of shape {batch}{context} but got {lengths.dtype} of "
             f"shape {lengths.shape}."
         )
+    if is_exporting():
+        complaint = f"{caller} needs {name} from 0 to the padded length."
+        Require(ShapeError, complaint)((lengths >= 0) & (lengths <= most))
+        return lengths
     counts = read(lengths)
     if (wrong := counts[(counts < 0) | (counts > most)]).size:
         raise ShapeError(f"{caller} needs {name} from 0 to {most}{context} but got {wrong[0]}.")

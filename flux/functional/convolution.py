@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from flux.core.operands import as_array
+from flux.core.trace import composite
 from flux.dtypes import wide_dtype, working_dtype
 from flux.errors import ShapeError
 from flux.functional.arguments import is_count
@@ -67,7 +68,7 @@ def conv_transpose(
         raise ShapeError(
             f"conv_transpose has nothing left of inputs of shape {x.shape} after padding."
         )
-    return _spread(x, weight, _primitive(geometry, groups), space)
+    return spread(x, weight, _primitive(geometry, groups), space)
 
 
 @partial(fused, untracked=True)
@@ -75,8 +76,9 @@ def _convolved(x: Array, weight: Array, convolve: Convolve) -> Array:
     return _promoted(convolve, x, weight)
 
 
+@composite
 @partial(fused, untracked=True)
-def _spread(x: Array, weight: Array, convolve: Convolve, space: Shape) -> Array:
+def spread(x: Array, weight: Array, convolve: Convolve, space: Shape) -> Array:
     return _promoted(convolve.transposed, x, weight, space)
 
 

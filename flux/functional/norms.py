@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from flux.core.trace import pure
+from flux.core.trace import composite, pure
 from flux.dtypes import wide_dtype
 from flux.functional.activations.common import as_floats
 from flux.functional.fusing import fused
@@ -17,14 +17,41 @@ def normalise(x: Array, axis: Axis = 0, eps: float = 1e-5) -> Array:
 
     ``axis`` may be a tuple, or ``None`` for all. The variance is the biased one.
     """
-    return _normalise(x, axis, float(eps))
+    return by_moments(x, axis, float(eps))
 
 
+@composite
 @pure
-def _normalise(x: Array, axis: Axis, eps: float) -> Array:
+def by_moments(x: Array, axis: Axis, eps: float) -> Array:
     x = as_floats(x)
     wide, axes = widened(x), axes_of(x, axis)
     return cast(standardised(wide, *moments(wide, axes), axes, eps), x.dtype)
+
+
+@composite
+def by_statistics(x: Array, mean: Array, variance: Array, eps: float) -> Array:
+    """Normalise each channel by a mean and a variance that are given."""
+    return scaled(x - mean, variance, eps)
+
+
+@composite
+def by_mean_square(x: Array, axes: Shape, eps: float) -> Array:
+    return scaled(x, mean_square(x, axes), eps)
+
+
+@composite
+def by_groups(x: Array, groups: int, eps: float) -> Array:
+    """Normalise each example over space, and over each of ``groups`` runs of adjacent channels."""
+    deviations = x - _group_mean(x, groups)
+    return scaled(deviations, _group_mean(squared_modulus(deviations), groups), eps)
+
+
+def _group_mean(x: Array, groups: int) -> Array:
+    # Over space first, so that the passes over x run along all channels, not along one group.
+    by_channel = np.mean(x, tuple(range(1, x.ndim - 1)), keepdims=True)
+    grouped = by_channel.reshape(len(x), groups, x.shape[-1] // groups)
+    by_group = np.mean(grouped, -1, keepdims=True)
+    return np.broadcast_to(by_group, grouped.shape).reshape(by_channel.shape)
 
 
 def moments(x: Array, axes: Shape) -> tuple[Array, Array]:
@@ -41,6 +68,7 @@ def standardised(x: Array, centre: Array, variance: Array, axes: Shape, eps: flo
     return Standardise(axes)(x, centre, 1 / np.sqrt(variance + eps))
 
 
+@composite
 @pure
 @fused
 def rescaled(x: Array, gain: Array | None, bias: Array | None) -> Array:

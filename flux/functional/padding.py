@@ -11,12 +11,15 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from flux.core.box import Box, create
 from flux.core.operands import as_array
+from flux.core.trace import composite
 from flux.errors import ShapeError
 from flux.functional.arguments import is_count
 from flux.ops.convolution import Margins
 from flux.ops.elementwise import Cast, cast
 from flux.ops.shapes import SetSlice, Unslice, broadcast
 from flux.tree.leaves import Array
+
+Mode = Literal["edge", "reflect", "symmetric", "wrap"]
 
 
 def pad_constant(x: Array, pad: Any, value: Any = 0, axis: Any = None) -> Array:
@@ -86,9 +89,7 @@ def _margins_by_axis(name: str, x: Array, pad: Any, axis: Any) -> Margins:
     return tuple(chosen.get(i, (0, 0)) for i in range(x.ndim))
 
 
-def _extended(
-    name: str, mode: Literal["edge", "reflect", "symmetric", "wrap"], x: Array, pad: Any, axis: Any
-) -> Array:
+def _extended(name: str, mode: Mode, x: Array, pad: Any, axis: Any) -> Array:
     x = as_array(x)
     if axis is None and x.ndim < 3:
         raise ShapeError(
@@ -96,6 +97,11 @@ def _extended(
             "For other arrays, say which axes to pad with axis=."
         )
     margins = _margins_by_axis(name, x, pad, range(1, x.ndim - 1) if axis is None else axis)
+    return extended(x, margins, mode)
+
+
+@composite
+def extended(x: Array, margins: Margins, mode: Mode) -> Array:
     result = x if any(map(any, margins)) else x.copy()
     for i, margin in enumerate(margins):
         if any(margin):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from flux.core.operands import as_array
+from flux.core.trace import composite
 from flux.errors import ShapeError
 from flux.functional.activations.common import as_floats
 from flux.functional.fusing import fused
@@ -24,11 +25,12 @@ def maxpool(x: Array, window: Any, padding: Any = 0, stride: Any = None) -> Arra
     Of several equal maxima, the first gets the gradient.
     """
     x = as_array(x)
-    return _window_max(x, _geometry("maxpool", x, window, padding, stride))
+    return window_max(x, _geometry("maxpool", x, window, padding, stride))
 
 
+@composite
 @fused
-def _window_max(x: Array, geometry: Geometry) -> Array:
+def window_max(x: Array, geometry: Geometry) -> Array:
     lowest = FirstMax(()).start(x.dtype)
     return first_max(geometry.windows("maxpool", x, lowest), _window_axes(x))
 
@@ -41,7 +43,11 @@ def meanpool(
     Padding counts as zeros, unless ``count_include_pad`` is false.
     """
     x = as_floats(x)
-    geometry = _geometry("meanpool", x, window, padding, stride)
+    return window_mean(x, _geometry("meanpool", x, window, padding, stride), count_include_pad)
+
+
+@composite
+def window_mean(x: Array, geometry: Geometry, count_include_pad: bool) -> Array:
     means = _window_mean(x, geometry)
     if count_include_pad:
         return means
@@ -73,6 +79,7 @@ def global_pool(pool: Pool, x: Array, keepdims: bool) -> Array:
     return pooled.reshape(len(x), *(1,) * (x.ndim - 2), x.shape[-1]) if keepdims else pooled
 
 
+@composite
 def adaptive_pool(pool: Pool, x: Array, size: Any) -> Array:
     """Pool to ``size``. Of n cells, window i of m covers floor(i n / m) to ceil((i + 1) n / m)."""
     _require_space("adaptive_pool", x, _rank_of(size))

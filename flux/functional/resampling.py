@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from flux.core.operands import as_array
+from flux.core.trace import composite
 from flux.errors import ShapeError
 from flux.functional.activations.common import as_floats
 from flux.functional.geometry import require_batch
@@ -15,6 +16,7 @@ from flux.ops.shapes import broadcast, reshape
 from flux.tree.leaves import Array, Shape
 
 
+@composite
 def upsample_nearest(x: Array, size: Shape) -> Array:
     """Repeat each cell, to a ``size`` that is a whole multiple of the spatial shape."""
     space = x.shape[1:-1]
@@ -29,6 +31,7 @@ def upsample_nearest(x: Array, size: Shape) -> Array:
     return reshape(spread.copy(), (len(x), *size, x.shape[-1]))
 
 
+@composite
 def upsample_linear(x: Array, size: Shape, align_corners: bool) -> Array:
     """Interpolate along one spatial axis after another."""
     x = as_floats(x)

@@ -14,7 +14,7 @@ import numpy as np
 from flux.core.box import Box, create
 from flux.core.primitive import Operands, Primitive, broadcast_shapes
 from flux.core.sizes import is_fixed
-from flux.core.trace import Trace
+from flux.core.trace import Trace, is_exporting
 from flux.fast_paths import fast_path
 from flux.ops.elementwise import copy, where
 from flux.ops.shapes import (
@@ -144,7 +144,7 @@ def defer(box: Box, view: Slice, values: Array) -> bool:
     trace, size = box.trace_, box.size
     can_wait = isinstance(trace, Log) or (trace.open and not trace.is_source(box))
     block = _block_of(view.index, size) if can_wait and size >= LEAST_SIZE else None
-    if block is None:
+    if block is None or is_exporting():
         return False
     if not isinstance(trace, Log) and size < _MEDIUM * LEAST_SIZE:
         box.links.small_writes += 1

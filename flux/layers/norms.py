@@ -9,17 +9,17 @@ import numpy as np
 from flux.functional.activations.common import Activation, as_floats, identity
 from flux.functional.initialisers import Initialiser, ones32, zeros32
 from flux.functional.norms import (
-    mean_square,
+    by_groups,
+    by_mean_square,
+    by_statistics,
     moments,
     normalise,
     rescaled,
-    scaled,
     standardised,
     widened,
 )
 from flux.layers.common import Builtin, cast_like
 from flux.layers.inferring import infers
-from flux.numpy_api.reductions_and_products import squared_modulus
 from flux.ops.elementwise import cast
 from flux.tree.buffer import Buffer
 from flux.tree.leaves import Array, Shape
@@ -115,7 +115,7 @@ class RMSNorm(_FeatureNorm):
         super().__init__(shape, act, affine, False, eps)
 
     def _normalised(self, x: Array) -> Array:
-        return scaled(x, mean_square(x, self._axes), self.eps)
+        return by_mean_square(x, self._axes, self.eps)
 
 
 class _ChannelNorm(_Norm):
@@ -181,15 +181,7 @@ class GroupNorm(_ChannelNorm):
         self.groups = int(groups)
 
     def _normalised(self, x: Array) -> Array:
-        deviations = x - self._group_mean(x)
-        return scaled(deviations, self._group_mean(squared_modulus(deviations)), self.eps)
-
-    def _group_mean(self, x: Array) -> Array:
-        # Over space first, so that the passes over x run along all channels, not along one group.
-        by_channel = np.mean(x, tuple(range(1, x.ndim - 1)), keepdims=True)
-        grouped = by_channel.reshape(len(x), self.groups, self.channels // self.groups)
-        by_group = np.mean(grouped, -1, keepdims=True)
-        return np.broadcast_to(by_group, grouped.shape).reshape(by_channel.shape)
+        return by_groups(x, self.groups, self.eps)
 
 
 class _TrackingNorm(_ChannelNorm):
@@ -213,7 +205,7 @@ class _TrackingNorm(_ChannelNorm):
             return normalise(x, self._axes(x.shape), self.eps)
         if not is_training(self):
             mean, variance = cast(self.mean.value, x.dtype), cast(self.variance.value, x.dtype)
-            return scaled(x - mean, variance, self.eps)
+            return by_statistics(x, mean, variance, self.eps)
         axes = self._axes(x.shape)
         count = math.prod(x.shape[axis] for axis in axes)
         mean, variance = moments(x, axes)

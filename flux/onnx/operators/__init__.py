@@ -1,0 +1,1 @@
+"""What each primitive becomes in ONNX. Importing a file here enters its rules."""

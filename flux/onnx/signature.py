@@ -1,0 +1,185 @@
+"""The inputs and outputs of a file: their names, and which of their axes are free."""
+
+import inspect
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from numbers import Number
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flux.core.box import fetched
+from flux.core.operands import as_array
+from flux.dtypes import kind_of
+from flux.errors import ExportError
+from flux.numpy_api.one_hot import OneHotArray
+from flux.tree.containers import CONTAINERS, LAYER
+from flux.tree.leaves import Array, Tree, describe, is_array
+
+BATCH = "batch"
+
+
+class Axis(NamedTuple):
+    input: int
+    axis: int
+
+
+class Free(NamedTuple):
+    """Axes of the inputs that have one length, which is not fixed."""
+
+    name: str
+    axes: tuple[Axis, ...]
+    is_tentative: bool = False
+    """Whether they were only guessed to belong together, from their lengths in the example."""
+
+
+class Inputs:
+    """The arrays in an example call. Its other arguments are settings, and stay as they are."""
+
+    def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._positional, self._named = (
+            [*zip(_names_for(model, len(args)), args, strict=True)],
+            kwargs,
+        )
+        self.names: list[str] = []
+        self.arrays: list[Array] = []
+        self._mapped(self._note)
+        if not self.arrays:
+            raise TypeError(
+                "export_onnx needs an example of the model's inputs, as in "
+                "export_onnx('model.onnx', model, x[:2])."
+            )
+
+    def call(self, model: Any, arrays: Iterable[Array]) -> Tree:
+        """Call ``model`` with ``arrays`` in the places of the example's."""
+        given = iter(arrays)
+        args, kwargs = self._mapped(lambda *_: next(given))
+        return model(*args, **kwargs)
+
+    def _mapped(self, f: Callable[[str, Any], Array]) -> tuple[list[Any], dict[str, Any]]:
+        args = [_map_arrays(f, x, name) for name, x in self._positional]
+        return args, {name: _map_arrays(f, x, name) for name, x in self._named.items()}
+
+    def _note(self, name: str, leaf: Any) -> Array:
+        array = np.asarray(leaf) if isinstance(leaf, list | np.ndarray) else fetched(as_array(leaf))
+        if kind_of(array.dtype) not in "biuf":
+            raise ExportError(
+                f"A file's inputs are real numbers, but {name!r} holds {array.dtype}. Turn text "
+                "into integers before the model, and export the layers that follow."
+            )
+        self.names.append(unused(name, self.names))
+        self.arrays.append(np.asarray(fetched(as_array(leaf))))
+        return leaf
+
+    def length_of(self, axis: Axis) -> int:
+        return self.arrays[axis.input].shape[axis.axis]  # type: ignore[no-any-return]
+
+    def describe(self, free: Free) -> str:
+        return " and ".join(f"axis {axis} of {self.names[i]!r}" for i, axis in free.axes)
+
+    def free_axes(self, dynamic: Any) -> list[Free]:
+        """Return the batch and the axes in ``dynamic``, gathered by name."""
+        by_input = isinstance(dynamic, Mapping) and any(isinstance(key, str) for key in dynamic)
+        names: dict[Axis, str | None] = {}
+        for key, axes in dynamic.items() if by_input else [(None, dynamic)]:
+            for axis, name in _named_axes(axes):
+                names |= dict.fromkeys(self._axes_at(key, axis), name)
+        groups: dict[tuple[str | None, int], list[Axis]] = {}
+        if firsts := [Axis(i, 0) for i, x in enumerate(self.arrays) if x.ndim]:
+            length = self.length_of(firsts[0])
+            batch = (axis for axis in firsts if self.length_of(axis) == length)
+            names = dict.fromkeys(batch, BATCH) | names
+        for axis, name in names.items():
+            if name is not None:
+                groups.setdefault((name, self.length_of(axis)), []).append(axis)
+        found: list[Free] = []
+        for (name, _), axes in groups.items():
+            name = unused(name or "", [free.name for free in found])
+            found.append(Free(name, tuple(axes), name != BATCH and not by_input))
+        return found
+
+    def _axes_at(self, key: str | None, axis: int) -> list[Axis]:
+        if key is not None and key not in self.names:
+            raise ValueError(f"dynamic= names the input {key!r}, but the inputs are {self.names}.")
+        chosen = [(i, x) for i, x in enumerate(self.arrays) if key in (None, self.names[i])]
+        axes = [Axis(i, axis % x.ndim) for i, x in chosen if -x.ndim <= axis < x.ndim]
+        if not axes:
+            shapes = ", ".join(f"{self.names[i]!r} has shape {x.shape}" for i, x in chosen)
+            raise ValueError(f"dynamic= asks for axis {axis}, but {shapes}.")
+        return axes
+
+
+def named_outputs(result: Tree, taken: list[str]) -> dict[str, Array]:
+    outputs: dict[str, Array] = {}
+
+    def note(name: str, x: Any) -> None:
+        name = unused(f"{name}_output" if name in taken else name, [*taken, *outputs])
+        outputs[name] = x
+
+    _map_arrays(note, result, "output", is_output=True)
+    if not outputs:
+        raise ExportError(f"The model must return arrays, but it returned {describe(result)}.")
+    return outputs
+
+
+def unused(name: str, taken: Iterable[str]) -> str:
+    taken, found, count = set(taken), name, 1
+    while found in taken:
+        found = f"{name}_{(count := count + 1)}"
+    return found
+
+
+def _map_arrays(
+    f: Any, node: Tree, name: str, is_output: bool = False, is_top: bool = True
+) -> Tree:
+    """Replace each array with ``f(its name, it)``. The outermost keys are names by themselves."""
+    if isinstance(node, OneHotArray) and not is_output:
+        return node.map_arrays(lambda indices: f(name, indices))
+    if is_array(node) or hasattr(type(node), "__array__"):
+        return f(name, node)
+    if isinstance(node, Number) if is_output else _is_list_of_numbers(node):
+        return f(name, node)
+    container = CONTAINERS[type(node)]
+    if container is None or container is LAYER:
+        return node
+    children = container.children(node)
+    keys = getattr(node, "_fields", children)
+    for (place, child), key in zip([*children.items()], [*keys], strict=True):
+        own = key if is_top and isinstance(key, str) and key else f"{name}_{key}"
+        children = children | {place: _map_arrays(f, child, own, is_output, is_top=False)}
+    return node if is_output else container.rebuild(node, children)
+
+
+def _is_list_of_numbers(x: Any) -> bool:
+    return type(x) is list and bool(x) and all(np.isscalar(n) or _is_list_of_numbers(n) for n in x)
+
+
+def _names_for(model: Any, count: int) -> list[str]:
+    """Name positional arguments after the model's own parameters."""
+    try:
+        parameters = list(inspect.signature(model).parameters.values())
+    except ValueError:  # a function in C may have none
+        parameters = []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    rest = range(len(names), count)
+    return [*names[:count], *(f"x_{i}" if count > 1 else "x" for i in rest)]
+
+
+def _named_axes(axes: Any) -> list[tuple[int, str | None]]:
+    """Read an axis, several, or a dict of names. The name ``None`` fixes an axis."""
+    try:
+        if isinstance(axes, Mapping):
+            pairs = [(operator.index(axis), name) for axis, name in axes.items()]
+        else:
+            listed = [] if axes is None else axes if isinstance(axes, Iterable) else [axes]
+            pairs = [(a, f"axis_{a}" if a else BATCH) for a in map(operator.index, listed)]
+        if axes is not True and all(
+            name is None or (name and type(name) is str) for _, name in pairs
+        ):
+            return pairs
+    except TypeError:
+        pass
+    raise TypeError(
+        "dynamic= takes axes, as in 1, (1, 2) or {1: 'time'}, or those for each input, as in "
+        f"{{'x': 1}}, but got {axes!r}."
+    )

@@ -1,0 +1,1 @@
+"""Finding how a model's integers and tables follow the free axes, which Python does not say."""

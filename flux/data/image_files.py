@@ -25,13 +25,17 @@ def pillow_formats() -> list[str]:
     return [name for name in _FORMATS if name in Image.OPEN]
 
 
-def read_image(path: str, out: Array, crop: bool) -> None:
-    """Fill ``out``, of shape ``(height, width, 1 or 3)``, with numbers from 0 to 1."""
+def read_image(path: str, out: Array, crop: bool) -> int:
+    """Fill ``out``, of shape ``(height, width, 1 or 3)``, with numbers from 0 to 1.
+
+    Return the pixels of the file and of ``out`` together, as a measure of the work.
+    """
     from PIL import Image
 
     try:
         # Given a path, Pillow would map a raw TIFF into memory, and scramble one that is turned.
         with Path(path).open("rb") as file, Image.open(file, formats=pillow_formats()) as image:
+            work = image.height * image.width + out.shape[0] * out.shape[1]
             pixels, white = _decoded(image, *out.shape, crop=crop)
     except MemoryError:
         raise
@@ -41,6 +45,7 @@ def read_image(path: str, out: Array, crop: bool) -> None:
         cause = "no known format" if isinstance(error, Image.UnidentifiedImageError) else error
         raise ValueError(f"{path} is not a readable image ({cause}). {fix}.") from error
     np.divide(np.atleast_3d(pixels), np.float32(white), out=out)
+    return int(work)
 
 
 def _decoded(image: Any, height: int, width: int, channels: int, crop: bool) -> tuple[Array, int]:

@@ -3,7 +3,7 @@
 import copy
 import os
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,6 +18,8 @@ from flux.tree.leaves import Array, Tree
 
 _SYSTEM_FILES = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini"}
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+_PIXELS_PER_THREAD = 20_000
+"""Pillow lets go of the GIL only to work on pixels, so for small images more threads are slower."""
 
 
 def image_folder(
@@ -117,23 +119,36 @@ class ImageFolder(View):
         return observation(self._batch(slice(i, i + 1)), 0)
 
     def _batch(self, rows: Rows) -> Tree:
-        from concurrent.futures import ThreadPoolExecutor
-
         files = self._files[rows]
         images = np.empty((len(files), *self._shape), np.float32)
-        waiting = iter(range(len(files)))
 
-        def read() -> None:
-            for i in waiting:
-                read_image(f"{self._root}{os.sep}{files[i]}", images[i], self._crop)
+        def read(i: int) -> int:
+            return read_image(f"{self._root}{os.sep}{files[i]}", images[i], self._crop)
 
-        # Pillow decodes and resizes without the GIL. This thread works too.
-        with ThreadPoolExecutor(threads := thread_count(), "flux-images") as pool:
-            helpers = [pool.submit(read) for _ in range(min(threads, len(files)) - 1)]
-            read()
-            for helper in helpers:
-                helper.result()
+        if len(files):
+            threads = min(thread_count(), len(files), 1 + read(0) // _PIXELS_PER_THREAD)
+            _for_each(read, range(1, len(files)), threads)
         return images if self.labels is None else (images, self.labels[rows].copy())
+
+
+def _for_each(f: Callable[[int], Any], numbers: range, threads: int) -> None:
+    """Call ``f`` on this thread and on others. An error, or Ctrl-C, stops them all."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    waiting = iter(numbers)
+
+    def work() -> None:
+        try:
+            for number in waiting:
+                f(number)
+        finally:
+            list(waiting)
+
+    with ThreadPoolExecutor(threads, "flux-images") as pool:
+        others = [pool.submit(work) for _ in range(threads - 1)]
+        work()
+        for other in others:
+            other.result()
 
 
 def _sides(size: Any) -> list[int]:

@@ -149,7 +149,7 @@ def test_a_damaged_image_is_named_when_it_is_read(Image, written, damage, name):
     Image.effect_noise((64, 64), 50).save(whole, "JPEG")
     contents = {"text": b"<html>404</html>", "cut short": whole.getvalue()[:900]}
     (path := root / "dog" / name).write_bytes(contents.get(damage, b""))
-    folder = image_folder(root, 4)
+    folder = image_folder(root, 150)  # large enough for threads
     if damage == "gone":
         path.unlink()
     assert folder[0][1] == 0
@@ -230,6 +230,11 @@ def test_a_new_head_learns_the_new_folders_own_numbers(written):
     few = image_folder(written("few", ["dog", "fox"]), 4)
     history = flux.fit(model, few, None, flux.logitcrossentropy, metrics=flux.accuracy, **EAGER)
     assert history["accuracy"] == [1]
+
+
+def test_threads_keep_the_order(written):
+    images, labels = image_folder(written(), 150)[::-1]
+    assert_array_equal(images.mean((1, 2)), np.eye(3)[labels])
 
 
 def test_a_pass_holds_a_few_batches_and_not_the_folder(written):

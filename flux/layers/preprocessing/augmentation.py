@@ -8,6 +8,7 @@ import numpy as np
 from flux.core.box import create
 from flux.core.operands import as_array
 from flux.core.randomness import generator
+from flux.dtypes import kind_of
 from flux.functional.arguments import is_count, number
 from flux.layers.common import Builtin, as_setting
 from flux.ops.elementwise import cast
@@ -147,7 +148,7 @@ class RandomRotation(_Augmentation):
         return math.radians(low), math.radians(high)
 
     def _unchanged(self, x: Array) -> Array:
-        return x if x.dtype.kind in "fc" else cast(x, np.float32)  # as in training
+        return x if kind_of(x.dtype) in "fc" else cast(x, np.float32)  # as in training
 
     def _changed(self, x: Array) -> Array:
         x, angle = self._unchanged(x), self._draw(x, *self._angles())

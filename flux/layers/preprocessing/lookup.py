@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from flux.core.box import Box, create, fetched
+from flux.dtypes import kind_of
 from flux.layers.preprocessing.adapting import Adaptive, Layout
 from flux.ops.elementwise import cast
 from flux.ops.gathering import gather
@@ -119,7 +120,7 @@ class Lookup(Adaptive[list[_Vocabulary]]):
         for part, known, where in zip(
             self._parts(x, layout), vocabularies, _places(layout), strict=True
         ):
-            if known.kinds == {int} and (isinstance(part, Box) or part.dtype.kind in "biuf"):
+            if known.kinds == {int} and (isinstance(part, Box) or kind_of(part.dtype) in "biuf"):
                 found = known.of_numbers(part)
             else:
                 found = known.of_cells(np.asarray(fetched(part)), where)
@@ -154,7 +155,7 @@ def _places(layout: Layout) -> list[str]:
 
 
 def _is_float(x: Array) -> bool:
-    return bool(x.dtype.kind == "f")
+    return kind_of(x.dtype) == "f"
 
 
 def _values(cells: Array, where: str) -> list[Value]:

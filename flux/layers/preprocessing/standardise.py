@@ -7,6 +7,7 @@ import numpy as np
 
 from flux.core.frames import is_frame
 from flux.core.operands import as_array
+from flux.dtypes import SINGLE, kind_of, wide_dtype
 from flux.errors import ShapeError
 from flux.functional.arguments import read
 from flux.layers.preprocessing.adapting import Adaptive, Layout
@@ -66,8 +67,8 @@ class Standardise(Adaptive[_Statistics]):
         if x.dtype.kind in "iu" and x.dtype.itemsize > 2:  # float32 would round a timestamp
             whole = np.rint(mean)
             x, mean = cast(x, np.int64) - whole.astype(np.int64), mean - whole
-        dtype = x.dtype if x.dtype.kind == "f" else np.dtype(np.float32)
-        x = cast(x, wide := np.promote_types(dtype, np.float32))
+        dtype = x.dtype if kind_of(x.dtype) == "f" else SINGLE
+        x = cast(x, wide := wide_dtype(dtype))
         is_missing = np.isnan(x)
         y = np.where(is_missing, 0, (x - mean.astype(wide)) / std.astype(wide))
         if self.mark_missing and mean.ndim and len(gaps):

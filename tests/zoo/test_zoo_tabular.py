@@ -1,6 +1,5 @@
 from pathlib import Path
 
-import h5py
 import numpy as np
 import pytest
 from support import optional
@@ -54,14 +53,18 @@ def test_it_learns_a_number_and_saves_what_new_rows_need(script):
     assert f"always the mean: {baseline:.4g}" in done.printed
     assert done.figure < 0.2 * baseline
     assert sorted([*done.train, *done.validation, *done.test]) == list(range(120))
-    with h5py.File("houses.h5") as file:
-        assert file["model/scaling/price"][0] == pytest.approx(prices[done.train].mean())
-        assert file["model/inputs/area"][()] == 0
+    encoders = {"numbers": flux.Standardise(mark_missing=True), "words": flux.Lookup(onehot=True)}
+    fresh = flux.Chain(flux.Parallel(done.model[0].connection, **encoders), *done.model[1:])
+    target = flux.load("houses.h5", {"model": fresh, "target": flux.Standardise()})["target"]
+    assert target.mean == pytest.approx(prices[done.train].mean())
+    house = {"town": ["Caen"], "area": [100], "size": ["large"]}
+    assert fresh(house) * target.std + target.mean == pytest.approx(4800, rel=0.05)
 
 
 def test_it_learns_a_class(script):
     done = script.run(*flags_for(CLEAN, "size"), "--epochs", 40)
-    assert list(done.inputs) == ["area", "price", "town = Aix", "town = Besançon", "town = Caen"]
+    assert (done.numbers, done.words) == (["area", "price"], ["town"])
+    assert sorted(done.lookup.vocabulary["town"]) == ["Aix", "Besançon", "Caen"]
     assert done.baseline < 0.65
     assert done.figure > 0.9
 
@@ -129,19 +132,21 @@ def test_gaps_are_reported_and_marked(untrained):
     for line in "price: 1 gap(s), written ['?']", "area: 1 gap(s)", "written ['NA']":
         assert line in done.printed
     assert len(done.x) == 120
-    first = done.inputs.iloc[0]
-    assert list(first[first != 0].index) == ["area is missing", "size = small", "town is missing"]
+    assert done.x.iloc[0].isna().to_dict() == {"area": True, "size": False, "town": True}
+    assert 0 in done.train
+    assert done.model[0]["numbers"](done.x[:1]).tolist() == [[0, 1]]
 
 
 def test_names_make_no_inputs_and_codes_can_be_categories(untrained):
     rows = "".join(f"house {i},{i},{i % 2},{i % 3}\n" for i in range(30))
     flags = flags_for("name,id,zone,price\n" + rows)
     done = untrained.run(*flags)
-    assert (done.task, list(done.inputs)) == ("classification", ["id", "zone"])
+    assert (done.task, done.numbers, done.words) == ("classification", ["id", "zone"], [])
     assert "name: ignoring 30 rare" in done.warned
     assert "id: it counts the rows" in done.warned
     done = untrained.run(*flags, "--drop", "id", "--text", "zone", "--task", "regression")
-    assert (done.task, list(done.inputs)) == ("regression", ["zone = 0", "zone = 1"])
+    assert (done.task, done.numbers, done.words) == ("regression", [], ["zone"])
+    assert sorted(done.lookup.vocabulary["zone"]) == ["0", "1"]
     assert "no column to learn" in untrained.error(*flags, "--drop", "id", "zone")
     assert "'zoen' must be one of" in untrained.error(*flags, "--drop", "zoen")
     assert "too many" in untrained.error(*flags, "--target", "name")
@@ -156,7 +161,7 @@ def test_classes_that_may_be_slips_are_pointed_out(untrained):
 
 def test_a_table_of_text_alone(untrained):
     done = untrained.run(*flags_for(CLEAN, "size"), "--drop", "area", "price")
-    assert done.x.sum(axis=1).tolist() == [1] * 120
+    assert done.model[0](done.x).sum(axis=1).tolist() == [1] * 120
 
 
 def cycling(x, y):
@@ -183,7 +188,7 @@ def test_the_marks_of_gaps_can_be_chosen(untrained):
     flags = cycling([1.5, 2.5, "None", "None", "None"], ["a", "NA", "?"])
     assert "'None' in 'x' is not a plain number" in untrained.error(*flags, "--gaps", "?")
     done = untrained.run(*flags, "--gaps", "?", "None")
-    assert (list(done.inputs), list(done.outputs)) == (["x", "x is missing"], ["NA", "a"])
+    assert (done.model[0](done.x).shape, list(done.outputs)) == ((40, 2), ["NA", "a"])
     assert "x: 24 gap(s), written ['None']" in done.printed
 
 

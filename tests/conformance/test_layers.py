@@ -1,65 +1,12 @@
 """Every layer, activation and loss: values, gradients and statistics."""
 
-from functools import partial
-
 import numpy as np
 import pytest
-from support.tables.layers import LAYERS, NAMES, WITHOUT_PARAMETERS
+from support.tables.layers import FUNCTIONS, INPUT_SHAPES, NAMES, SEQUENCES
 from support.tables.losses import DRAWS, LOSSES
 
 import flux
 from conformance.comparing import assert_agrees, leaves, normal, with_gradients
-
-SEQUENCES, IMAGES = (2, 3, 4), (2, 6, 5, 4)
-INPUT_SHAPES = {
-    **dict.fromkeys(LAYERS + WITHOUT_PARAMETERS, SEQUENCES),
-    "Dense(4, 3, tanh)": SEQUENCES,
-    "Dropout(0.5, axis=-1)": SEQUENCES,
-    "Chain(Dense(4, 5, relu), Dropout(0.5), Dense(5, 2), softmax)": SEQUENCES,
-    "MultiHeadAttention(4, nheads=2, bias=True, dropout_prob=0.25)": SEQUENCES,
-    "Rotary(2)": SEQUENCES,
-    "FeedForward(4, 6, swish, gated=True)": SEQUENCES,
-    "TransformerBlock(4, nheads=2, kv_heads=1, causal=True, window=2, rotary=Rotary(2))": SEQUENCES,
-    "RNN(4, 3)": SEQUENCES,
-    "LSTM(4, 3, return_state=True)": SEQUENCES,
-    "GRU(4, 3, recurrent_bias=True)": SEQUENCES,
-    "GRUv3(4, 3)": SEQUENCES,
-    "Bidirectional(RNN(4, 3))": SEQUENCES,
-    "Recurrence(RNNCell(4, 3))": SEQUENCES,
-    **{f"{cell}Cell(4, 3)": (2, 4) for cell in ("RNN", "LSTM", "GRU", "GRUv3")},
-    "Conv((2,), 4, 3, dilation=2, flip=True)": SEQUENCES,
-    "Conv((3, 3), 4, 6, relu, padding='same')": IMAGES,
-    "Conv((3, 2), 4, 6, stride=2, groups=2)": IMAGES,
-    "Conv((2, 2, 2), 2, 3)": (2, 3, 4, 3, 2),
-    "ConvTranspose((3, 3), 4, 2, stride=2, padding=1)": IMAGES,
-    "DepthwiseConv((3, 3), 4, 8)": IMAGES,
-    "MaxPool((2, 2))": IMAGES,
-    "MaxPool((3, 3), stride=2, padding=1)": IMAGES,
-    "MeanPool((2, 2), padding=1, count_include_pad=False)": IMAGES,
-    "AdaptiveMaxPool((4, 2))": IMAGES,
-    "AdaptiveMeanPool((4, 2))": IMAGES,
-    "GlobalMaxPool()": IMAGES,
-    "GlobalMeanPool()": IMAGES,
-    "Upsample(scale=2)": IMAGES,
-    "Upsample('bilinear', size=(7, 9))": IMAGES,
-    "PixelShuffle(2)": IMAGES,
-}
-
-ACTIVATIONS = """
-    celu elu gelu gelu_erf glu hardsigmoid hardswish hardtanh leakyrelu lisht logcosh logsigmoid
-    logsoftmax logsumexp mish normalise relu relu6 rrelu selu sigmoid softmax softplus softshrink
-    softsign swish tanhshrink trelu flatten
-"""
-PADS = "circular constant reflect repeat symmetric zeros"
-FUNCTIONS = {
-    **{name: getattr(flux, name) for name in ACTIVATIONS.split()},
-    **{f"pad_{how}": partial(getattr(flux, f"pad_{how}"), pad=1) for how in PADS.split()},
-    "grid_sample": lambda x: flux.grid_sample(x[..., None], x.reshape(2, 3, 2, 2) / 3),
-    "causal attention": lambda x: flux.dot_product_attention(x, x, x, nheads=2, causal=True),
-    "attention with lengths": lambda x: flux.dot_product_attention(x, x, x, lengths=[3, 1]),
-    "label_smoothing": lambda x: flux.label_smoothing(flux.softmax(x), 0.1),
-    "ctc_loss": lambda x: flux.ctc_loss(x, np.array([[0, 1], [2, 2]]), target_lengths=[2, 1]),
-}
 
 
 def assert_computes(device, staged, f, *args):

@@ -1,7 +1,7 @@
 """``summary``: a table of a model's layers."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from flux.inspection.outputsize import outputsize, shapes_in
@@ -12,10 +12,11 @@ from flux.layers.weight_norm import WeightNorm
 from flux.tree.buffer import Buffer
 from flux.tree.containers import CONTAINERS
 from flux.tree.flattening import map_leaves
-from flux.tree.layer import Layer
+from flux.tree.layer import Layer, Wrapped
 from flux.tree.leaves import Tree, describe
 from flux.tree.modes import is_frozen
 from flux.tree.parameters import Parameters
+from flux.tree.unbuilt import refuse_unbuilt
 from flux.tree.walking import layers_of, walk
 
 Outputs = dict[int, list[Any]]
@@ -39,6 +40,7 @@ def summary(model: Any, *shapes: Any, dtype: Any = None) -> None:
     A shape includes the batch axis, as for ``outputsize``. Nothing is computed. With no shape,
     only the counts are printed. A tied array counts once, where it first appears.
     """
+    refuse_unbuilt(model)
     outputs: Outputs = {}
     twin = _observed(model, outputs)
     if shapes:
@@ -51,17 +53,14 @@ def summary(model: Any, *shapes: Any, dtype: Any = None) -> None:
     print(_totals(model))
 
 
-class _Function(Layer):
+class _Function(Wrapped):
     """A plain function among a container's layers, made observable."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs)
+        return self.layer(*args, **kwargs)
 
     def __repr__(self) -> str:
-        return describe(self.function)
+        return describe(self.layer)
 
 
 def _observed(model: Tree, outputs: Outputs) -> Tree:
@@ -69,6 +68,7 @@ def _observed(model: Tree, outputs: Outputs) -> Tree:
 
     @functools.cache
     def observing(kind: Any) -> type[Layer]:
+        @functools.wraps(kind.__call__)  # so that it still shows whether it takes lengths
         def call(self: Any, *args: Any, **kwargs: Any) -> Any:
             output = kind.__call__(self, *args, **kwargs)
             seen = outputs.setdefault(self._observed_as, [])
@@ -114,10 +114,14 @@ def _rows(model: Tree, outputs: Outputs) -> Iterator[_Row]:
             counts[above[-1]] += node.size
     for path, layer in shown.items():
         holds_rows = any(_is_inside(other, path) for other in shown)
-        name = type(layer).__name__ if holds_rows or "\n" in repr(layer) else repr(layer)
+        name = _kind_of(layer) if holds_rows or "\n" in repr(layer) else repr(layer)
         shapes = " or ".join(map(str, outputs.get(id(layer), ())))
         count = f"{counts[path]:,}{' frozen' if is_frozen(layer) else ''}" if counts[path] else ""
         yield _Row(path, name, shapes, count)
+
+
+def _kind_of(layer: Layer) -> str:
+    return repr(layer).partition("(")[0] if isinstance(layer, Wrapped) else type(layer).__name__
 
 
 def _is_inside(path: str, parent: str) -> bool:

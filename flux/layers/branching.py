@@ -1,15 +1,17 @@
 """Layers that send their input along several paths, and join what comes back."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Never
 
 import numpy as np
 
 from flux.layers.common import Builtin
 from flux.layers.containers import Function, Holder, checked_function, spelled
+from flux.layers.padded import called, is_one_each, lengths_after, require_taker, takes_lengths
 from flux.tree.layer import Layer
 from flux.tree.leaves import describe
 from flux.tree.shape_errors import LayerShapeError
@@ -25,9 +27,13 @@ class SkipConnection(Builtin):
         self.layer = checked_function(self, "its layer", layer)
         self.connection = _checked_connection(self, connection)
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: Any, *, lengths: Any = None, **unknown: Never) -> Any:
+        _check_keywords(self, lengths, unknown)
         with _locating(self):
-            return _join(self, self.connection, self.layer(x), x)
+            return _join(self, self.connection, called(self.layer, x, lengths), x)
+
+    def _parts(self) -> list[Function]:
+        return [self.layer]
 
     def __repr__(self) -> str:
         return spelled(self, [describe(self.layer), describe(self.connection)])
@@ -51,22 +57,44 @@ class _Connected(Holder):
             )
         return inputs * (len(self) // len(inputs))
 
+    def _lengths_for(self, layers: list[Function], inputs: int, lengths: Any) -> tuple[Any, ...]:
+        """Return the lengths for each of ``layers``, which between them have so many inputs."""
+        if is_one_each(lengths):
+            if len(lengths) != len(layers):
+                raise self._misfit(f"lengths for each of {len(layers)} inputs", len(lengths))
+            return lengths  # type: ignore[no-any-return]
+        if lengths is not None and inputs > 1 and sum(map(takes_lengths, layers)) > 1:
+            raise LayerShapeError(
+                f"has {inputs} inputs, and cannot tell which the lengths belong to. Pass a tuple "
+                "with an entry for each, and None for one that is not padded.",
+                self,
+            )
+        return (lengths,) * len(layers)
+
 
 class Parallel(_Connected):
     """``connection(layers[0](x), layers[1](x), ...)``. The layers may be given by name.
 
     Several inputs, or a tuple of them, go one to each layer, or all through a lone layer. A
     connection that is a binary ufunc or operator, such as ``np.add``, folds any number of outputs.
+    With several inputs, ``lengths`` may be a tuple with an entry for each.
     """
 
-    def __call__(self, x: Any, *more: Any) -> Any:
+    def __call__(self, x: Any, *more: Any, lengths: Any = None, **unknown: Never) -> Any:
+        _check_keywords(self, lengths, unknown)
         inputs = _unpacked(x, more)
         with _locating(self):
-            if len(self) == 1 and inputs:
-                outputs = list(map(self[0], inputs))
-            else:
-                outputs = list(map(operator.call, self, self._one_each(inputs)))
+            is_lone = len(self) == 1 and inputs
+            layers = [self[0]] * len(inputs) if is_lone else list(self)
+            each = self._lengths_for(layers, len(inputs), lengths)
+            outputs = list(map(called, layers, inputs if is_lone else self._one_each(inputs), each))
             return _join(self, self.connection, *outputs)
+
+    def output_lengths(self, lengths: Any) -> Any:
+        """Return the longest that any layer gives, or for a tuple of lengths, what each gives."""
+        if is_one_each(lengths):
+            return tuple(map(lengths_after, itertools.cycle(self), lengths))
+        return _longest(self, lengths)
 
 
 class PairwiseFusion(_Connected):
@@ -76,12 +104,19 @@ class PairwiseFusion(_Connected):
     layers may be given by name.
     """
 
-    def __call__(self, x: Any, *more: Any) -> tuple[Any, ...]:
+    def __call__(
+        self, x: Any, *more: Any, lengths: Any = None, **unknown: Never
+    ) -> tuple[Any, ...]:
+        _check_keywords(self, lengths, unknown)
         outputs: list[Any] = []
         with _locating(self):
-            for layer, given in zip(self, self._one_each(_unpacked(x, more)), strict=True):
+            inputs, each = (
+                self._one_each(_unpacked(x, more)),
+                self._lengths_for([*self], 1, lengths),
+            )
+            for layer, given, own in zip(self, inputs, each, strict=True):
                 fused = _join(self, self.connection, outputs[-1], given) if outputs else given
-                outputs.append(layer(fused))
+                outputs.append(called(layer, fused, own))
         return tuple(outputs)
 
 
@@ -103,12 +138,29 @@ class Maxout(Holder):
             layers = tuple(make() for _ in range(count))
         super().__init__(*layers)
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: Any, *, lengths: Any = None, **unknown: Never) -> Any:
+        _check_keywords(self, lengths, unknown)
         with _locating(self):
-            outputs = [layer(x) for layer in self]
+            outputs = [called(layer, x, lengths) for layer in self]
             if len(set(shapes := [np.shape(y) for y in outputs])) > 1:  # they might broadcast
                 raise self._misfit("outputs of one shape", " and ".join(map(str, shapes)))
             return _join(self, np.maximum, *outputs)
+
+    def output_lengths(self, lengths: Any) -> Any:
+        """Return the longest that any layer gives."""
+        return _longest(self, lengths)
+
+
+def _check_keywords(layer: SkipConnection | Holder, lengths: Any, unknown: dict[str, Any]) -> None:
+    if unknown:
+        raise layer._unexpected(unknown)
+    if lengths is not None:
+        require_taker(layer, layer._parts())
+
+
+def _longest(branches: Holder, lengths: Any) -> Any:
+    found = [lengths_after(layer, lengths) for layer in branches]
+    return functools.reduce(np.maximum, {id(each): each for each in found}.values())
 
 
 def _unpacked(x: Any, more: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -2,10 +2,11 @@
 
 import textwrap
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, Never, Self
 
 from flux.errors import LostGradientError
 from flux.layers.common import Builtin
+from flux.layers.padded import Travelling, lengths_after, require_taker
 from flux.tree.layer import Layer
 from flux.tree.leaves import describe
 from flux.tree.shape_errors import LayerShapeError
@@ -54,6 +55,10 @@ class Holder(Builtin):
         vars(twin).update(vars(self), layers=layers)
         return twin
 
+    def _parts(self) -> list[Function]:
+        """Return the layers that ``lengths`` may go to."""
+        return list(self)
+
     def _entries(self) -> list[str]:
         if isinstance(self.layers, dict):
             return [f"{name}={describe(layer)}" for name, layer in self.layers.items()]
@@ -68,14 +73,19 @@ class Chain(Holder):
 
     It can be indexed and iterated, and a slice of it is a ``Chain`` of the same layers. Entries
     may have names: ``Chain(body=..., head=...)["head"]``. Several arguments reach the first layer
-    as one tuple.
+    as one tuple. ``lengths`` goes to each layer that has a parameter of that name.
     """
 
-    def __call__(self, x: Any, *more: Any) -> Any:
-        x = (x, *more) if more else x
+    def __call__(self, x: Any, *more: Any, lengths: Any = None, **unknown: Never) -> Any:
+        if unknown:
+            raise self._unexpected(unknown)
+        x, travelling = (x, *more) if more else x, None
+        if lengths is not None:
+            require_taker(self, self)
+            travelling = Travelling(x, lengths)
         try:
             for layer in self.layers if type(self.layers) is tuple else self:
-                x = layer(x)
+                x = layer(x) if travelling is None else travelling.through(layer, x)
         except LayerShapeError as error:
             error.locate(self)
             raise
@@ -90,6 +100,12 @@ class Chain(Holder):
             refusal.locate(self)
             raise refusal from error
         return x
+
+    def output_lengths(self, lengths: Any) -> Any:
+        """Return the lengths of the output's sequences, given those of the input's."""
+        for layer in self:
+            lengths = lengths_after(layer, lengths)
+        return lengths
 
     def _holding(self, layers: Any) -> Any:
         return Chain(**layers) if isinstance(layers, dict) else Chain(*layers)

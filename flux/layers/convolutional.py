@@ -1,7 +1,7 @@
 """Convolutional layers, on inputs of shape ``(N, *space, C)``."""
 
 import functools
-from typing import Any, cast
+from typing import Any, Never, cast
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from flux.functional.activations.common import Activation, as_floats, identity
 from flux.functional.convolution import checked_kernel, conv, conv_transpose, require_groups
 from flux.functional.geometry import Geometry, per_axis
 from flux.functional.initialisers import Initialiser, glorot_uniform
+from flux.functional.lengths import before_windows, count_spread, count_windows, real_steps
 from flux.functional.norms import rescaled
 from flux.layers.common import Builtin, as_setting, cast_like
 from flux.layers.inferring import F, infers
@@ -74,11 +75,19 @@ class Conv(Builtin):
         self.act = self._checked_act(act)
         settings = as_setting((stride, padding, dilation, flip))
         self.stride, self.padding, self.dilation, self.flip = settings
-        Geometry.of(name, self.weight.shape[:-2], stride, padding, dilation)  # fails early
+        self._geometry()  # fails early
 
-    def __call__(self, x: Array) -> Array:
-        y = self._convolved(cast_like(self.weight, x))
+    def __call__(self, x: Array, *, lengths: Array = None, **unknown: Never) -> Array:
+        """With ``lengths``, the first spatial axis is time, and its padding counts as zeros."""
+        if unknown:
+            raise self._unexpected(unknown)
+        x = cast_like(self.weight, x)
+        y = self._convolved(x if lengths is None else self._blaming(self._cleared, x, lengths))
         return self.act(y if self.bias is None else rescaled(y, None, self.bias))
+
+    def output_lengths(self, lengths: Array) -> Array:
+        """Return the length of the output that each sequence would give alone."""
+        return count_windows(lengths, self._geometry(), self.padding)
 
     def __repr__(self) -> str:
         if self.groups is None:  # in a gradient
@@ -96,6 +105,13 @@ class Conv(Builtin):
     def _convolved(self, x: Array) -> Array:
         settings = self.stride, self.padding, self.dilation, self.groups, self.flip
         return self._blaming(conv, x, self.weight, *settings)
+
+    def _geometry(self) -> Geometry:
+        size = self.weight.shape[:-2]
+        return Geometry.of(type(self).__name__, size, self.stride, self.padding, self.dilation)
+
+    def _cleared(self, x: Array, lengths: Array) -> Array:
+        return before_windows(x, lengths, self._geometry(), self.padding, 0)
 
     @property
     def channels(self) -> tuple[int, int]:
@@ -136,6 +152,13 @@ class ConvTranspose(Conv):
         super().__init__(kernel, inputs, *args, **options)
         per_axis("ConvTranspose", "outpad", outpad, self.weight.ndim - 2, least=0)
         self.outpad = as_setting(outpad)
+
+    def output_lengths(self, lengths: Array) -> Array:
+        """Return the length of the output that each sequence would give alone."""
+        return count_spread(lengths, self._geometry(), self.padding, np.ravel(self.outpad)[0])
+
+    def _cleared(self, x: Array, lengths: Array) -> Array:
+        return np.where(real_steps(x, lengths), x, 0)
 
     def _convolved(self, x: Array) -> Array:
         settings = self.stride, self.padding, self.outpad, self.dilation, self.groups

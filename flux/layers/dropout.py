@@ -1,7 +1,7 @@
 """Dropout, and its variant for self-normalising networks."""
 
 from numbers import Real
-from typing import Any
+from typing import Any, Never
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -30,7 +30,9 @@ class Dropout(Builtin):
         self.axis = axis
         self.rng = None if rng is None else generator(rng)
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array, **unknown: Never) -> Array:
+        if unknown:
+            raise self._unexpected(unknown)
         if self.p == 0 or not is_training(self):
             return x
         x = as_floats(x)
@@ -51,7 +53,9 @@ class AlphaDropout(Builtin):
         self.p = _probability("AlphaDropout", p)
         self.rng = None if rng is None else generator(rng)
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array, **unknown: Never) -> Array:
+        if unknown:
+            raise self._unexpected(unknown)
         if self.p == 0 or not is_training(self):
             return x
         x, p = as_floats(x), self.p

@@ -11,6 +11,7 @@ from flux.errors import ShapeError
 from flux.functional.activations.common import as_floats
 from flux.functional.arguments import is_count, is_whole, read
 from flux.functional.initialisers import Initialiser, randn32
+from flux.functional.lengths import real_steps
 from flux.functional.scattering import as_integers, scatter
 from flux.layers.common import Builtin, as_setting, cast_like
 from flux.numpy_api.one_hot import OneHotArray
@@ -128,8 +129,17 @@ class EmbeddingBag(_Table):
             raise TypeError(self._needs(wanted, reduction))
         self.reduction = reduction
 
-    def __call__(self, x: Any, offsets: Array = None) -> Array:
-        """Return a vector for each bag in ``x``, or for each that starts at one of ``offsets``."""
+    def __call__(self, x: Any, offsets: Array = None, *, lengths: Array = None) -> Array:
+        """Return a vector for each bag in ``x``, or for each that starts at one of ``offsets``.
+
+        With ``lengths``, each row of ``x`` is a bag of that many tokens, and then padding.
+        """
+        if lengths is not None:
+            tokens = self._tokens(x)
+            if tokens.ndim != 2 or offsets is not None:
+                raise self._misfit("a row for each bag, and no offsets, with lengths", tokens.shape)
+            real = read(self._blaming(real_steps, tokens[..., None], lengths))[..., 0]
+            return self._ragged(tokens[np.nonzero(real)], real.sum(axis=1))
         if offsets is None and isinstance(x, tuple) and len(x) == 2:
             x, offsets = x
         if offsets is not None:

@@ -73,14 +73,14 @@ def constructor_for(
     if isinstance(given, Layer):
         given(*args, **kwargs)
     else:
-        named = inspect.signature(_own_class(layer).__call__).bind(layer, *args, **kwargs)
+        named = inspect.signature(own_class(layer).__call__).bind(layer, *args, **kwargs)
         try:
             call.arguments[constructor.inferred] = _filled(given, constructor.size, named.args[1:])
         except _NoAxis as error:
             raise LayerShapeError(str(error), layer) from None
 
     def construct() -> None:
-        object.__setattr__(layer, "__class__", _own_class(layer))
+        object.__setattr__(layer, "__class__", own_class(layer))
         del vars(layer)["_unbuilt"], vars(layer)["_call"]
         later = dict(vars(layer))  # set by a subclass's constructor, or by the user
         constructor(*call.args, **call.kwargs)
@@ -129,7 +129,7 @@ class _Waiting:
         return f"{type(self).__name__}({', '.join(spelled_arguments(self))})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _blank, (_own_class(self),), self.__getstate__()
+        return _blank, (own_class(self),), self.__getstate__()
 
 
 @functools.cache
@@ -142,8 +142,8 @@ def _blank(kind: type) -> Any:
     return object.__new__(_waiting(kind))
 
 
-def _own_class(layer: Any) -> Any:
-    return type(layer).__bases__[1]
+def own_class(layer: Any) -> Any:
+    return type(layer) if is_built(layer) else type(layer).__bases__[1]
 
 
 def _bound(layer: Any) -> inspect.BoundArguments:

@@ -1,6 +1,6 @@
 """``Dense`` and its relatives: a diagonal map, and one that is linear in each of two inputs."""
 
-from typing import Any
+from typing import Any, Never
 
 import numpy as np
 
@@ -52,7 +52,9 @@ class Dense(Builtin):
         self.bias = self._bias_for(bias, self.weight.dtype, self.weight.shape[1])
         self.act = self._checked_act(act)
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array, **unknown: Never) -> Array:
+        if unknown:
+            raise self._unexpected(unknown)
         try:
             y = _affine(self.weight, x, self.bias)
         except ShapeError as error:

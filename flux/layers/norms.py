@@ -1,13 +1,15 @@
 """Layers that centre and scale their input. Channels are the last axis."""
 
 import math
+from collections.abc import Callable
 from numbers import Real
-from typing import Any
+from typing import Any, Never
 
 import numpy as np
 
 from flux.functional.activations.common import Activation, as_floats, identity
 from flux.functional.initialisers import Initialiser, ones32, zeros32
+from flux.functional.lengths import moments_within, real_steps
 from flux.functional.norms import (
     by_groups,
     by_mean_square,
@@ -37,10 +39,10 @@ class _Norm(Builtin):
         self.affine = bool(affine)
         self.eps = self._checked_number("eps", eps, highest=math.inf)
 
-    def __call__(self, x: Array) -> Array:
+    def _applied(self, x: Array, normalised: Callable[[Array], Array]) -> Array:
         x = as_floats(x) if self.gain is None else cast_like(self.gain, x)
         self._check(x.shape)
-        y = self._normalised(widened(x))
+        y = normalised(widened(x))
         if self.gain is not None or self.bias is not None:
             y = rescaled(y, self.gain, self.bias)
         return self.act(cast(y, x.dtype))
@@ -66,6 +68,11 @@ class _FeatureNorm(_Norm):
         self.gain = ones32(*shape) if affine else None
         self.bias = zeros32(*shape) if affine and bias else None
         super().__init__(act, affine, eps)
+
+    def __call__(self, x: Array, **unknown: Never) -> Array:
+        if unknown:
+            raise self._unexpected(unknown)
+        return self._applied(x, self._normalised)
 
     def __repr__(self) -> str:
         return self._spelled(*self.features, bias=self.gain is None or self.bias is not None)
@@ -140,6 +147,22 @@ class _ChannelNorm(_Norm):
             self.bias = cast(self._drawn(init_bias, channels), self.gain.dtype)
         super().__init__(act, affine, eps)
 
+    def __call__(self, x: Array, *, lengths: Array = None, **unknown: Never) -> Array:
+        """With ``lengths``, the padding along the second axis is left out of the statistics."""
+        if unknown:
+            raise self._unexpected(unknown)
+        if lengths is None or np.ndim(x) == 2:  # such as after a global pool
+            return self._applied(x, self._normalised)
+
+        def normalised(x: Array) -> Array:
+            real = self._blaming(real_steps, x, lengths)
+            return self._normalised_within(np.where(real, x, 0), real)
+
+        return self._applied(x, normalised)
+
+    def _normalised_within(self, x: Array, real: Array) -> Array:
+        raise NotImplementedError
+
     def _check(self, given: Shape) -> None:
         if len(given) >= 2 + self._needs_space and given[-1] == self.channels:
             return
@@ -180,6 +203,11 @@ class GroupNorm(_ChannelNorm):
             )
         self.groups = int(groups)
 
+    def _normalised_within(self, x: Array, real: Array) -> Array:
+        grouped = x.reshape(*x.shape[:-1], self.groups, self.channels // self.groups)
+        mean, variance = moments_within(grouped, real[..., None], (*range(1, x.ndim - 1), x.ndim))
+        return scaled(grouped - mean, variance, self.eps).reshape(x.shape)
+
     def _normalised(self, x: Array) -> Array:
         return by_groups(x, self.groups, self.eps)
 
@@ -212,6 +240,17 @@ class _TrackingNorm(_ChannelNorm):
         self._blend(self.mean, mean)
         self._blend(self.variance, variance * (count / (count - 1)))
         return standardised(x, mean, variance, axes, self.eps)
+
+    def _normalised_within(self, x: Array, real: Array) -> Array:
+        if self.mean is not None and not is_training(self):
+            return self._normalised(x)
+        axes = self._axes(x.shape)
+        mean, variance = moments_within(x, real, axes)
+        if self.mean is not None and self.variance is not None:
+            count = np.sum(cast(real, x.dtype), axes, keepdims=True) * math.prod(x.shape[2:-1])
+            self._blend(self.mean, mean)
+            self._blend(self.variance, variance * (count / np.maximum(count - 1, 1)))
+        return scaled(x - mean, variance, self.eps)
 
     def _blend(self, running: Buffer, measured: Array) -> None:
         if measured.size:

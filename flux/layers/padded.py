@@ -1,6 +1,19 @@
-"""A batch of padded sequences with their lengths, as one input for ``fit`` and its relatives."""
+"""Padded sequences in a model: which layers are given ``lengths=``, and what becomes of them."""
 
+import functools
+import inspect
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
+
+import numpy as np
+
+from flux.layers.inferring import own_class
+from flux.tree.layer import Layer, Wrapped
+from flux.tree.leaves import describe, is_array
+from flux.tree.shape_errors import LayerShapeError
+from flux.tree.walking import layers_of
+
+Function = Callable[..., Any]
 
 
 class Padded(NamedTuple):
@@ -19,3 +32,107 @@ def call_with(model: Any, inputs: Any, /, **keywords: Any) -> Any:
     if isinstance(inputs, Padded):
         return call_with(model, inputs.x, lengths=inputs.lengths, **keywords)
     return model(*(inputs if isinstance(inputs, tuple | list) else [inputs]), **keywords)
+
+
+def takes_lengths(f: Function) -> bool:
+    """Tell whether ``f`` has that parameter. A container has a use for it only if a part has."""
+    if isinstance(f, Wrapped):
+        return takes_lengths(f.layer)
+    if isinstance(f, functools.partial):
+        return "lengths" not in f.keywords and takes_lengths(f.func)
+    if not isinstance(f, Layer):
+        return _names_lengths(f if inspect.isroutine(f := inspect.unwrap(f)) else type(f).__call__)
+    kind = own_class(f)
+    if hasattr(kind, "_parts") and getattr(kind.__call__, "__module__", "").startswith("flux."):
+        return any(map(_is_concerned, kind._parts(f)))
+    return _names_lengths(kind.__call__)
+
+
+def require_taker(container: Layer, parts: Iterable[Function]) -> None:
+    if not any(map(_is_concerned, parts)):
+        raise TypeError(
+            f"No layer of this {type(container).__name__} takes lengths=, so they would have no "
+            "effect. Leave them out, or give a layer of your own a parameter of that name."
+        )
+
+
+def called(f: Function, x: Any, lengths: Any) -> Any:
+    """Return ``f(x)``, passing ``lengths`` if there are any and ``f`` takes them."""
+    if lengths is None:
+        return f(x)
+    if takes_lengths(f):
+        return f(x, lengths=lengths)
+    if steps_of(x, lengths) is not None and (inner := _taker_within(f)) is not None:
+        raise LayerShapeError(
+            f"takes no lengths=, so its {describe(inner)} would read the padding. Give its "
+            "__call__ a parameter lengths=None, and pass that on.",
+            f,
+        )
+    return f(x)
+
+
+def lengths_after(f: Function, lengths: Any) -> Any:
+    """Return the lengths of what ``f`` outputs, by its ``output_lengths`` if it has one."""
+    if isinstance(f, Wrapped):
+        return lengths_after(f.layer, lengths)
+    change = getattr(f, "output_lengths", None)
+    return lengths if change is None or lengths is None else change(lengths)
+
+
+def is_one_each(lengths: Any) -> bool:
+    """Tell a tuple with lengths for each input from one with a number for each sequence."""
+    return isinstance(lengths, tuple) and any(part is None or np.ndim(part) for part in lengths)
+
+
+def steps_of(x: Any, lengths: Any) -> int | None:
+    """Return the length of the time axis, if ``x`` is one array with features after that."""
+    time = 1 if is_one_each(lengths) else np.ndim(lengths)
+    return x.shape[time] if is_array(x) and x.ndim > time + 1 else None
+
+
+class Travelling:
+    """Lengths on their way along a chain, which stay true only while the time axis is as known."""
+
+    def __init__(self, x: Any, lengths: Any) -> None:
+        self._lengths = lengths
+        self._steps = x.shape[1] if is_array(x) and x.ndim == 2 and np.ndim(lengths) else None
+        self._culprit: Function | None = None
+
+    def through(self, layer: Function, x: Any) -> Any:
+        steps = steps_of(x, self._lengths)
+        self._steps = steps if self._steps is None else self._steps
+        if steps not in (None, self._steps) and takes_lengths(layer):
+            raise LayerShapeError(
+                f"needs lengths, but {describe(self._culprit)} has changed the time axis from "
+                f"{self._steps} steps to {steps}, so they no longer hold. Give such a layer a "
+                "method output_lengths(lengths), or call the two parts of the model apart.",
+                layer,
+            )
+        y = called(layer, x, self._lengths)
+        self._lengths = lengths_after(layer, self._lengths)
+        if self._steps is not None:
+            self._steps = int(np.max(lengths_after(layer, np.array([self._steps]))))
+        if steps in (None, self._steps) or steps_of(y, self._lengths) != steps:
+            self._culprit = layer
+        return y
+
+
+def _is_concerned(f: Function) -> bool:
+    return takes_lengths(f) or _taker_within(f) is not None
+
+
+def _taker_within(f: Function) -> Layer | None:
+    parts = layers_of(f)[1:] if isinstance(f, Layer) else ()
+    return next((part for part in parts if _is_leaf_taker(part)), None)
+
+
+def _is_leaf_taker(layer: Layer) -> bool:
+    return not (isinstance(layer, Wrapped) or hasattr(type(layer), "_parts")) and takes_lengths(
+        layer
+    )
+
+
+def _names_lengths(f: Any) -> bool:
+    code = getattr(inspect.unwrap(f), "__code__", None)
+    count = 0 if code is None else code.co_argcount + code.co_kwonlyargcount
+    return code is not None and "lengths" in code.co_varnames[:count]

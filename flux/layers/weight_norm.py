@@ -7,12 +7,14 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from flux.functional.norms import widened
 from flux.layers.common import Builtin
-from flux.layers.inferring import infers
+from flux.layers.inferring import infers, is_built
+from flux.layers.padded import lengths_after
 from flux.numpy_api.reductions_and_products import Axis, squared_modulus
 from flux.ops.elementwise import cast
 from flux.tree.layer import Layer
 from flux.tree.leaves import Array, is_parameter
 from flux.tree.shape_errors import LayerShapeError
+from flux.tree.walking import layers_of
 
 
 class WeightNorm(Builtin):
@@ -58,6 +60,13 @@ class WeightNorm(Builtin):
                 error.layer = self.layer
             error.locate(self)
             raise
+
+    def output_lengths(self, lengths: Any) -> Any:
+        """Return the lengths of what its layer outputs."""
+        return lengths_after(self.layer, lengths)
+
+    def _parts(self) -> list[Layer]:
+        return [self.layer] if is_built(self) else layers_of(self)[1:2]
 
     def _norm(self, v: Array) -> Array:
         axis = tuple(range(v.ndim - 1)) if self.axis is None else self.axis

@@ -1,7 +1,7 @@
 """Layers that run a cell along sequences, which may be padded to one length."""
 
 import copy
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Never
 
 import numpy as np
 
@@ -54,8 +54,12 @@ class Recurrence(Builtin):
         self.cell = cell
         self.return_state = bool(return_state)
 
-    def __call__(self, x: Array, state: Tree = None, *, lengths: Array = None) -> Any:
+    def __call__(
+        self, x: Array, state: Tree = None, *, lengths: Array = None, **unknown: Never
+    ) -> Any:
         """Return every step's output; with ``return_state``, the last state too."""
+        if unknown:
+            raise self._unexpected(unknown)
         x = _sequences(self, x)
         cell, time = self._builtin_cell(), len(_batch_of(x))
         if cell is not None:
@@ -226,8 +230,12 @@ class Bidirectional(Builtin):
         self.forward = forward
         self.backward = backward
 
-    def __call__(self, x: Array, state: Tree = None, *, lengths: Array = None) -> Any:
+    def __call__(
+        self, x: Array, state: Tree = None, *, lengths: Array = None, **unknown: Never
+    ) -> Any:
         """Return each step's forward features, and after them its backward ones."""
+        if unknown:
+            raise self._unexpected(unknown)
         x = _sequences(self, x)
         lengths = None if lengths is None else _checked(self, lengths, x)
         refuse_lengths(self, state, _batch_of(x))

@@ -17,6 +17,7 @@ from flux.functional.norms import (
     moments,
     normalise,
     rescaled,
+    scaled,
     standardised,
     widened,
 )

@@ -7,7 +7,7 @@ check sets ``bad``. The device supplies these, and the loops.
 import functools
 import math
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from flux.compiler.matrix_operands import Matrix, length
 from flux.compiler.statements import Kind, Statement
 from flux.core.primitive import DType, Primitive
 from flux.core.sizes import is_fixed, is_same
-from flux.dtypes import kind_of
+from flux.dtypes import is_half, kind_of
 from flux.ops.elementwise import Pointwise
 from flux.ops.gathering import Gather, ScatterAdd
 from flux.ops.products import MatMul
@@ -24,11 +24,28 @@ from flux.ops.reductions import Reduce
 from flux.ops.shapes import Assembly, Iota, Layout
 from flux.tree.leaves import Shape
 
-C_TYPES: dict[DType, str] = {
-    np.dtype(bool): "u8",
-    **{np.dtype(f"f{size}"): f"f{8 * size}" for size in (4, 8)},
-    **{np.dtype(f"{kind}{size}"): f"{kind}{8 * size}" for kind in "iu" for size in (1, 2, 4, 8)},
-}
+
+class _Types(dict[DType, str]):
+    """Halves are spelt as their bits. They cannot be listed, as bfloat16 is slow to import."""
+
+    def __contains__(self, dtype: Any) -> bool:
+        return super().__contains__(dtype) or is_half(dtype)
+
+    def __missing__(self, dtype: DType) -> str:
+        if not is_half(dtype):
+            raise KeyError(dtype)
+        return "u16"
+
+
+C_TYPES = _Types(
+    {
+        np.dtype(bool): "u8",
+        **{np.dtype(f"f{size}"): f"f{8 * size}" for size in (4, 8)},
+        **{
+            np.dtype(f"{kind}{size}"): f"{kind}{8 * size}" for kind in "iu" for size in (1, 2, 4, 8)
+        },
+    }
+)
 """How an element is spelt in memory. Each device's prelude defines these names."""
 
 
@@ -56,9 +73,14 @@ def _has_kernel(primitive: Primitive, *types: tuple[Shape, DType, bool]) -> bool
             for arg, dtype in zip(args, dtypes, strict=False)
         )
         is_typed = all(dtype in C_TYPES for dtype in dtypes) and not any(narrows)
+        has_halves = any(map(is_half, (*dtypes, *(arg.dtype for arg in args))))
+        is_typed &= primitive.takes_halves or not has_halves
         return is_typed and primitive.expression(dtypes) is not None
     if isinstance(primitive, MatMul):
-        return bool(kind_of(result.dtype) == "f")
+        return kind_of(result.dtype) == "f" and not is_half(args[0].dtype)
+    if is_half(result.dtype):  # which a kernel can move, but not add up
+        pieces = primitive.pieces(result.shape) if isinstance(primitive, Assembly) else None
+        return isinstance(primitive, Gather) if pieces is None else not any(p.adds for p in pieces)
     return isinstance(primitive, Reduce | Gather | ScatterAdd | Assembly | Iota)
 
 

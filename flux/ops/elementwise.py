@@ -24,7 +24,7 @@ from flux.core.primitive import (
     Typed,
     broadcast_shapes,
 )
-from flux.dtypes import kind_of
+from flux.dtypes import SINGLE, is_half, kind_of
 from flux.fast_paths import fast_path
 from flux.ops.shapes import broadcast, padded_examples
 from flux.tree.leaves import Array, OnDevice, Shape
@@ -40,6 +40,8 @@ class Pointwise(Primitive):
     code: str | None = None
     is_symmetric = False
     """Whether ``vjp`` serves forwards even for a complex result, as it does if holomorphic."""
+    takes_halves = False
+    """Whether its C knows that it gets a half as its bits. Any other is given float32."""
 
     def signature(self, *args: Typed) -> tuple[DType, ...]:
         """Return the dtype to which each operand is cast, then the result's."""
@@ -155,6 +157,7 @@ class Where(Pointwise):
 
 class Cast(Linear, Pointwise, Parametrised):
     dtype: DType
+    takes_halves = True
 
     def value(self, x: Array) -> Array:
         return np.asarray(x).astype(self.dtype)
@@ -163,6 +166,12 @@ class Cast(Linear, Pointwise, Parametrised):
         return args[0].dtype, self.dtype
 
     def expression(self, dtypes: tuple[DType, ...]) -> str | None:
+        source, target = dtypes
+        if is_half(source):
+            return f"from_{source}({{0}})" if target == SINGLE else None
+        if is_half(target):
+            single = {"float32": "{0}", "float64": "to_odd({0})"}.get(source.name)
+            return single and f"to_{target}({single})"
         # C leaves the conversion of NaN, or of a huge float, to an integer undefined.
         return None if kind_of(dtypes[0]) == "f" and self.dtype.kind in "iu" else "{0}"
 

@@ -18,6 +18,7 @@ from flux.core.primitive import (
     broadcast_shapes,
 )
 from flux.core.sized import Sized
+from flux.dtypes import wide_dtype
 from flux.ops.checks import INDEX
 from flux.ops.elementwise import aligned, cast, times, where
 from flux.ops.reductions import Extreme
@@ -61,9 +62,9 @@ class ScatterAdd(Linear, Shaped):
     indices_from = 1
 
     def value(self, rows: Array, *indices: Array) -> Array:
-        total = np.zeros(self.shape, rows.dtype)
-        np.add.at(total, indices, rows)
-        return total
+        total = np.zeros(self.shape, wide_dtype(rows.dtype))
+        np.add.at(total, indices, rows.astype(total.dtype, copy=False))
+        return total.astype(rows.dtype, copy=False)
 
     def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
         return gather(g, *args[1:])

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from flux.core.box import Box
 from flux.core.operands import as_array
 from flux.core.primitive import (
     NOTHING,
@@ -17,6 +18,7 @@ from flux.core.primitive import (
     broadcast_shapes,
     total,
 )
+from flux.core.services import services
 from flux.dtypes import SINGLE, is_half, wide_dtype, working_dtype
 from flux.ops.elementwise import add, aligned, cast
 from flux.ops.reductions import Sum
@@ -25,6 +27,8 @@ from flux.tree.leaves import Array, Shape
 
 _STREAMED_SIDE = 32
 """A matrix at least so long each way meets a vector faster in a product's kernel than in a sum."""
+_LARGE, _WIDENED_AT_ONCE = 2**14, 2**19
+"""Elements of half precision."""
 
 
 class MatMul(Bilinear):
@@ -47,7 +51,10 @@ class MatMul(Bilinear):
     def decompose(self, a: Array, b: Array) -> Array:
         """Multiply and sum where a register tile would be mostly empty, or has no kernel."""
         (rows, inner), columns = a.shape[-2:], b.shape[-1]
-        a, b = cast(a, wide_dtype(a.dtype)), cast(b, wide_dtype(b.dtype))
+        if is_half(a.dtype):  # a kernel reads halves only on the right, where a weight belongs
+            if columns <= _STREAMED_SIDE < rows:
+                return _flipped(self.decompose(_flipped(b), _flipped(a)))
+            a = cast(a, SINGLE)
         if 1 not in (rows, inner, columns) or a.dtype not in (np.float32, np.float64):
             return _as_sum(a, b) if a.dtype.kind in "iu" else self(a, b)
         if rows == 1 and a.ndim > 2:  # one query, whose plan should last while its cache grows
@@ -58,7 +65,7 @@ class MatMul(Bilinear):
             return _as_sum(a, b)
         if rows == 1:
             return self(a, b)
-        row = self(_flipped(b), _flipped(a))
+        row = self(_flipped(cast(b, a.dtype)), _flipped(a))
         return reshape(row, (*row.shape[:-2], rows, 1))
 
     def batched(self, args: Operands, mapped: Sequence[bool], size: int) -> Array:
@@ -104,7 +111,21 @@ affine = Affine()
 
 
 def _of_halves(a: Array, b: Array) -> Array:
-    return np.matmul(a.astype(SINGLE, copy=False), b.astype(SINGLE, copy=False))
+    """NumPy would widen a whole weight first, or else take its loops for float16."""
+    if max(a.size, b.size) < _LARGE:
+        return _widening(a, b)
+    return services.native_call(_widening, (..., ...), (), b.shape).value(a, b)
+
+
+def _widening(a: Array, b: Array) -> Array:
+    """Record the product, or with no compiler widen a few columns at a time."""
+    if isinstance(a, Box):
+        return product(a, b)
+    a, width = a.astype(SINGLE, copy=False), max(_WIDENED_AT_ONCE * b.shape[-1] // (b.size or 1), 1)
+    blocks = (
+        b[..., j : j + width].astype(SINGLE, copy=False) for j in range(0, b.shape[-1] or 1, width)
+    )
+    return np.concatenate([a @ block for block in blocks], -1)
 
 
 def _as_sum(a: Array, b: Array) -> Array:

@@ -72,14 +72,16 @@ def load(toolchain: Toolchain, functions: Iterable[Function]) -> dict[Function, 
     return symbols
 
 
-def _find_or_build(toolchain: Toolchain, functions: list[Function]) -> dict[Function, Symbol]:
-    prelude = template("c/prelude.h", __file__)
+def prelude() -> str:
+    return template("c/prelude.h", __file__) + template("../halves.h", __file__)
 
+
+def _find_or_build(toolchain: Toolchain, functions: list[Function]) -> dict[Function, Symbol]:
     def build(batch: dict[str, Function], library: Path) -> None:
         source, flags = library.with_suffix(".c"), next(iter(batch.values())).flags
         parts = (named("KERNEL", name, function.source) for name, function in batch.items())
-        source.write_text((prelude if flags is None else "") + "".join(parts))
+        source.write_text((prelude() if flags is None else "") + "".join(parts))
         toolchain.build(source, library, ("-lm",) if flags is None else flags)
 
-    setting = toolchain, prelude
+    setting = toolchain, prelude()
     return find_or_build(functions, setting, build, Symbol, lambda f: f.flags is not None)

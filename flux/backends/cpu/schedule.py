@@ -16,6 +16,7 @@ from flux.compiler.codegen.lowering import lower
 from flux.compiler.graph import Graph
 from flux.compiler.kernels import Kernel
 from flux.compiler.laps import listing, outermost
+from flux.compiler.passes.halves import with_halves_widened
 from flux.compiler.program import Launch, Loop, Ref
 from flux.compiler.timings import Timing, bytes_in
 from flux.system.cores import thread_count
@@ -23,7 +24,7 @@ from flux.system.cores import thread_count
 
 def schedule(graph: Graph, target: Target) -> tuple[list[CpuStep], list[Ref]]:
     """Return the steps for ``graph``, and where they leave its outputs."""
-    steps, outputs = lower(graph)
+    steps, outputs = lower(with_halves_widened(graph), prepare=with_halves_widened)
     banded = with_bands(with_banded_loops(with_packing(steps, target), thread_count()))
     cut = (in_parts(step) if isinstance(step, Launch) else [step] for step in banded)
     return [*chain.from_iterable(cut)], outputs

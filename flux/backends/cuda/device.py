@@ -21,11 +21,12 @@ from flux.backends.cuda.stream import Stream
 from flux.backends.device import Resident, out_of_memory
 from flux.backends.gpu.device import GpuDevice
 from flux.backends.gpu.driver import Place
-from flux.backends.gpu.products import small_product, stacked
+from flux.backends.gpu.products import small_product, stacked, widened_first
 from flux.backends.gpu.source import THREADS, Hardware, Routine, Task
 from flux.compiler.graph import Node
 from flux.compiler.program import Launch, MatrixProduct
 from flux.core.primitive import DType
+from flux.dtypes import is_half
 from flux.errors import DeviceError
 from flux.ops.shapes import Layout
 from flux.system.notices import notify
@@ -118,6 +119,11 @@ class CudaDevice(GpuDevice):
     def multiply(self, product: MatrixProduct) -> list[Launch | Task]:
         if small := small_product(product, self.hardware):
             return [small]
+        if is_half(product.refs[1].dtype):  # which cuBLAS does not take beside float32
+            steps = widened_first(product)
+            return (
+                super().multiply(product) if steps is None else [steps[0], *self.multiply(steps[1])]
+            )
         calls = list(stacked(product, 1))
         a, _, c = calls[0].refs
         is_worthwhile = (

@@ -7,7 +7,6 @@ import numpy as np
 from flux.backends.device import Resident
 from flux.backends.gpu.driver import Driver
 from flux.backends.gpu.extra_ops import is_extra_op
-from flux.backends.gpu.float16 import HALF, in_single, uses_float16
 from flux.backends.gpu.plan import Plan
 from flux.backends.gpu.schedule import lacks_float64, schedule
 from flux.backends.gpu.source import Call
@@ -15,6 +14,7 @@ from flux.compiler.codegen.loops import body_graph
 from flux.compiler.graph import Graph, Input, Node
 from flux.compiler.kernels import C_TYPES, has_kernel
 from flux.compiler.laps import listing
+from flux.compiler.passes.halves import in_single
 from flux.core.joint import Result
 from flux.core.primitive import DType
 from flux.errors import DeviceError
@@ -36,24 +36,22 @@ class GpuDevice(Driver):
             return self._repeats(node if isinstance(node.primitive, Scan) else node.args[0])
         if any(0 in each.shape for each in (node, *node.args)):
             return False
-        if uses_float16(node):
-            return all(map(self.runs, in_single(node)))
+        if steps := in_single(node):
+            return all(map(self.runs, steps))
         return has_kernel(node) or is_extra_op(node) or self.library_function(node) is not None
 
     def _repeats(self, loop: Node) -> bool:
         """Tell whether every step of a loop runs as it is. If not, its laps are written out."""
         graph, inputs = body_graph(loop)
         nodes = [*loop.args, *graph.nodes]
-        if any(
-            0 in n.shape or n.dtype == HALF or (self.lacks(n.dtype) and not n.weak) for n in nodes
-        ):
+        if any(0 in n.shape or (self.lacks(n.dtype) and not n.weak) for n in nodes):
             return False
         return all(node in inputs or self.runs(node) for node in graph.nodes)
 
     def lacks(self, dtype: DType) -> bool:
         if dtype == np.float64:
             return not self.hardware.has_float64
-        return dtype not in C_TYPES and dtype != HALF
+        return dtype not in C_TYPES
 
     def upload(self, array: Array) -> Resident:
         if self.lacks(array.dtype):

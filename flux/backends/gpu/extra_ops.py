@@ -85,6 +85,7 @@ class Spelt(Pointwise, Parametrised):
     code: str
     fails: str = ""
     differentiable = False
+    takes_halves = True
 
     @property
     def is_check(self) -> bool:  # type: ignore[override]

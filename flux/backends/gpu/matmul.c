@@ -3,14 +3,14 @@
    A group of 16 x 16 threads makes one tile of one matrix, from one part of the inner axis. It
    brings both operands into its own memory, 16 terms at a time, and each thread sums a few rows
    by a few columns of the tile in registers. */
-KERNEL NAME(ARRAY($T, a, ALONE), ARRAY($T, b, ALONE), ARRAY($T, c, ALONE),
+KERNEL NAME(ARRAY($T, a, ALONE), ARRAY($B, b, ALONE), ARRAY($T, c, ALONE),
             i64 rows, i64 columns, i64 depth, i64 part_depth, i64 parts, i64 inner_stack,
             i64 a_outer, i64 a_inner, i64 a_row, i64 a_term,
             i64 b_outer, i64 b_inner, i64 b_term, i64 b_column,
             i64 c_outer, i64 c_inner, i64 c_row, i64 c_column, i64 c_part) {
     typedef $place place;
     enum { SIDE = 16, ROWS = $rows, COLUMNS = $columns, HIGH = SIDE * ROWS, WIDE = SIDE * COLUMNS };
-    BIND($T, a, ALONE) BIND($T, b, ALONE) BIND($T, c, ALONE)
+    BIND($T, a, ALONE) BIND($B, b, ALONE) BIND($T, c, ALONE)
     /* The spare column keeps a transposed store from meeting in one bank. */
     LOCAL $T a_tile[SIDE][HIGH + 1];
     LOCAL $T b_tile[SIDE][WIDE + 1];
@@ -23,7 +23,7 @@ KERNEL NAME(ARRAY($T, a, ALONE), ARRAY($T, b, ALONE), ARRAY($T, c, ALONE),
     const place first = part * part_depth;
     const place last = first + part_depth < depth ? first + part_depth : depth;
     GLOBAL const $T *const a_matrix = a + outer * a_outer + inner * a_inner;
-    GLOBAL const $T *const b_matrix = b + outer * b_outer + inner * b_inner;
+    GLOBAL const $B *const b_matrix = b + outer * b_outer + inner * b_inner;
     const i32 x = THREAD % SIDE, y = THREAD / SIDE;
 
     $T sums[ROWS][COLUMNS];
@@ -44,7 +44,8 @@ KERNEL NAME(ARRAY($T, a, ALONE), ARRAY($T, b, ALONE), ARRAY($T, c, ALONE),
             const i32 k = $b_along_terms ? x : y, s = j * SIDE + ($b_along_terms ? y : x);
             const place column = left + s, term = start + k;
             const i32 is_inside = (column < (place)columns) & (term < last);
-            b_tile[k][s] = is_inside ? b_matrix[term * (place)b_term + column * (place)b_column] : 0;
+            const place at = term * (place)b_term + column * (place)b_column;
+            b_tile[k][s] = is_inside ? $widen(b_matrix[at]) : 0;
         }
         BARRIER;
         #pragma unroll

@@ -40,18 +40,3 @@ FUNCTION u64 whole_power(u64 base, u64 exponent) {
     for (; exponent; exponent >>= 1, base *= base) result *= exponent & 1 ? base : 1;
     return result;
 }
-
-/* A float16 is kept as its 16 bits, since few devices have the type. */
-
-FUNCTION f32 from_float16(u16 bits) {
-    const u32 sign = (u32)(bits & 0x8000) << 16, size = bits & 0x7fff;
-    if (size < 0x400) return from_bits(sign | to_bits((f32)size / 16777216.0f));
-    return from_bits(sign | ((size << 13) + (size < 0x7c00 ? 0x38000000 : 0x70000000)));
-}
-
-FUNCTION u16 to_float16(f32 x) {
-    const u32 sign = to_bits(x) >> 16 & 0x8000, size = to_bits(x) & 0x7fffffff;
-    if (size >= 0x47800000) return sign | (size > 0x7f800000 ? 0x7e00 : 0x7c00);
-    if (size < 0x38800000) return sign | (u32)rint(from_bits(size) * 16777216.0f);
-    return sign | (size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13; /* ties go to even */
-}

@@ -8,12 +8,15 @@ import numpy as np
 
 from flux.backends.gpu.source import Call, Hardware, Routine, needs_wide_offsets
 from flux.compiler.codegen.source import ceil_div, template
+from flux.compiler.codegen.writer import KernelWriter
 from flux.compiler.kernels import C_TYPES, Fold, Kernel, Operand
 from flux.compiler.program import Home, Launch, MatrixProduct, Ref
 from flux.core.sizes import computed_each, is_fixed, is_same, present
+from flux.dtypes import SINGLE, is_half
+from flux.ops.elementwise import Cast
 from flux.ops.shapes import Layout
 
-_SIDE = 16
+_SIDE, _FEW_ROWS = 16, 64
 _SHORTEST_PART = 128
 """Terms of the inner axis that are worth a group of their own."""
 _STRETCH_BYTES = 1024
@@ -40,6 +43,22 @@ def stacked(product: MatrixProduct, axes: int) -> Iterator[MatrixProduct]:
             )
             parts.append(ref.seen_as(layout))
         yield product._replace(refs=(parts[0], parts[1], parts[2]))
+
+
+def widened_first(product: MatrixProduct) -> tuple[Launch, MatrixProduct] | None:
+    """Return a copy of a matrix of halves, and the product with that, if many rows repay it."""
+    a, b, c = product.refs
+    *stack, depth, columns = b.layout.shape
+    if any(b.layout.strides[:-2]) or a.layout.shape[-2] <= _FEW_ROWS:
+        return None
+    source = b.seen_as(Layout((depth, columns), b.layout.strides[-2:], b.layout.offset))
+    wide = Ref.fresh(Home.TEMPORARY, (depth, columns), SINGLE)
+    if abs(source.layout.strides[0]) < abs(source.layout.strides[1]):
+        wide = wide.seen_as(Layout((depth, columns), (1, depth)))
+    writer = KernelWriter((depth, columns), {}.__getitem__, set())
+    writer.store(wide, writer.apply(Cast(SINGLE), (b.dtype, SINGLE), [writer.load(source)]))
+    refs = a, wide.spread((*stack, depth, columns)), c
+    return writer.finish(product.node, "widen"), product._replace(refs=refs)
 
 
 def tiled(product: MatrixProduct, hardware: Hardware) -> list[Call | Launch]:
@@ -105,9 +124,12 @@ def small_product(product: MatrixProduct, hardware: Hardware) -> Call | None:
 def _source(name: str, product: MatrixProduct, **words: object) -> str:
     """Fill a template in. It is told whose terms are what lies closer in memory."""
     a, b, _ = (ref.layout.strides for ref in product.refs)
+    stored = product.refs[1].dtype
     return Template(template(name, __file__)).safe_substitute(
         words,
         T=C_TYPES[product.refs[2].dtype],
+        B=C_TYPES[stored],
+        widen=f"from_{stored}" if is_half(stored) else "",
         a_along_terms=int(abs(a[-1]) <= abs(a[-2])),
         b_along_terms=int(abs(b[-2]) < abs(b[-1])),
     )

@@ -7,13 +7,14 @@ import numpy as np
 
 from flux.backends.gpu.driver import Driver
 from flux.backends.gpu.extra_ops import claim_kernels, scatter_kernels, spelt_out
-from flux.backends.gpu.float16 import signature_of, without_halves
+from flux.backends.gpu.float16 import without_halves
 from flux.backends.gpu.loops import Style, render
 from flux.backends.gpu.source import FLAG, Call, Hardware, Task, needs_wide_offsets
 from flux.compiler.codegen.lowering import lower
 from flux.compiler.graph import Graph, name_of
 from flux.compiler.laps import with_lifetimes
 from flux.compiler.passes.fusion import MOST_NODES
+from flux.compiler.passes.halves import signature_of
 from flux.compiler.program import EndLoop, Home, Launch, Loop, MatrixProduct, Ref, Step
 from flux.core.sizes import present
 from flux.errors import DeviceError
@@ -26,9 +27,7 @@ def schedule(graph: Graph, device: Driver) -> tuple[list[Task], list[Ref]]:
     if not device.hardware.has_float64:
         _refuse_doubles(graph, device.name)
     tasks, outputs = _lowered(spelt_out(without_halves(graph)), device, MOST_NODES)
-    pairs = zip(outputs, graph.outputs, strict=True)  # a float16 has been a uint16 meanwhile
-    tasks = with_lifetimes(device.arranged(tasks))
-    return tasks, [ref._replace(dtype=node.dtype) for ref, node in pairs]
+    return with_lifetimes(device.arranged(tasks)), outputs
 
 
 def lacks_float64(device: str, subject: str) -> DeviceError:

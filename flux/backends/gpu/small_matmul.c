@@ -3,7 +3,7 @@
    A group makes a tile of 16 x 16. It fetches long stretches of both operands at once, so that it
    waits for memory only a few times. Its threads form 16 teams, which each take every 16th term,
    with 4 x 4 sums to a thread, and at the end the teams' tiles are added. */
-KERNEL NAME(ARRAY($T, a, ALONE), ARRAY($T, b, ALONE), ARRAY($T, c, ALONE),
+KERNEL NAME(ARRAY($T, a, ALONE), ARRAY($B, b, ALONE), ARRAY($T, c, ALONE),
             i64 rows, i64 columns, i64 depth, i64 a_row, i64 a_term, i64 b_term, i64 b_column,
             i64 c_row, i64 c_column) {
     enum { SIDE = 16, TURNS = $turns, STRETCH = SIDE * TURNS, PITCH = SIDE + 1 };
@@ -27,7 +27,7 @@ KERNEL NAME(ARRAY($T, a, ALONE), ARRAY($T, b, ALONE), ARRAY($T, c, ALONE),
             const i32 in_a = (top + r < (i32)rows) & (i < (i32)depth);
             const i32 in_b = (left + s < (i32)columns) & (j < (i32)depth);
             from_a[turn] = in_a ? a[(top + r) * (i32)a_row + i * (i32)a_term] : 0;
-            from_b[turn] = in_b ? b[j * (i32)b_term + (left + s) * (i32)b_column] : 0;
+            from_b[turn] = in_b ? $widen(b[j * (i32)b_term + (left + s) * (i32)b_column]) : 0;
         }
         #pragma unroll
         for (i32 turn = 0; turn < TURNS; turn++) {

@@ -82,4 +82,6 @@ def needs_wide_offsets(refs: Iterable[Ref]) -> bool:
 def module(dialect: str, sources: dict[str, str]) -> str:
     """Return one file that defines each of ``sources`` under its name."""
     kernels = (named("NAME", name, source) for name, source in sources.items())
-    return "\n".join([dialect, template("prelude.h", __file__), *kernels, ""])
+    return "\n".join(
+        [dialect, template("prelude.h", __file__), template("../halves.h", __file__), *kernels, ""]
+    )

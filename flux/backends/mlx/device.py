@@ -8,10 +8,13 @@ import numpy as np
 
 from flux.backends.device import Device, Resident
 from flux.backends.mlx.executable import Executable
-from flux.backends.mlx.memory import TYPES, Cell, mlx_type, read, reporting_memory
+from flux.backends.mlx.memory import TYPES, Cell, read, reporting_memory, to_mlx, to_numpy
 from flux.backends.mlx.operations import has_operation
 from flux.compiler.graph import Graph, Input, Node, Number, name_of
+from flux.compiler.passes.halves import with_halves_widened
 from flux.core.primitive import DType
+from flux.dtypes import is_bfloat16
+from flux.ops.elementwise import Elementwise
 from flux.ops.shapes import Layout, View
 from flux.tree.leaves import Array
 
@@ -26,7 +29,7 @@ class MlxDevice(Device):
         self.description = f"MLX {version} on {hardware} ({platform.machine()})"
 
     def lacks(self, dtype: DType) -> bool:
-        return dtype not in TYPES
+        return dtype not in TYPES and not is_bfloat16(dtype)
 
     def runs(self, node: Node) -> bool:
         return has_operation(node)
@@ -36,20 +39,23 @@ class MlxDevice(Device):
         is_reversed = min(array.strides, default=0) < 0
         dense = np.array(array, order="C", copy=is_reversed or None)
         with reporting_memory():
-            moved = mx.array(dense, mlx_type(array.dtype))
+            moved = to_mlx(dense)
         return Resident(self, Cell(moved), array.dtype, Layout.dense(array.shape))
 
     def download(self, resident: Resident) -> Array:
         with reporting_memory():
-            view = read(resident)
-            mx.eval(view)
-            return np.array(view, order="C")
+            return to_numpy(read(resident), resident.dtype)
 
     def build(self, graph: Graph) -> Executable:
-        return Executable(self, graph)
+        return Executable(self, with_halves_widened(graph, can_run=_is_better_widened))
 
     def describe(self, graph: Graph) -> list[tuple[str, str | None]]:
         """MLX fuses as it sees fit, so each operation is listed as a call of the library."""
         free: Any = Input, Number, View
         steps = (n for n in graph.nodes if not (n.weak or isinstance(n.primitive, free)))
         return [(f"{name_of(node)} over {node.shape}", None) for node in steps]
+
+
+def _is_better_widened(node: Node) -> bool:
+    """MLX rounds each step on halves as NumPy does, but would keep a sum in them too."""
+    return not isinstance(node.primitive, Elementwise)

@@ -16,6 +16,7 @@ from flux.backends.mlx.memory import (
     read,
     refuse_if_huge,
     reporting_memory,
+    to_mlx,
     written,
 )
 from flux.backends.mlx.operations import can_fail, failure, operand_types, operation
@@ -136,4 +137,4 @@ def _fusion_breaks(steps: list[Node], results: set[Node]) -> set[Node]:
 
 def _number(number: float, dtype: DType) -> Value:
     with np.errstate(over="ignore"):
-        return mx.array(np.array(number, dtype))
+        return to_mlx(np.array(number, dtype))

@@ -38,7 +38,7 @@ def _nextafter(x: Value, y: Value) -> Value:
 
 
 def _spacing(x: Value) -> Value:
-    is_down = (x < 0) & (x.dtype == mx.float32)  # NumPy's float16 always looks upwards
+    is_down = (x < 0) & (x.dtype != mx.float16)  # NumPy's float16 always looks upwards
     beyond = _nextafter(x, mx.where(is_down, -math.inf, math.inf).astype(x.dtype))
     return mx.where(mx.isinf(x), nan_like(x), beyond - x)
 

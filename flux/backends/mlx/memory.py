@@ -12,8 +12,10 @@ import numpy as np
 from flux.backends.copy_on_write import is_dense
 from flux.backends.device import Resident, out_of_memory
 from flux.core.primitive import DType
+from flux.dtypes import is_bfloat16
 from flux.errors import DeviceError
 from flux.ops.shapes import Layout
+from flux.tree.leaves import Array
 
 Value = Any
 """An ``mx.array``."""
@@ -34,6 +36,8 @@ class Cell:
 
 
 def mlx_type(dtype: DType) -> Any:
+    if is_bfloat16(dtype):
+        return mx.bfloat16
     if dtype not in TYPES:
         raise DeviceError(
             f"mlx lacks {dtype}, as Metal does. Convert with flux.f32 or .astype(np.float32). "
@@ -43,6 +47,19 @@ def mlx_type(dtype: DType) -> Any:
             else f"mlx lacks {dtype}. Keep such arrays on the host, with flux.cpu."
         )
     return TYPES[dtype]
+
+
+def to_mlx(array: Array) -> Value:
+    """The two libraries pass bfloat16 to each other only as its bits."""
+    if is_bfloat16(array.dtype):
+        return mx.array(array.view(np.uint16)).view(mx.bfloat16)
+    return mx.array(array, mlx_type(array.dtype))
+
+
+def to_numpy(value: Value, dtype: DType) -> Array:
+    value = value.view(mx.uint16) if is_bfloat16(dtype) else value
+    mx.eval(value)
+    return np.array(value, order="C").view(dtype)
 
 
 @contextmanager

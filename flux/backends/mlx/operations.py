@@ -111,11 +111,10 @@ def _uniform(_: Uniform, node: Node, key: Value, counter: Value) -> Value:
 
 
 def _reduced(reduction: Reduce, node: Node, x: Value) -> Value:
-    terms = x.astype(mx.float32) if x.dtype == mx.float16 else x
-    if reduction.combine is elementwise.add and terms.dtype == mx.float32:
-        return _sum(terms, reduction.axes).reshape(node.shape)
+    if reduction.combine is elementwise.add and x.dtype == mx.float32:
+        return _sum(x, reduction.axes).reshape(node.shape)
     fold: Any = _FOLDS[reduction.combine.name]
-    return fold(terms, reduction.axes, keepdims=reduction.keepdims) if reduction.axes else x
+    return fold(x, reduction.axes, keepdims=reduction.keepdims) if reduction.axes else x
 
 
 def _sum(x: Value, axes: tuple[int, ...]) -> Value:

@@ -21,6 +21,7 @@ from flux.compiler.kernels import C_TYPES, has_kernel
 from flux.compiler.passes.specialise import specialise, variables_of
 from flux.compiler.program import Program, Ref, output_refs
 from flux.core.sizes import Variable, sizes_in, variables_in
+from flux.dtypes import is_half
 from flux.ops.elementwise import Pointwise, multiply
 from flux.ops.gathering import Gather, ScatterAdd
 from flux.ops.products import MatMul
@@ -88,7 +89,7 @@ def _is_promising(graph: Graph) -> bool:
     if operations > _MOST_ACCESSES:
         return False
     for node in graph.nodes:
-        if node.dtype not in C_TYPES:
+        if node.dtype not in C_TYPES or is_half(node.dtype):
             return False
         if isinstance(node.primitive, Input | Number | View | Assembly) or 0 in node.shape:
             continue

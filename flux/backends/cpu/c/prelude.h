@@ -13,6 +13,7 @@ typedef __UINT64_TYPE__ u64;
 
 #define INFINITY __builtin_inff()
 #define INLINE static inline __attribute__((always_inline))
+#define FUNCTION INLINE /* as ../../halves.h has it */
 
 #if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
 #define MULADD(a, b, c) __builtin_fmaf(a, b, c)

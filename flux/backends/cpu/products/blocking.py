@@ -12,9 +12,13 @@ from flux.compiler.codegen.source import ceil_div, round_up
 from flux.compiler.kernels import Product
 from flux.compiler.matrix_operands import Axis, Matrix
 from flux.core.primitive import DType
+from flux.core.sizes import is_fixed, is_same
+from flux.dtypes import is_half, wide_dtype
 
 ROWS, THIN_ROWS = 6, 8
 """Of a tile, and of one that is at most half as wide, which needs more to keep the adders busy."""
+MOST_UNTILED = 4
+"""Rows that ``few_rows.c`` takes."""
 _FEW_ROWS = 8
 """With no more, a product takes as long as its right operand takes to come from memory."""
 _SEGMENT = 512
@@ -39,14 +43,19 @@ class Tile(NamedTuple):
     """The sums that stay in registers, beside one row of a strip of the right operand."""
 
     vectors: int
-    dtype: DType
+    stored: DType
+    """Of the right operand as it is stored."""
     target: Target
 
     @staticmethod
-    def of(columns: int, dtype: DType, target: Target) -> "Tile":
+    def of(columns: int, stored: DType, target: Target) -> "Tile":
         """Take the widest that the columns need. The last strip may get a narrower one."""
-        needed = ceil_div(columns * dtype.itemsize, target.vector_bytes)
-        return Tile(min(needed, most_vectors(target)), dtype, target)
+        needed = ceil_div(columns * wide_dtype(stored).itemsize, target.vector_bytes)
+        return Tile(min(needed, most_vectors(target)), stored, target)
+
+    @property
+    def dtype(self) -> DType:
+        return wide_dtype(self.stored)
 
     @property
     def rows(self) -> int:
@@ -146,7 +155,8 @@ def blocking(product: Product, n: int, tile: Tile, most_tasks: int) -> Blocking:
     tasks = max(1, min(most_tasks, _ENOUGH_TASKS, stacks * _work(m, n, k) // _TASK_WORK))
     is_long = k >= _SHORTEST_CUT and max(m, n) * k * size > _STREAM_BYTES
     streams = is_long and min(m, n) <= _SHORT_SIDE and _lies_along(a.rows, a.columns)
-    if streams and m > n:  # vectors along the long side waste no lanes
+    may_turn = m > MOST_UNTILED and not is_half(tile.stored)
+    if streams and m > n and may_turn:  # vectors along the long side waste no lanes
         turned = Product(*(Matrix(x.stack, x.columns, x.rows) for x in (b, a)))
         tile = Tile.of(m, tile.dtype, tile.target)
         return _along_rows(turned, tile, cut._replace(m=n, n=m), tasks)._replace(is_turned=True)
@@ -160,11 +170,21 @@ def blocking(product: Product, n: int, tile: Tile, most_tasks: int) -> Blocking:
     return _in_blocks(product, tile, cut, tasks)
 
 
+def untiled_rows(product: Product) -> int | None:
+    """Return the product's rows if ``few_rows.c`` can take it, at whatever size varies."""
+    (a, b), rows = product, product.rows
+    is_even = all(len(axis) == 1 for axis in (a.rows, a.columns, b.rows, b.columns))
+    if not (is_even and (is_same(b.rows[0].stride, 1) or is_same(b.columns[0].stride, 1))):
+        return None
+    is_few = rows <= MOST_UNTILED if is_fixed(rows) else rows == 1
+    return int(rows) if is_few else None
+
+
 def reads_in_place(b: Matrix, tile: Tile) -> bool:
     """Tell whether the strips of a right operand are whole, and close to packed already."""
     (size, step), is_near = b.columns[-1], 0 <= b.rows[-1].stride <= 2 * tile.width
     is_whole = size % (tile.width if b.columns[1:] else tile.lanes) == 0
-    return len(b.rows) == 1 and step == 1 and is_whole and is_near
+    return len(b.rows) == 1 and step == 1 and is_whole and is_near and not is_half(tile.stored)
 
 
 _Triple = tuple[int, int, int]
@@ -198,17 +218,17 @@ class _Cut(NamedTuple):
 
 def _along_rows(product: Product, tile: Tile, cut: _Cut, tasks: int) -> Blocking:
     """For ``x @ W`` with a small result: read ``W`` once, several whole rows at a time."""
-    m, n, size, width = round_up(cut.m, 2), cut.n, tile.dtype.itemsize, tile.width
+    m, n, size, width = round_up(cut.m, 2), cut.n, tile.stored.itemsize, tile.width
     stride, strips = product.b.rows[0].stride, ceil_div(n, width)
     shares = ceil_div(tasks, cut.pieces)
     if m <= _FEW_ROWS:  # memory sets the pace, and short pieces of rows are slower to come
         shares = min(shares, max(n * size // _PAGE_BYTES, 2 // cut.pieces, 1))
-    widest = min(4096, 2 * _CACHED_BYTES // (m * size))
+    widest = min(4096, 2 * _CACHED_BYTES // (m * tile.dtype.itemsize))
     block_n = _even(n, min(ceil_div(strips, shares) * width, widest), width)
     fewest = 8 if cut.k * n * size > _CACHED_BYTES else 32
     block_k = min(max(4 * m, fewest), 64) if strips > 1 else tile.depth
     distance, packs_from = block_k * stride, n - n % width if n % tile.lanes else n
-    if m > 2 * _FEW_ROWS and _collides(stride * size):
+    if is_half(tile.stored) or (m > 2 * _FEW_ROWS and _collides(stride * size)):
         packs_from = 0
     if block_n >= stride:
         ahead = Way.THROUGH_B, distance, ceil_div(stride * size, strips * ceil_div(m, tile.rows))
@@ -219,7 +239,7 @@ def _along_rows(product: Product, tile: Tile, cut: _Cut, tasks: int) -> Blocking
 
 def _along_columns(product: Product, tile: Tile, cut: _Cut, tasks: int) -> Blocking:
     """For a few rows times ``W.T``: turn a few whole rows of ``W`` at a time, in the cache."""
-    m, n, size, block_k = round_up(cut.m, 2), cut.n, tile.dtype.itemsize, 4096
+    m, n, size, block_k = round_up(cut.m, 2), cut.n, tile.stored.itemsize, 4096
     tile = tile._replace(vectors=min(tile.vectors, _LINE_BYTES // tile.target.vector_bytes))
     stride, width = product.b.columns[0].stride, tile.width
     block_n = _even(n, min(round_up(ceil_div(n * cut.pieces, tasks), width), 1024), width)
@@ -244,7 +264,7 @@ def _in_blocks(product: Product, tile: Tile, cut: _Cut, tasks: int) -> Blocking:
         if (a_row, a_column) == (part_k, 1):
             ahead = Way.THROUGH_A, 2 * rows * a_row, ceil_div(rows * size, ceil_div(n, width))
     elif len(b.rows) == b.columns[-1].stride == 1 and k * n * size > _CACHED_BYTES:
-        ahead = Way.DOWN_B, block_k * b_row, b_row * size
+        ahead = Way.DOWN_B, block_k * b_row, b_row * tile.stored.itemsize
 
     block_m, block_n = _even(m, block_m, rows), _even(n, _BLOCK_N, width)
     while cut.pieces * ceil_div(m, block_m) * ceil_div(n, block_n) < tasks:

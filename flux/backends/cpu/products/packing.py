@@ -15,8 +15,11 @@ from flux.compiler.laps import earliest_places
 from flux.compiler.matrix_operands import Axis, Matrix, Run
 from flux.compiler.program import Home, Launch, Ref, Step
 from flux.core.sizes import present, sizes_in
+from flux.dtypes import is_half
 
 _FEWEST_REPEATS = 4
+_FEW_FOR_HALVES = 32
+"""Rows, up to which a wider copy of a weight would cost more to read than it saves."""
 _MOST_BYTES = 2**22
 """A larger copy would not stay in the cache, and so would save nothing."""
 
@@ -53,12 +56,14 @@ def with_packing(steps: list[Step], target: Target) -> list[Step | Pack]:
             assert product is not None
             shape = ceil_div(product.columns, tile.width), product.depth, tile.width
             if key not in packed:
-                packed[key] = Ref.fresh(Home.TEMPORARY, shape, source.dtype)
+                packed[key] = Ref.fresh(Home.TEMPORARY, shape, tile.dtype)
                 name = f"pack over {product.depth, product.columns}"
                 result[place].insert(0, Pack(name, product, tile, (packed[key], source), step.node))
             columns: Axis = Run(shape[0], shape[1] * tile.width), Run(tile.width, 1)
             b = Matrix(product.b.stack, (Run(product.depth, tile.width),), columns)
-            kernel = step.kernel._replace(product=product._replace(b=b))
+            left, right, *others = step.kernel.operands
+            operands = left, right._replace(dtype=tile.dtype), *others
+            kernel = step.kernel._replace(operands=operands, product=product._replace(b=b))
             step = step._replace(kernel=kernel, refs=(step.refs[0], packed[key], *step.refs[2:]))
         result[-1].append(step)
     return [*chain.from_iterable(result)]
@@ -72,5 +77,7 @@ def _key(step: Step, target: Target) -> _Key | None:
     tile, b = tile_for(step.kernel, target), product.b
     is_small = product.depth * product.columns * tile.dtype.itemsize <= _MOST_BYTES
     is_one = not any(run.stride for run in b.stack)
+    if is_half(tile.stored) and present(product.rows) <= _FEW_FOR_HALVES:
+        return None
     needs_it = is_small and is_one and not reads_in_place(b, tile)
     return (step.refs[1], b._replace(stack=(Run(1, 0),)), tile) if needs_it else None

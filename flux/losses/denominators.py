@@ -15,6 +15,7 @@ from flux.core.box import Box
 from flux.core.operands import NUMBERS
 from flux.core.primitive import Operands, Primitive
 from flux.core.trace import Trace
+from flux.dtypes import kind_of
 from flux.numpy_api.surface import NumpySurface
 from flux.ops.elementwise import Cast, Copy, add, cast, divide, multiply, negative, subtract
 from flux.ops.reductions import Sum
@@ -86,7 +87,7 @@ class Weighing(Trace):
         own = [i for i, arg in enumerate(args) if self._owns(arg)]
         others = list(map(self._plain, args))
         out = primitive(*others)
-        if not is_linear(primitive, own) or out.dtype.kind != "f":
+        if not is_linear(primitive, own) or kind_of(out.dtype) != "f":
             return out
         if primitive is not multiply and primitive is not divide:
             self.has_rest |= sum(type(arg) not in NUMBERS for arg in args) > len(own)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flux.dtypes import kind_of
 from flux.io.keys import array_in, array_places
 from flux.io.matching import Damaged
 from flux.io.safetensors import Tensor
@@ -90,7 +91,7 @@ class Weights:
                 faults.append(f"{name} is not stored")
             elif tensor.shape != shape:
                 faults.append(f"{name} has shape {tensor.shape}, not {shape}")
-            elif tensor.dtype.kind != "f":
+            elif kind_of(tensor.dtype) != "f":
                 faults.append(f"{name} holds {tensor.dtype}, as a quantised weight does")
         filled = {_address(part) for parts in views.values() for part in parts}
         filled |= set(_paths(new))

@@ -6,6 +6,7 @@ import numpy as np
 
 import flux
 from flux.devices.choosing import trace_of
+from flux.dtypes import kind_of, wide_dtype
 from flux.tree.flattening import map_leaves
 from flux.tree.leaves import is_array
 from flux.tree.walking import walk
@@ -33,9 +34,10 @@ def assert_close(found, expected, name="", looser=1):
     for (path, a), (_, b) in pairs:
         a, b, where = np.asarray(a), np.asarray(b), f"{name} at {path}"
         assert (a.shape, a.dtype) == (b.shape, b.dtype), where
-        if b.dtype.kind in "fc":
+        if kind_of(b.dtype) in "fc":
             scale = float(np.max(abs(b), initial=1, where=np.isfinite(b)))
             tolerance = looser * scale * TOLERANCES[b.real.itemsize]
+            a, b = (x.astype(wide_dtype(x.dtype)) for x in (a, b))
             np.testing.assert_allclose(a, b, 0, tolerance, err_msg=where)
         else:
             np.testing.assert_array_equal(a, b, err_msg=where)
@@ -56,7 +58,7 @@ def with_gradients(f):
     """Return ``f`` with its pullback, of a seed that weighs each element of the result apart."""
 
     def weights(y):
-        if not hasattr(y, "dtype") or y.dtype.kind not in "fc":
+        if not hasattr(y, "dtype") or kind_of(y.dtype) not in "fc":
             return None
         return np.cos(1 + np.arange(y.size)).reshape(y.shape).astype(y.dtype)
 

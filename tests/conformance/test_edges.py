@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from support.halves import HALVES, assert_same_numbers
 
 import flux
 from conformance.comparing import assert_agrees, lacks, normal
@@ -14,13 +15,13 @@ def quiet():
         yield
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("dtype", [*HALVES, np.float32], ids=str)
 def test_neighbouring_floats_are_numpys(dtype, move):
     limits = np.finfo(dtype)
     x = np.array([0, 1, 2, 0.3, limits.tiny, limits.max, np.inf, np.nan], dtype)
     x = np.concatenate([x, -x])
     for f in np.spacing, lambda x: np.nextafter(x[:, None], x), lambda x: np.nextafter(x, 1):
-        assert_array_equal(flux.cpu(f(move(x))), f(x), strict=True)
+        assert_same_numbers(flux.cpu(f(move(x))), f(x))
 
 
 @pytest.mark.parametrize("dtype", ["i1", "u1", "i4", "i8", "f4"])

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flux.core.box import fetched
+from flux.dtypes import kind_of
 from flux.errors import ShapeError
 from flux.functional.activations.logits import logits_behind
 from flux.losses.domains import is_chance
@@ -50,8 +51,8 @@ def examples(
             f"got {given}. The prediction comes first."
         )
     has_columns = y.shape == p.shape and p.ndim > 1
-    if has_columns and not per_output and p.dtype.kind not in "fb":
-        if y.dtype.kind in "biuf" and np.isin(y, (0, 1)).all() and np.isin(p, (0, 1)).all():
+    if has_columns and not per_output and kind_of(p.dtype) not in "fb":
+        if kind_of(y.dtype) in "biuf" and np.isin(y, (0, 1)).all() and np.isin(p, (0, 1)).all():
             raise ValueError(
                 f"{name} got rows of 0 and 1, which may be labels, one-hot or several choices. "
                 f"Pass np.ravel of both for labels, or flux.onecold of both. {PER_OUTPUT}"
@@ -69,7 +70,7 @@ def examples(
     p, y, w = p[counts], y[counts], w[counts]
     if w.ndim == 2:
         p, y = np.where(w > 0, p, 0), np.where(w > 0, y, 1)
-    if any(x.dtype.kind == "f" and np.isnan(x).any() for x in (p, y)):
+    if any(kind_of(x.dtype) == "f" and np.isnan(x).any() for x in (p, y)):
         raise ValueError(f"{name} got NaN, which is no class. Give padding a weight of 0.")
     if is_one_hot:
         if np.any((np.sum(y > 0.5, -1) > 1) | np.all(y <= 0, -1)):
@@ -103,7 +104,7 @@ def decisions(
                 f"for {p.shape[1]} of them. Drop the threshold, or pass one column of the scores."
             )
         return Examples(p.argmax(1), as_labels(name, y, p.shape[1]), w), p.shape[1]
-    if threshold is None and p.dtype.kind not in "fb":
+    if threshold is None and kind_of(p.dtype) not in "fb":
         return Examples(p, y, w), None
     if threshold is None and not is_chance(p).all():
         raise ValueError(
@@ -115,7 +116,7 @@ def decisions(
 
 def as_labels(name: str, y: Array, classes: int | None) -> Array:
     """Return the numbers of classes as integers."""
-    if y.dtype.kind not in "biuf" or np.any(y != np.round(y.astype(float))):
+    if kind_of(y.dtype) not in "biuf" or np.any(y != np.round(y.astype(float))):
         raise ValueError(
             f"{name} needs the numbers of classes as labels, but got others, of {y.dtype}. The "
             "prediction comes first, and flux.onehotbatch encodes names."
@@ -126,7 +127,7 @@ def as_labels(name: str, y: Array, classes: int | None) -> Array:
 
 
 def is_yes(name: str, y: Array) -> Array:
-    if y.dtype.kind not in "biuf" or not (is_chance(y).all() or np.all(np.abs(y) == 1)):
+    if kind_of(y.dtype) not in "biuf" or not (is_chance(y).all() or np.all(np.abs(y) == 1)):
         raise ValueError(
             f"{name} needs labels of 0 and 1, or of -1 and 1, for a yes or no. Compare them with "
             "the one that means yes, as in y == 255, and pass ignore_index= for padding."
@@ -137,7 +138,7 @@ def is_yes(name: str, y: Array) -> Array:
 def numbered(name: str, found: Examples, classes: int | None) -> tuple[Examples, int]:
     """Return ``decisions`` with labels from 0 up, and the number of classes."""
     p, y, w = found
-    if classes is None and all(x.dtype.kind in "if" and np.all(np.abs(x) == 1) for x in (p, y)):
+    if classes is None and all(kind_of(x.dtype) in "if" and np.all(np.abs(x) == 1) for x in (p, y)):
         p, y = p > 0, y > 0
     p, y = as_labels(name, p, classes), as_labels(name, y, classes)
     return Examples(p, y, w), classes or int(max(p.max(initial=1), y.max(initial=1))) + 1

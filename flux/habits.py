@@ -98,6 +98,8 @@ def knows_habits(f: F) -> F:
             keyword = re.match(r"got an unexpected keyword argument '(\w+)'", complaint)
             if keyword and f"{keyword[1]}=" in SPELLINGS:
                 raise unknown_keyword(f"{callee}()", keyword.groups()) from None
+            if complaint == "got multiple values for argument 'lr'":  # Adam(params, lr=...)
+                complaint += f". {SPELLINGS['params=']}"
             raise TypeError(f"{callee}() {complaint}") from None
 
     return cast(F, checked)

@@ -31,7 +31,9 @@ from flux.optim.chains import AccumGrad, MixedPrecision, OptimiserChain
 from flux.optim.clip_and_decay import ClipGlobalNorm, ClipGrad, ClipNorm, SignDecay, WeightDecay
 from flux.optim.descents import AdaDelta, AdaGrad, Descent, Momentum, Nesterov, RMSProp, Rprop
 from flux.optim.schedules import CosAnneal, Exp, OneCycle, Step, Warmup
+from flux.training.callbacks.averaging import EMA
 from flux.training.callbacks.files import Checkpoint, CSVLogger
 from flux.training.callbacks.plateau import EarlyStopping, ReduceLROnPlateau
+from flux.training.callbacks.tensorboard import TensorBoard
 from flux.training.metrics.confusion import confusion_matrix
 from flux.training.minimize import minimize

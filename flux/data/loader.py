@@ -29,7 +29,7 @@ from flux.data.observations import (
 from flux.data.stacking import refuse_unequal_shapes
 from flux.errors import require_count
 from flux.numpy_api.one_hot import OneHotArray
-from flux.tree.leaves import Array, OnDevice, Tree, device_name, is_array
+from flux.tree.leaves import Array, OnDevice, Tree, briefly, device_name, is_array
 
 _AHEAD = 2
 """Batches in hand for each worker. It bounds the memory that prefetching takes."""
@@ -93,7 +93,7 @@ class DataLoader:
         if collate is None:
             _refuse_ragged_lists(self.data)
         elif not callable(collate):
-            raise TypeError(f"collate must be a function of a list but is {collate!r}.")
+            raise TypeError(f"collate must be a function of a list but is {briefly(collate)}.")
         if batch_size > self._count > 0:
             warnings.warn(
                 f"batch_size={batch_size} exceeds the {self._count} observations, so each "

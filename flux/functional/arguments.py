@@ -10,7 +10,7 @@ from flux.core.operands import as_array
 from flux.core.trace import is_exporting
 from flux.errors import ShapeError
 from flux.ops.checks import Require
-from flux.tree.leaves import Array, Shape
+from flux.tree.leaves import Array, Shape, briefly
 
 
 def number(
@@ -20,16 +20,18 @@ def number(
     if getattr(value, "shape", None) == () and not is_differentiated(value):
         value = fetched(value).item()
     if not isinstance(value, int | float):
-        raise TypeError(f"{caller} needs a constant number for {name} but got {value!r}.")
+        raise TypeError(f"{caller} needs a constant number for {name} but got {briefly(value)}.")
     if not least <= value <= most:
-        raise ValueError(f"{caller} needs {least:g} <= {name} <= {most:g} but got {value!r}.")
+        raise ValueError(
+            f"{caller} needs {least:g} <= {name} <= {most:g} but got {briefly(value)}."
+        )
     return float(value)
 
 
 def positive(caller: str, name: str, value: Any) -> float:
     checked = number(caller, name, value)
     if not 0 < checked < math.inf:
-        raise ValueError(f"{caller} needs a positive, finite {name} but got {value!r}.")
+        raise ValueError(f"{caller} needs a positive, finite {name} but got {briefly(value)}.")
     return checked
 
 

@@ -16,7 +16,7 @@ from flux.functional.fusing import fused
 from flux.ops.checks import Require
 from flux.ops.elementwise import cast
 from flux.ops.normalising import Softmax
-from flux.tree.leaves import Array, Shape
+from flux.tree.leaves import Array, Shape, briefly
 
 _NEEDS = "dot_product_attention needs"
 _NO_PADDING = Require(
@@ -60,7 +60,7 @@ def dot_product_attention(
     """
     query, key, value = as_floats(query), as_floats(key), as_floats(value)
     if not callable(fdrop):
-        raise TypeError(f"{_NEEDS} a layer for fdrop, such as Dropout(0.1), not {fdrop!r}.")
+        raise TypeError(f"{_NEEDS} a layer for fdrop, such as Dropout(0.1), not {briefly(fdrop)}.")
     if not (is_count(nheads) and nheads > 0):
         raise ValueError(f"{_NEEDS} a positive integer for nheads but got {nheads!r}.")
     kv_heads = checked_kv_heads("dot_product_attention", nheads, kv_heads)

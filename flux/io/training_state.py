@@ -20,7 +20,7 @@ from flux.optim.progress import Progress
 from flux.optim.rules import Rule
 from flux.optim.states import OptimiserState, Window
 from flux.system.notices import notify
-from flux.tree.leaves import Array, Tree
+from flux.tree.leaves import Array, OnDevice, Tree
 from flux.tree.parameters import Parameters
 from flux.tree.streams import stream_of
 
@@ -37,6 +37,7 @@ def entries(model: Tree, opt: OptimiserState | None) -> dict[Key, Array]:
 
     def linked(note: Any) -> Any:
         """Store each array apart, with a link in its place."""
+        note = note.fetched() if isinstance(note, OnDevice) else note
         if isinstance(note, np.ndarray) or is_sparse(note):
             name = str(len(found) - 1)
             found[*_NOTES, name] = note.astype(str) if note.dtype == object else note

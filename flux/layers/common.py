@@ -17,7 +17,7 @@ from flux.functional.initialisers import Initialiser
 from flux.habits import knows_habits, unknown_keyword
 from flux.ops.elementwise import cast
 from flux.tree.layer import Layer
-from flux.tree.leaves import Array, Shape, describe, is_array
+from flux.tree.leaves import Array, Shape, briefly, describe
 from flux.tree.shape_errors import LayerShapeError
 
 
@@ -66,8 +66,7 @@ class Builtin(Layer):
 
     def _needs(self, wanted: str, given: Any) -> str:
         """Word the complaint about an argument of the constructor."""
-        is_large = is_array(given) and given.ndim > 0
-        shown = describe(given) if callable(given) or is_large else repr(given)
+        shown = describe(given) if callable(given) else briefly(given)
         return f"{type(self).__name__} needs {wanted} but got {shown}."
 
     def _misfit(self, wanted: str, given: Any, hint: str = "") -> LayerShapeError:

@@ -1,6 +1,7 @@
 """Convolutional layers, on inputs of shape ``(N, *space, C)``."""
 
 import functools
+import inspect
 from typing import Any, Never, cast
 
 import numpy as np
@@ -12,6 +13,7 @@ from flux.functional.geometry import Geometry, per_axis
 from flux.functional.initialisers import Initialiser, glorot_uniform
 from flux.functional.lengths import before_windows, count_spread, count_windows, real_steps
 from flux.functional.norms import rescaled
+from flux.habits import unknown_keyword
 from flux.layers.common import Builtin, as_setting, cast_like
 from flux.layers.inferring import F, infers
 from flux.tree.layer import Layer
@@ -24,6 +26,10 @@ def _infers_inputs(init: F) -> F:
 
     @functools.wraps(inferring)
     def constructor(layer: Layer, /, *args: Any, **options: Any) -> None:
+        # Options that are only passed on would be checked no sooner than the layer is built.
+        known = {name for f in (Conv.__init__, init) for name in inspect.signature(f).parameters}
+        if unknown := options.keys() - known:
+            raise unknown_keyword(f"{type(layer).__name__}()", sorted(unknown))
         (init if args and _is_weight(args[0]) else inferring)(layer, *args, **options)
 
     return cast(F, constructor)
@@ -123,7 +129,7 @@ class Conv(Builtin):
 class DepthwiseConv(Conv):
     """A ``Conv`` that filters each input channel alone. ``out`` is a multiple of ``in``."""
 
-    @infers("inputs")
+    @_infers_inputs
     def __init__(
         self, kernel: Any, inputs: Any, outputs: int, /, act: Activation = identity, **options: Any
     ) -> None:

@@ -10,7 +10,7 @@ from flux.core.randomness import generator
 from flux.functional.activations.common import as_floats
 from flux.layers.common import Builtin
 from flux.ops.random import uniform
-from flux.tree.leaves import Array
+from flux.tree.leaves import Array, briefly
 from flux.tree.modes import is_training
 
 _FLOOR = -1.7580993408473766
@@ -66,5 +66,5 @@ class AlphaDropout(Builtin):
 
 def _probability(layer: str, p: Any) -> float:
     if not ((isinstance(p, Real) or getattr(p, "shape", None) == ()) and 0 <= p <= 1):
-        raise ValueError(f"{layer}'s p is a probability, from 0 to 1, but is {p!r}.")
+        raise ValueError(f"{layer}'s p is a probability, from 0 to 1, but is {briefly(p)}.")
     return float(p)

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from flux.core.operands import as_array
+from flux.habits import ATTRIBUTES
 from flux.tree.layer import Layer
 from flux.tree.leaves import Array, describe, is_array
 from flux.tree.shape_errors import LayerShapeError
@@ -118,6 +119,8 @@ class _Waiting:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
+        if name in ATTRIBUTES:
+            return object.__getattribute__(self, name)  # raises again, with flux's spelling
         if builder.get() is None:
             raise AttributeError(f"Cannot read .{name}: {self!r} {IS_UNBUILT}")
         raise AttributeError(

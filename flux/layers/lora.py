@@ -17,7 +17,7 @@ from flux.ops.elementwise import cast
 from flux.tree.buffer import Buffer
 from flux.tree.containers import CONTAINERS, FLAGS, LAYER
 from flux.tree.layer import Layer
-from flux.tree.leaves import Array, OnDevice, Tree, is_parameter
+from flux.tree.leaves import Array, OnDevice, Tree, briefly, is_parameter
 from flux.tree.modes import freeze, thaw
 from flux.tree.parameters import fmap
 from flux.tree.unreachable_layers import refuse_hidden_layers
@@ -78,7 +78,7 @@ def lora(model: Tree, rank: int, alpha: float | None = None, where: Where = None
     By default all are chosen. ``model`` is left as it is, and shares its weights with the result.
     """
     if not (is_count(rank) and rank > 0):
-        raise ValueError(f"lora needs a positive integer for rank but got {rank!r}.")
+        raise ValueError(f"lora needs a positive integer for rank but got {briefly(rank)}.")
     alpha = rank if alpha is None else positive("lora", "alpha", alpha)
     refuse_hidden_layers(model)
     for path, node, owner in walk(model):

@@ -14,7 +14,7 @@ from flux.losses.denominators import weighted_mean
 from flux.losses.weights import aligned, checked_weights, ignoring, masked
 from flux.numpy_api.reductions_and_products import mean_
 from flux.ops.elementwise import cast, chain
-from flux.tree.leaves import Array
+from flux.tree.leaves import Array, briefly
 
 Aggregate = Callable[[Array], Array]
 _Loss = TypeVar("_Loss", bound=Callable[..., Array])
@@ -66,7 +66,8 @@ def folded(loss: str, agg: Aggregate, losses: Array, weights: Array | None = Non
         return mean_(losses)  # NumPy's dispatch would be a fiftieth of a small model's step
     if not callable(agg):
         raise TypeError(
-            f"{loss} needs a function for agg, such as np.sum or flux.identity, but got {agg!r}."
+            f"{loss} needs a function for agg, such as np.sum or flux.identity, "
+            f"but got {briefly(agg)}."
         )
     return agg(losses)
 

@@ -26,7 +26,7 @@ class Progress:
     best: dict[str, float | None] = field(default_factory=dict)
     """The score of each ``Checkpoint`` that monitors."""
     patience: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """What each callback that waits has counted."""
+    """What each callback keeps for a resumed run, such as how long it has waited."""
     budgets: dict[str, PlanBudget] = field(default_factory=dict)
     """What decides, for each function, whether its next call is compiled."""
     is_loaded: bool = False

@@ -41,7 +41,7 @@ class Rule:
         for name, value in vars(self).items():
             if isinstance(value, list):
                 value = vars(self)[name] = tuple(value)
-            if name in _ALLOWED and not _ALLOWED[name][1](value):
+            if name in _ALLOWED and (isinstance(value, LayerBase) or not _ALLOWED[name][1](value)):
                 what = f"{type(self).__name__}'s {name} must be {_ALLOWED[name][0]}"
                 if _holds_parameters(value):
                     raise TypeError(f"{what}, but it was given parameters. {SPELLINGS['params=']}")

@@ -9,6 +9,7 @@ from numbers import Integral
 from typing import Any
 
 from flux.optim.rules import Rate, require_rate
+from flux.tree.leaves import briefly
 
 
 @dataclass(frozen=True)
@@ -117,4 +118,6 @@ def _check(schedule: Any, rates: Sequence[str], lengths: Sequence[str] = ()) -> 
         value = getattr(schedule, field)
         counts = value if isinstance(value, Sequence) and field == "step_sizes" else [value]
         if not all(isinstance(n, Integral) and n > 0 for n in counts):  # type: ignore[operator]
-            raise ValueError(f"{name} needs a positive number of steps for {field}, not {value!r}.")
+            raise ValueError(
+                f"{name} needs a positive number of steps for {field}, not {briefly(value)}."
+            )

@@ -12,6 +12,7 @@ from flux.core.box import Box, fetched
 from flux.core.budget import Budgeted, PlanBudget
 from flux.dtypes import is_inexact
 from flux.fast_paths import fast_path
+from flux.habits import SPELLINGS
 from flux.optim.chains import AccumGrad
 from flux.optim.pipeline import initial_slots
 from flux.optim.progress import Progress
@@ -24,7 +25,7 @@ from flux.optim.rules import (
     require_rule,
     rules_in,
 )
-from flux.tree.leaves import Array, OnDevice, Tree, device_name
+from flux.tree.leaves import Array, OnDevice, Tree, briefly, device_name
 from flux.tree.parameters import Parameters, path_to, refuse_overlaps
 from flux.tree.unreachable_layers import refuse_hidden_layers
 from flux.tree.walking import walk
@@ -255,14 +256,15 @@ def adjust(opt: OptimiserState, which: int | None = None, /, **changes: Any) -> 
     if which is not None and (type(which) is not int or which not in range(len(opt.rules))):
         raise TypeError(
             f"adjust takes numbers by name, as in adjust(opt, lr=0.01), after an optional position "
-            f"among the {len(opt.rules)} in opt.rules, but got {which!r}."
+            f"among the {len(opt.rules)} in opt.rules, but got {briefly(which)}."
         )
     chosen = opt.rules if which is None else opt.rules[which : which + 1]
     fields = {name: v for rule in rules_in(chosen) for name, v in vars(rule).items()}
     known = [name for name in fields if name not in ("rule", "rules", "dtype", "centred")]
     if unknown := changes.keys() - known:
         kinds = " or ".join(dict.fromkeys(type(rule).__name__ for rule in rules_in(chosen)))
-        raise TypeError(f"{kinds} has no {min(unknown)!r} to adjust. It has {', '.join(known)}.")
+        advice = SPELLINGS.get(f"{min(unknown)}=", f"It has {', '.join(known)}.")
+        raise TypeError(f"{kinds} has no {min(unknown)!r} to adjust. {advice}")
 
     def changed(rule: Rule) -> Rule:
         own = {name: value for name, value in changes.items() if name in vars(rule)}

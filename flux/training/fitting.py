@@ -19,6 +19,7 @@ from flux.training.inference import mean_results
 from flux.training.loop import train
 from flux.training.metrics.scoring import Metrics, prediction_first
 from flux.training.validation_split import held_out
+from flux.tree.leaves import briefly
 
 _BATCH_SIZE = 32
 
@@ -93,7 +94,7 @@ def _objective(loss: Function, metrics: Any) -> Function:
     if not callable(loss):
         raise TypeError(
             "loss must be a function of the prediction and the target, such as flux.mse, "
-            f"but is {loss!r}."
+            f"but is {briefly(loss)}."
         )
     ordered, scorer = prediction_first(loss), Metrics(metrics)
 

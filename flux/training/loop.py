@@ -23,7 +23,7 @@ from flux.training.data_randomness import Noise
 from flux.training.epochs import unreported_epoch
 from flux.training.history import History, Means
 from flux.training.worker import Worker
-from flux.tree.leaves import Tree, is_array
+from flux.tree.leaves import Tree, briefly, is_array
 from flux.tree.transaction import Trial
 
 
@@ -154,7 +154,7 @@ def _as_state(opt: Any, model: Tree) -> OptimiserState:
         return setup(opt, model)
     name = opt.__name__ if isinstance(opt, type) and issubclass(opt, Rule) else "Adam"
     raise TypeError(
-        f"opt must be a rule, or the state from flux.setup(rule, model), but is {opt!r}. "
+        f"opt must be a rule, or the state from flux.setup(rule, model), but is {briefly(opt)}. "
         f"Pass flux.{name}()."
     )
 

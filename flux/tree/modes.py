@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from flux.tree.layer import Layer
-from flux.tree.leaves import Tree
+from flux.tree.leaves import Tree, briefly
 from flux.tree.walking import layers_of
 
 _evaluating: ContextVar[bool] = ContextVar("evaluating", default=False)
@@ -102,7 +102,9 @@ testmode.__test__ = False  # type: ignore[attr-defined]  # or pytest collects it
 
 def _checked(mode: bool | None) -> bool | None:
     if mode not in (True, False, None):
-        raise TypeError(f"A mode is True, False, or None for the automatic choice, not {mode!r}.")
+        raise TypeError(
+            f"A mode is True, False, or None for the automatic choice, not {briefly(mode)}."
+        )
     return mode
 
 

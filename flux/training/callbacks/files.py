@@ -19,7 +19,7 @@ from flux.training.callbacks.plateau import Monitor, weights_of
 from flux.training.data_randomness import checksums
 
 
-class _Record(Stateful):
+class Record(Stateful):
     """Tells a new run from a further call of the one before."""
 
     _model: Any = None
@@ -53,7 +53,7 @@ def _fingerprint(run: Run) -> int:
     return hash(tuple(checksums(weights_of(run.model))))
 
 
-class Checkpoint(_Record):
+class Checkpoint(Record):
     """Saves the model and the optimiser after each epoch, for ``flux.load`` to resume from.
 
     With ``monitor`` it saves only when that entry is the best so far, a resumed run's past
@@ -137,7 +137,7 @@ class Checkpoint(_Record):
             ) from None
 
 
-class CSVLogger(_Record):
+class CSVLogger(Record):
     """Writes a row for each epoch: its number, the optimiser's step and the history's entries.
 
     An earlier file is replaced, unless ``append`` is set, the run is resumed or this same logger

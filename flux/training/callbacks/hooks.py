@@ -8,9 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from flux.habits import knows_habits
 from flux.optim.states import OptimiserState
 from flux.training.history import History
-from flux.tree.leaves import Tree
+from flux.tree.leaves import Tree, briefly
 
 
 @dataclass(eq=False)
@@ -62,6 +63,10 @@ Hook = Callable[[Run], Any]
 class Stateful(ABC):
     """A callback that must tell one run from the next."""
 
+    def __init_subclass__(cls) -> None:
+        if "__init__" in vars(cls):
+            cls.__init__ = knows_habits(cls.__init__)  # type: ignore[method-assign]
+
     @abstractmethod
     def _begin(self, run: Run) -> None: ...
 
@@ -89,7 +94,7 @@ def hooks(callbacks: Any) -> tuple[list[Hook], list[Hook], list[Hook]]:
             if not callable(callback):
                 raise TypeError(
                     "A callback is a function of one argument, or an object with on_step or "
-                    f"on_epoch, but this is {callback!r}."
+                    f"on_epoch, but this is {briefly(callback)}."
                 )
             on_step.append(callback)
     return at_start, on_step, on_epoch

@@ -11,7 +11,7 @@ from flux.optim.states import scale_rates
 from flux.system.notices import notify
 from flux.training.callbacks.hooks import Run, Stateful
 from flux.training.callbacks.triggers import runs_out
-from flux.tree.leaves import Array, Tree
+from flux.tree.leaves import Array, Tree, briefly
 
 _MODE_BY_WORD = dict.fromkeys(("loss", "error", "mse", "mae", "msle"), "min") | {"accuracy": "max"}
 
@@ -21,7 +21,7 @@ class Monitor:
 
     def __init__(self, name: str, mode: str | None, min_dist: float = 0) -> None:
         if not isinstance(name, str):
-            raise TypeError(f"monitor names an entry, such as 'val_loss', but is {name!r}.")
+            raise TypeError(f"monitor names an entry, such as 'val_loss', but is {briefly(name)}.")
         if mode is None:
             modes = {_MODE_BY_WORD[word] for word in name.split("_") if word in _MODE_BY_WORD}
             if name.endswith("_score") or "neg" in name.split("_"):  # as d2_absolute_error_score

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from flux.errors import require_count
+from flux.tree.leaves import briefly
 
 Trigger = Callable[..., bool]
 Distance = Callable[[Any, Any], Any]
@@ -80,4 +81,6 @@ def plateau(
 
 def _require_function(f: Any) -> None:
     if not callable(f):
-        raise TypeError(f"A trigger watches a function, such as lambda: loss, but got {f!r}.")
+        raise TypeError(
+            f"A trigger watches a function, such as lambda: loss, but got {briefly(f)}."
+        )

@@ -15,7 +15,7 @@ from flux.losses.common import MEANS
 from flux.numpy_api.one_hot import OneHotArray
 from flux.training.step import lent
 from flux.tree.flattening import Flattened, map_leaves
-from flux.tree.leaves import Array, Tree, is_array
+from flux.tree.leaves import Array, Tree, briefly, is_array
 
 MOST_KEPT = 2**30
 """Bytes of predictions and targets that an epoch may keep for its metrics."""
@@ -100,7 +100,7 @@ class Metrics:
             if not callable(f):
                 raise TypeError(
                     "A metric is a function of the prediction and the target, such as "
-                    f"flux.accuracy, but this is {f!r}."
+                    f"flux.accuracy, but this is {briefly(f)}."
                 )
             if name in (*self.named, "loss", "<lambda>"):
                 raise ValueError(

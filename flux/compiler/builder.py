@@ -131,8 +131,10 @@ class GraphBuilder(Trace):
     def close(self) -> None:
         if self.sizes is not None:
             self.sizes.give_back()
-            self.sizes = None
         super().close()
+        # Its boxes point back to it, so its arrays would live until the collector found the cycle,
+        # or for as long as any box did.
+        self.__dict__ = {}
 
     def _varying(self) -> Sizes:
         if self.sizes is None:

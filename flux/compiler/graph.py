@@ -10,7 +10,7 @@ from flux.core.primitive import DType, Operands, Parametrised, Primitive, Stacka
 from flux.core.sized import Sized
 from flux.core.sizes import Size
 from flux.dtypes import kind_of
-from flux.ops.elementwise import Elementwise
+from flux.ops.elementwise import gives_number
 from flux.tree.leaves import Array, Shape
 
 
@@ -75,12 +75,11 @@ class Node:
     @staticmethod
     def of(primitive: Primitive, *args: "Node") -> "Node":
         shape, dtype = primitive.infer(*args)
-        kind, live, weak = kind_of(dtype), 0, isinstance(primitive, Elementwise)
-        for arg in args:
-            live |= arg.live
-            weak &= arg.weak
-        flows = primitive.differentiable and kind in "fc"
-        return Node(primitive, args, shape, dtype, weak and kind in "fi", live if flows else 0)
+        live = 0
+        if primitive.differentiable and kind_of(dtype) in "fc":
+            for arg in args:
+                live |= arg.live
+        return Node(primitive, args, shape, dtype, gives_number(primitive, args, dtype), live)
 
     def __repr__(self) -> str:
         return f"{self.primitive!r} -> {self.dtype}{list(self.shape)}"

@@ -69,7 +69,6 @@ class Recording(StretchBuilder):
                     "plain one, and compile=False turns compiling off."
                 )
         self.close()
-        self.__dict__ = {}  # an array that outlives the call must not keep all the rest alive
 
     def tape(self) -> StretchTape:
         return StretchTape(self)

@@ -10,13 +10,15 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from flux.compiler.graph import Node, Table
 from flux.core.sized import Sized
 from flux.core.sizes import Size, Variable, replaced, shape_evaluator, sizes_in
 from flux.core.spans import span_from
 from flux.fast_paths import fast_path
+
+T = TypeVar("T")
 
 
 class _Site:
@@ -182,6 +184,15 @@ class Sizes:
                 yield (now + value) - size
             if value and now and now % value == 0 and now // value * old == then:
                 yield size * (now // value)
+
+
+def kept_for(site: Hashable, kept: dict[Hashable, T], most: int, make: Callable[[], T]) -> T:
+    """Return what is ``kept`` for one of a function's callers, so that its sizes vary apart.
+
+    Any beyond the ``most`` are taken to be a single caller whose sizes vary, and share one.
+    """
+    site = site if site in kept or len(kept) < most else None
+    return kept[site] if site in kept else kept.setdefault(site, make())
 
 
 def _measures(operands: Sequence[Node]) -> Iterator[Any]:

@@ -5,6 +5,7 @@ As with NumPy's own arrays, views share the memory and writes are in place.
 
 import zlib
 from collections.abc import Sequence
+from contextlib import closing
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -230,7 +231,7 @@ class DeviceTrace(Trace):
         super().__init__(-2)
         self.device = device
         self.name = device.name
-        self._cache = PlanCache(self)
+        self._cache = PlanCache()
 
     def array(self, resident: Resident) -> DeviceArray:
         return DeviceArray(resident, Store(resident), self)
@@ -282,16 +283,16 @@ class DeviceTrace(Trace):
         return DeviceBackend(self.device, self.array)
 
     def _computed(self, primitive: Primitive, args: Operands) -> DeviceArray:
-        recording = self._recording()
-        result = recording.apply(primitive, [_operand(recording, arg) for arg in args])
-        value: DeviceArray = self._cache.run(recording, (result.node,), ())[0]
+        with closing(self._recording()) as recording:
+            result = recording.apply(primitive, [_operand(recording, arg) for arg in args])
+            value: DeviceArray = self._cache.run(recording, (result.node,), ())[0]
         value.links = None  # with no axes it is a scalar, as in NumPy
         return value
 
     def _all_computed(self, primitive: Joint, args: Operands) -> Results:
-        recording = self._recording()
-        results = primitive(*[_operand(recording, arg) for arg in args]).parts
-        values = self._cache.run(recording, tuple(result.node for result in results), ())
+        with closing(self._recording()) as recording:
+            results = primitive(*[_operand(recording, arg) for arg in args]).parts
+            values = self._cache.run(recording, tuple(result.node for result in results), ())
         for value in values:
             value.links = None
         return Results(values)

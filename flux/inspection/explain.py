@@ -48,7 +48,7 @@ def explain(f: Function, *args: Any, **kwargs: Any) -> Explanation:
     The Python of ``f`` runs once, but arrays, buffers, optimiser state and the random state of
     flux and of the arguments are left as they were.
     """
-    dry_run(cache := _Describer(f), f, args, kwargs)
+    dry_run(cache := _Describer(), f, args, kwargs)
     steps = cache.steps
     return Explanation(
         tuple(ExplainedKernel(name, source) for name, source in steps if source),
@@ -62,8 +62,8 @@ class _Describer(PlanCache):
 
     library = "NumPy"
 
-    def __init__(self, f: Function) -> None:
-        super().__init__(f)
+    def __init__(self) -> None:
+        super().__init__()
         self.steps: list[tuple[str, str | None]] = []
 
     def build(self, graph: Graph, device: Any) -> Runnable | None:

@@ -45,7 +45,7 @@ def shapes_in(output: Tree) -> Tree:
 def _recorded(model: Any, shapes: Sequence[Any], dtype: Any) -> Any:
     inputs: Any = [_example(shape, dtype) for shape in shapes]
     inputs = inputs[0] if len(inputs) == 1 and isinstance(inputs[0], tuple) else inputs
-    with evaluating(), Trial(), PlanCache(model).recording(True) as recording:
+    with evaluating(), Trial(), PlanCache().recording(True) as recording:
         try:
             model, inputs = Mirror(recording, (model, inputs)).arguments
             return shapes_in(call_clearly(lambda model: call_with(model, inputs), model))

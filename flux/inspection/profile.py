@@ -71,7 +71,7 @@ def profile(f: Function, *args: Any, **kwargs: Any) -> Profile:
     ``explain``, the Python of ``f`` runs once, and its arguments are left as they were. A time is
     the median of several runs of the whole plan, and leaves out the time spent in Python.
     """
-    dry_run(cache := _Stopwatch(f), f, args, kwargs, Attributing)
+    dry_run(cache := _Stopwatch(), f, args, kwargs, Attributing)
     groups: defaultdict[tuple[str, Origin], list[Timing]] = defaultdict(list)
     origin = calling_line()
     for timing in cache.timings:
@@ -82,8 +82,8 @@ def profile(f: Function, *args: Any, **kwargs: Any) -> Profile:
 
 
 class _Stopwatch(PlanCache):
-    def __init__(self, f: Function) -> None:
-        super().__init__(f)
+    def __init__(self) -> None:
+        super().__init__()
         self.timings: list[Timing] = []
 
     def execute(self, plan: Plan, arrays: list[Array], numbers: list[float]) -> list[Array]:

@@ -39,7 +39,7 @@ def compile(f: Function) -> Function:
 class _CompiledFunction:
     def __init__(self, f: Function) -> None:
         update_wrapper(self, f, updated=())
-        self._function, self._cache = f, PlanCache(f)
+        self._function, self._cache = f, PlanCache()
         self._name, self._budget = getattr(f, "__qualname__", type(f).__name__), PlanBudget()
         self._globals = [*dict.fromkeys(names_in(f.__code__))] if type(f) is FunctionType else []
 
@@ -85,7 +85,7 @@ class _Compiled(Wrapped):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_being_differentiated(self):
             return self.layer(*args, **kwargs)
-        cache = cache_of(self, "call", self.layer)
+        cache = cache_of(self, "call")
         return uninterrupted(call_compiled, cache, self.layer, args, kwargs)
 
 

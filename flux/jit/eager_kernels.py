@@ -11,8 +11,8 @@ from flux.compiler.derivation import GraphTape
 from flux.compiler.graph import Graph
 from flux.compiler.passes.rewrite import rewrite, with_args
 from flux.core.primitive import Operands, Primitive, Tangents
-from flux.jit.plan_cache import MOST_PLANS, Plan, PlanCache
-from flux.tracker.forward import Forward
+from flux.jit.plan_cache import MOST_PLANS, Plan, SiteCaches
+from flux.tracker.forward import with_tangents
 from flux.tracker.gradients import pullback
 from flux.tree.leaves import Array
 
@@ -62,24 +62,16 @@ class Native(Primitive):
 
 def _tangent(formula: Formula, changed: tuple[int, ...], *arrays: Array) -> Array:
     """Given its operands, and then tangents of the ``changed`` ones, return that of ``formula``."""
-    operands, trace = list(arrays[: -len(changed)]), Forward()
-    try:
-        for i, tangent in zip(changed, arrays[-len(changed) :], strict=True):
-            operands[i] = trace.watch(operands[i], tangent)
-        result = trace.settled(formula(*operands))
-        found = trace.tangents([result.node])[0] if trace.owns(result) else None
-        return np.zeros_like(result) if found is None else found
-    finally:
-        trace.release()
+    operands, tangents = arrays[: -len(changed)], arrays[-len(changed) :]
+    given = dict(zip(changed, tangents, strict=True))
+    (result,), (found,) = with_tangents(lambda duals: [formula(*duals)], operands, given)
+    return np.zeros_like(result) if found is None else found
 
-
-_MOST_PLACES = 64
 
 _fixed: dict[Hashable, Plan] = {}
 """The plans whose sizes are constants, by all that decides them."""
-_caches: dict[Hashable, dict[Hashable, PlanCache]] = {}
-"""For each function and derivative, and each place where it is called. Sizes may vary at one."""
-_backends: dict[Any, Any] = {}
+_caches = SiteCaches(most_sites=64)
+"""For each function and derivative, and each place where it is called."""
 
 
 def _run(
@@ -91,9 +83,7 @@ def _run(
     key = formula, wanted, *[(x.shape, x.strides, x.dtype) for x in arrays]
     if (plan := _fixed.get(key)) is not None:
         return plan.run(arrays, ()) if plan.executable else None
-    places = _caches.setdefault((formula.function, wanted), {})
-    place = place if place in places or len(places) < _MOST_PLACES else None
-    cache = places.get(place) or places.setdefault(place, PlanCache(formula.function, _backends))
+    cache = _caches.at((formula.function, wanted), place)
     if not cache.has_compiler:
         return None
     with closing(cache.builder()) as builder:

@@ -1,16 +1,14 @@
 """A loop in eager code, which is a plan of its own if it is long enough to pay for one."""
 
 import math
-from collections.abc import Hashable
 from contextlib import closing
-from typing import Any
 
 import numpy as np
 
 from flux.core.joint import Results
 from flux.core.operands import NUMBERS
 from flux.core.primitive import Operands
-from flux.jit.plan_cache import PlanCache
+from flux.jit.plan_cache import PlanCache, SiteCaches
 from flux.loops.body import Type
 from flux.loops.primitive import Scan
 from flux.system.interrupts import uninterrupted
@@ -19,11 +17,9 @@ _MANY_CALLS = 1000
 """Of NumPy, which take a few milliseconds. Building a plan takes a hundred times as long."""
 _ELEMENTS_A_CALL = 256
 """That take about as long as a call itself."""
-_MOST_LOOPS, _MOST_WIDTHS = 256, 8
 
-_caches: dict[Hashable, dict[Hashable, PlanCache]] = {}
-"""For each body, and each width that it runs at. Within one, sizes that change are arguments."""
-_backends: dict[Any, Any] = {}
+_caches = SiteCaches(most_sites=8)
+"""For each body, and each width that it runs at."""
 
 
 def run_loop(scan: Scan, args: Operands) -> Results | None:
@@ -38,12 +34,8 @@ def run_loop(scan: Scan, args: Operands) -> Results | None:
 
 
 def _cache_for(scan: Scan, args: list[Type]) -> PlanCache:
-    if len(_caches) > _MOST_LOOPS:
-        _caches.clear()
-    caches = _caches.setdefault((scan.outline, scan.reverse), {})
-    widths: Hashable = tuple(x.shape[-1] for x in scan.lap_types(args) if len(x.shape) > 1)
-    widths = widths if widths in caches or len(caches) < _MOST_WIDTHS else None
-    return caches.get(widths) or caches.setdefault(widths, PlanCache(Scan, _backends))
+    widths = tuple(x.shape[-1] for x in scan.lap_types(args) if len(x.shape) > 1)
+    return _caches.at((scan.outline, scan.reverse), widths)
 
 
 def _calls(scan: Scan, args: list[Type]) -> int:

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from flux.backends.backend import Backend, Runnable, native_backend, opened
@@ -11,6 +12,7 @@ from flux.compiler.graph import Graph, Node, Table, Writes
 from flux.compiler.interpreter import interpret
 from flux.compiler.passes.specialise import variables_of
 from flux.compiler.recording import Recording
+from flux.compiler.varying import kept_for
 from flux.core.budget import Budgeted, PlanBudget
 from flux.core.sizes import evaluator, is_fixed
 from flux.jit.any_size import AnySize
@@ -25,6 +27,7 @@ MOST_NODES = 2**20
 """In its table, unless only a few calls made them. Each takes about a kilobyte, with its plan."""
 MANY_CALLS = 64
 """That add nodes, before a table is taken to grow without end."""
+_MOST_FUNCTIONS = 256
 
 
 class Plan(NamedTuple):
@@ -57,7 +60,7 @@ class Plan(NamedTuple):
 
 
 class PlanCache:
-    def __init__(self, function: Any, backends: dict[Any, Backend | None] | None = None) -> None:
+    def __init__(self, *, backends: dict[Any, Backend | None] | None = None) -> None:
         """Caches that are given the same ``backends`` share their memory for temporaries."""
         self.table: Table = {}
         self.plans: dict[Hashable, Plan] = {}
@@ -153,14 +156,27 @@ class PlanCache:
         return self._backends[device]
 
 
+class SiteCaches:
+    """The plans that eager code runs, for each function and each site that it is called from."""
+
+    def __init__(self, most_sites: int) -> None:
+        self.functions: dict[Hashable, dict[Hashable, PlanCache]] = {}
+        self._most_sites, self._make = most_sites, partial(PlanCache, backends={})
+
+    def at(self, function: Hashable, site: Hashable) -> PlanCache:
+        if len(self.functions) > _MOST_FUNCTIONS:
+            self.functions = {}
+        return kept_for(site, self.functions.setdefault(function, {}), self._most_sites, self._make)
+
+
 _caches: dict[tuple[int, str], PlanCache] = {}
 
 
-def cache_of(owner: Any, purpose: str, function: Any) -> PlanCache:
+def cache_of(owner: Any, purpose: str) -> PlanCache:
     """Return a cache that lives as long as ``owner``, without becoming part of it."""
     key = id(owner), purpose
     if (cache := _caches.get(key)) is None:
-        cache = PlanCache(function)
+        cache = PlanCache()
         with suppress(TypeError):  # a tuple, say, cannot tell us when it dies
             weakref.finalize(owner, _caches.pop, key, None)
             _caches[key] = cache

@@ -12,7 +12,7 @@ from flux.core.operands import NUMBERS
 from flux.core.primitive import DType, Operands, Primitive, Typed
 from flux.core.sizes import Size
 from flux.dtypes import kind_of
-from flux.ops.elementwise import Elementwise
+from flux.ops.elementwise import Elementwise, gives_number
 from flux.tree.leaves import Array, Shape
 
 
@@ -33,8 +33,7 @@ class Type(NamedTuple):
     @staticmethod
     def inferred(primitive: Primitive, args: Sequence[Typed]) -> "Type":
         shape, dtype = primitive.infer(*args)
-        numbers_only = isinstance(primitive, Elementwise) and all(arg.weak for arg in args)
-        return Type(shape, dtype, numbers_only and kind_of(dtype) in "fi")
+        return Type(shape, dtype, gives_number(primitive, args, dtype))
 
     @property
     def row(self) -> "Type":

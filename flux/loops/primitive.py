@@ -1,6 +1,7 @@
 """The primitive of a loop, and its rules. Each of them is a loop again."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -10,7 +11,7 @@ from flux.core.box import Box, create
 from flux.core.joint import Joint, Results
 from flux.core.primitive import Operands, Tangents, Typed, repeated, total
 from flux.core.services import services
-from flux.loops.body import Body, Type
+from flux.loops.body import Type
 from flux.loops.custom import RecordedRule
 from flux.loops.derivative import (
     Source,
@@ -25,7 +26,7 @@ from flux.ops.elementwise import Cast
 from flux.ops.gathering import Rows, ScatterAdd
 from flux.ops.shapes import Slice, along, broadcast, move_axes
 from flux.tracker.debug_nans import debugging
-from flux.tracker.forward import Forward
+from flux.tracker.forward import Forward, with_tangents
 from flux.tracker.tape import Tape
 from flux.tracker.vmap import Batch
 from flux.tree.leaves import Array, is_array
@@ -196,7 +197,7 @@ class Scan(Joint, WithBody):
             inputs = [*own[: body.carried], *rows[: body.scanned], *fixed]
             changes = [*own[body.carried :], *rows[body.scanned :], *map(tangents.get, fixed_moved)]
             given = dict(zip([*carried, *rows_moved, *fixed_moved], changes, strict=True))
-            values, found = _pushed(body, inputs, given, rows[0])
+            values, found = with_tangents(partial(body.replay, like=rows[0]), inputs, given)
             found = [
                 _zeros(Type.of(values[k]), rows[0]) if found[k] is None else found[k] for k in moved
             ]
@@ -247,22 +248,6 @@ def loop(
         body, operands = trace.finish([*new, *outputs])
     results = Scan.of(body, reverse)(*operands).parts
     return [*results[: body.carried]], [*results[body.carried :]]
-
-
-def _pushed(
-    body: Body, inputs: list[Array], tangents: Tangents, like: Array
-) -> tuple[list[Array], list[Array | None]]:
-    """Return the outputs of one lap, and their tangents."""
-    trace = Forward()
-    try:
-        for i, tangent in tangents.items():
-            inputs[i] = trace.watch(inputs[i], tangent)
-        outputs = body.replay(inputs, like)
-        found = iter(trace.tangents([x.node for x in outputs if trace.owns(x)]))
-    finally:
-        trace.release()
-    pairs = [(x.inner, next(found)) if trace.owns(x) else (x, None) for x in outputs]
-    return [value for value, _ in pairs], [tangent for _, tangent in pairs]
 
 
 def _types_of(args: Operands) -> list[Type]:

@@ -76,7 +76,7 @@ def _steps(
     gaps = np.array([longest - len(prompt) for prompt in prompts])
     tokens = np.stack([np.pad(prompt, (longest - len(prompt), 0)) for prompt in prompts])
     cache = model.new_cache(longest + min(count, _MOST_RESERVED))
-    plans = cache_of(model, "generate", model) if compile else None
+    plans = cache_of(model, "generate") if compile else None
     has_stopped = np.zeros(len(prompts), bool)
     for length in range(longest, longest + count):
         mask = np.arange(length) >= gaps[:, None] if gaps.any() else None

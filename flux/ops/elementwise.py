@@ -137,6 +137,12 @@ def _mentioned_by(rule: Rule) -> int:
     return named | (EVERYTHING << len(values) if inspect.getargs(code).varargs in names else 0)
 
 
+def gives_number(primitive: Primitive, args: Sequence[Typed], dtype: DType) -> bool:
+    """Tell whether a result of ``dtype`` is weak: arithmetic on Python's numbers gives one."""
+    is_on_numbers = isinstance(primitive, Elementwise) and all(arg.weak for arg in args)
+    return is_on_numbers and kind_of(dtype) in "fi"
+
+
 class Where(Pointwise):
     value = staticmethod(np.where)
     code = "{0} ? {1} : {2}"

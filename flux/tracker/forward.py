@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from flux.core.box import is_traced
-from flux.core.primitive import Primitive, Tangents
+from flux.core.primitive import Operands, Primitive, Tangents
 from flux.errors import LostGradientError
 from flux.ops.checks import Require
 from flux.ops.elementwise import Cast, Copy, cast, real
@@ -69,6 +69,22 @@ class Forward(Tape):
             linear = Transposed(self.nodes, waiting, self.segments)
             found.update(zip(waiting, linear(known), strict=True))
         return [found[node] for node in results]
+
+
+def with_tangents(
+    f: Callable[[list[Array]], Sequence[Array]], operands: Operands, tangents: Tangents
+) -> tuple[list[Array], list[Array | None]]:
+    """Return the results of a function of the library's own, and their tangents."""
+    trace, duals = Forward(), [*operands]
+    try:
+        for i, tangent in tangents.items():
+            duals[i] = trace.watch(duals[i], tangent)
+        results = [*map(trace.settled, f(duals))]
+        found = iter(trace.tangents([x.node for x in results if trace.owns(x)]))
+    finally:
+        trace.release()
+    pairs = [(x.inner, next(found)) if trace.owns(x) else (x, None) for x in results]
+    return [value for value, _ in pairs], [tangent for _, tangent in pairs]
 
 
 def _at_once(node: Node, rule: Primitive) -> Array | None:

@@ -38,7 +38,7 @@ def predict(model: Any, x: Any, batch_size: int = 256, compile: bool = True) -> 
     x = inputs_to_predict(model, as_dataset(x))
     count = count_observations(x)
     batches = DataLoader(x, min(batch_size, count)) if count else [select(x, slice(0))]
-    cache = cache_of(model, "predict", model) if compile else None
+    cache = cache_of(model, "predict") if compile else None
 
     def run(batch: Any) -> Any:
         with evaluating(), Trial(keeps_draws=True):
@@ -55,7 +55,7 @@ def mean_results(
     loss: Function, model: Tree, data: Iterable[Any], owner: Any, compile: bool
 ) -> Means:
     """Average what ``loss`` returns over ``data``, in test mode. ``owner`` keeps the plans."""
-    cache = cache_of(owner, "validate", loss) if compile else None
+    cache = cache_of(owner, "validate") if compile else None
 
     def run(batch: Any) -> Any:
         with evaluating(), Trial(keeps_draws=True):

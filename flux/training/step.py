@@ -61,7 +61,7 @@ def take_step(loss: Function, model: Tree, batch: Any, opt: OptimiserState, comp
     if opt.windows:
         examples = examples_to_weigh(loss, model, unpacked(batch), opt, count_examples(batch))
     with Transaction():
-        return call_borrowing(cache_of(opt, "train", loss) if compile else None, step)
+        return call_borrowing(cache_of(opt, "train") if compile else None, step)
 
 
 class Differentiated(NamedTuple):

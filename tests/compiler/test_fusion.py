@@ -222,7 +222,7 @@ def test_a_steady_step_allocates_nothing_large():
 @pytest.fixture
 def eager_plans(monkeypatch):
     monkeypatch.setattr(eager_kernels, "_fixed", {})
-    monkeypatch.setattr(eager_kernels, "_caches", caches := {})
+    monkeypatch.setattr(eager_kernels._caches, "functions", caches := {})
     return caches
 
 

@@ -348,8 +348,8 @@ def test_one_long_call_cannot_fill_the_cache_without_bound(native, monkeypatch, 
             x += 1
 
     monkeypatch.setattr(plan_cache, "MOST_PLANS", 5)
-    monkeypatch.setattr("flux.jit.compile.PlanCache", lambda f: cache)
-    cache = plan_cache.PlanCache(f)
+    monkeypatch.setattr("flux.jit.compile.PlanCache", lambda: cache)
+    cache = plan_cache.PlanCache()
     flux.compile(f)(x)
     assert_array_equal(x, [21, 22, 23])
     assert len(cache.plans) <= 5

@@ -1,5 +1,6 @@
 """What the body of a scan may do, and the errors for what it may not."""
 
+import weakref
 from functools import partial
 
 import numpy as np
@@ -7,8 +8,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from support.loops import operands, python_scan, recurrent
 from support.memory import warm_peak_bytes
+from support.optimising import native_from
 
 import flux
+from flux.system.garbage import without_collections
 
 X = np.linspace(0.1, 0.6, 6, dtype=np.float32).reshape(3, 2)
 
@@ -219,6 +222,15 @@ def test_a_checkpoint_keeps_about_the_square_root_of_the_laps(monkeypatch):
     whole, rooted = (warm_peak_bytes(flux.gradient, partial(loss, c), w, x) for c in (False, True))
     assert whole > 400 * x.nbytes and rooted < 8 * 20 * x.nbytes
     assert warm_peak_bytes(flux.jvp, partial(loss, False, w), x, x) < 30 * x.nbytes
+
+
+def test_an_eager_native_loop_frees_its_operands_with_no_collection(native):
+    xs = np.ones((400, 32))
+    watched = weakref.ref(xs)
+    with native_from(0), without_collections():
+        flux.scan(lambda total, x: (total + x, None), np.zeros(32), xs)
+        del xs
+        assert watched() is None
 
 
 def test_a_plan_has_the_body_once_and_the_weights_product_after_the_loop():

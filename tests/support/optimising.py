@@ -30,7 +30,7 @@ def native_from(elements):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fusing, "LARGE", elements)
         patch.setattr(eager_loops, "_MANY_CALLS", elements)
-        patch.setattr(eager_loops, "_caches", {})
+        patch.setattr(eager_loops._caches, "functions", {})
         yield
 
 

@@ -15,7 +15,7 @@ from flux.jit.plan_cache import cache_of
 
 
 def plans_of(opt):
-    return len(cache_of(opt, "train", None).plans)
+    return len(cache_of(opt, "train").plans)
 
 
 def stepper(loss, compiled, rule=None):

@@ -20,6 +20,7 @@ from flux.compiler.stretches.carrier import Carrier, input_like
 from flux.compiler.stretches.needs import Needs, is_exact, is_exact_and_brief, needs_of
 from flux.compiler.stretches.renaming import Renaming
 from flux.compiler.stretches.scatters import set_aside
+from flux.compiler.varying import kept_for
 from flux.core import effects
 from flux.core.box import Box, concrete
 from flux.core.operands import NUMBERS
@@ -283,8 +284,7 @@ class StretchBuilder(Carrier):
             return None
         values, tables = list(map(concrete, args)), self.table.setdefault(type(primitive), {})
         widths = tuple([x.shape[1:] for x in copied])  # which tell one layer from another
-        site = widths if widths in tables or len(tables) < _MOST_WIDTHS else None
-        alone = GraphBuilder(tables.setdefault(site, {}))  # whose sizes vary apart from ours
+        alone = GraphBuilder(kept_for(widths, tables, _MOST_WIDTHS, dict))
         try:
             operands = [x if type(x) in NUMBERS else alone.box(alone.add_input(x)) for x in values]
             (value,) = self._run(alone, (alone.apply(primitive, operands).node,), ())

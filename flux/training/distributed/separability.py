@@ -124,7 +124,7 @@ class _Whole(Recording):
 
 def _depends_on_totals(loss: Function, model: Tree, batch: Tree, rows: int) -> bool:
     """Tell whether the loss does more with a total over the rows than to scale it and add it up."""
-    with _Whole({}, PlanCache(loss).run, is_read_only=True) as recording:
+    with _Whole({}, PlanCache().run, is_read_only=True) as recording:
         model, batch = Mirror(recording, (model, batch)).arguments
         inputs = [getattr(x, "indices", x).node for _, x, _ in walk(batch) if isinstance(x, Box)]
         result = loss_in(call_clearly(loss, model, *unpacked(batch)))

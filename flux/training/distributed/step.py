@@ -120,7 +120,7 @@ class SharedStep:
         return means
 
     def _compiled(self, purpose: str, f: Function, *args: Any) -> Any:
-        cache = cache_of(self._opt, purpose, self._loss) if self._compile else None
+        cache = cache_of(self._opt, purpose) if self._compile else None
         return call_borrowing(cache, functools.partial(f, *args))
 
     def _write_gradients(self, share: Share, recording: Recording | None) -> Any:

@@ -1,6 +1,8 @@
 """Scaled dot-product attention."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -8,15 +10,20 @@ import numpy as np
 
 from flux.core.operands import as_array
 from flux.core.primitive import broadcast_shapes
-from flux.core.trace import pure
+from flux.core.trace import is_exporting, pure
 from flux.errors import ShapeError
 from flux.functional.activations.common import as_floats, identity
 from flux.functional.arguments import checked_lengths, is_count, is_flag
 from flux.functional.fusing import fused
+from flux.loops.blocks import scan_blocks
 from flux.ops.checks import Require
 from flux.ops.elementwise import cast
 from flux.ops.normalising import Softmax
+from flux.ops.shapes import counted
 from flux.tree.leaves import Array, Shape, briefly
+
+_LONG, _BLOCK = 512, 128
+"""With more queries and more keys than the first, only a block of queries has weights at a time."""
 
 _NEEDS = "dot_product_attention needs"
 _NO_PADDING = Require(
@@ -57,13 +64,37 @@ def dot_product_attention(
     Padding leaves that position in doubt, so several new queries then need a ``mask`` instead.
     A query that sees no key gives zeros. It may hold anything, as may a key that no query sees.
     ``fdrop``, such as a ``Dropout`` layer, acts on the weights.
+
+    Memory grows with the length and not with its square, in a gradient too, unless all weights are
+    needed at once: for ``return_weights``, or for an ``fdrop`` other than a plain ``Dropout``.
     """
-    query, key, value = as_floats(query), as_floats(key), as_floats(value)
     if not callable(fdrop):
         raise TypeError(f"{_NEEDS} a layer for fdrop, such as Dropout(0.1), not {briefly(fdrop)}.")
     if not (is_count(nheads) and nheads > 0):
         raise ValueError(f"{_NEEDS} a positive integer for nheads but got {nheads!r}.")
     kv_heads = checked_kv_heads("dot_product_attention", nheads, kv_heads)
+    args = query, key, value, nheads, kv_heads, mask, bias, causal, window
+    is_plain = lengths is None and window is None and fdrop is identity and type(causal) is bool
+    if is_plain and not return_weights:
+        return _pure_attention(*args)
+    return _attention(*args, lengths, fdrop, return_weights)
+
+
+def _attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    nheads: int,
+    kv_heads: int,
+    mask: Array,
+    bias: Array,
+    causal: bool,
+    window: int | None,
+    lengths: Array = None,
+    fdrop: Callable[[Array], Array] = identity,
+    return_weights: bool = False,
+) -> Any:
+    query, key, value = as_floats(query), as_floats(key), as_floats(value)
     shapes = query.shape, key.shape, value.shape
     pattern = Pattern(*shapes, nheads, mask, lengths, causal, bias, window, kv_heads)
     if (
@@ -76,10 +107,11 @@ def dot_product_attention(
             f"{_NEEDS} queries and keys with the same number of features{each}, and features that "
             f"divide among nheads={nheads}{heads}, but got {_listed(*shapes)}."
         )
-    output, weights = pattern.attend(
-        pattern.seeing(query), pattern.seen(key), pattern.seen(value), fdrop
-    )
-    return (output, weights) if return_weights else output
+    query, key, value = pattern.seeing(query), pattern.seen(key), pattern.seen(value)
+    return pattern.attend(query, key, value, fdrop, return_weights)
+
+
+_pure_attention = pure(_attention)
 
 
 def checked_kv_heads(caller: str, nheads: int, kv_heads: int | None) -> int:
@@ -110,58 +142,127 @@ class Pattern:
     ) -> None:
         shape = (*_batch_of(query, key, value), nheads, query[-2], key[-2])
         self.nheads, self.kv_heads = nheads, kv_heads
+        self.queries, self.keys = query[-2], key[-2]
         self.bias = None if bias is None else _checked_bias(bias, shape)
-        self.visible = None if mask is None else _checked_mask(mask, shape)
+        self.masks = [] if mask is None else [_checked_mask(mask, shape)]
         if lengths is not None:
             lengths, context = as_array(lengths), f" for keys of shape {key}"
             checked_lengths("dot_product_attention", lengths, shape[:-3], key[-2], context=context)
-            self._restrict(np.arange(key[-2]) < lengths[..., None, None, None])
-        if self.bias is not None:
-            self._restrict(self.bias != -np.inf)
-        self.may_hide_all = self.visible is not None
+            self.masks.append(np.arange(key[-2]) < lengths[..., None, None, None])
+        self.may_hide_all = bool(self.masks) or self.bias is not None
         if not is_flag(causal):
             raise TypeError(
                 f"Attention needs True or False for causal but got {causal!r}. True aligns the "
                 "queries with the end of the keys. For any other pattern, pass mask=."
             )
         earlier = key[-2] - query[-2]
-        if causal and query[-2] != 1:  # a lone query is the last, and sees every key
+        self.causal = bool(causal and query[-2] != 1)  # a lone query is last, and sees every key
+        if self.causal:
             if lengths is not None and earlier and query[-2] > 1:
                 _NO_PADDING(lengths == key[-2])
             self.may_hide_all |= earlier < 0
-            self._restrict(np.tri(query[-2], key[-2], earlier, bool)[None])
         if window is not None and not (is_count(window) and window > 0):
             raise ValueError(f"{_NEEDS} a positive integer for window but got {window!r}.")
-        if window is not None and window < max(query[-2], key[-2]):
+        self.window = window if window and (window < query[-2] or window < key[-2]) else None
+        if self.window is not None:
             if lengths is not None and earlier:
                 _NO_PADDING(lengths == key[-2])
-            self.may_hide_all |= abs(earlier) >= window
-            distances = np.arange(earlier, key[-2])[:, None] - np.arange(key[-2])
-            self._restrict(np.abs(distances)[None] < window)
+            self.may_hide_all |= abs(earlier) >= self.window
+        self._used: tuple[Array, Array] | None = None
 
     def attend(
-        self, query: Array, key: Array, value: Array, fdrop: Callable[[Array], Array]
-    ) -> tuple[Array, Array]:
-        """Return the output and the weights."""
-        hiding = self.visible, self.may_hide_all
-        weights = fdrop(_weights(query, key, self.nheads, self.kv_heads, self.bias, *hiding))
-        return _mixed(weights, value, self.kv_heads), weights
+        self,
+        query: Array,
+        key: Array,
+        value: Array,
+        fdrop: Callable[[Array], Array],
+        return_weights: bool = False,
+    ) -> Any:
+        """Return the output; with ``return_weights``, the weights too."""
+
+        def rows(query: Array, bias: Array, visible: Array) -> tuple[Array, Array]:
+            hiding = bias, visible, self.may_hide_all
+            weights = fdrop(_weights(query, key, self.nheads, self.kv_heads, *hiding))
+            return _mixed(weights, value, self.kv_heads), weights
+
+        def block(_: None, *args: Array) -> tuple[None, Array]:
+            return None, rows(*args)[0]
+
+        if self._is_long() and not return_weights and _acts_on_any_part(fdrop):
+            return self._in_blocks(block, None, query)[1]
+        output, weights = rows(query, self.bias, self._visible(query))
+        return (output, weights) if return_weights else output
 
     def seeing(self, queries: Array) -> Array:
         """Zero the positions that see no key, as even a weight of zero would pass their NaN on."""
-        return self._used(queries, across=(-3, -1))
+        return np.where(self._in_use(queries)[0], queries, 0) if self.may_hide_all else queries
 
     def seen(self, keys: Array) -> Array:
         """Zero the positions that no query sees."""
-        return self._used(keys, across=(-3, -2))
+        return np.where(self._in_use(keys)[1], keys, 0) if self.may_hide_all else keys
 
-    def _used(self, x: Array, across: tuple[int, int]) -> Array:
-        if self.visible is None or not self.may_hide_all:
-            return x
-        return np.where(np.any(self.visible, axis=across)[..., None], x, 0)
+    def _is_long(self) -> bool:
+        return not is_exporting() and self.queries > _LONG and self.keys > _LONG
 
-    def _restrict(self, allowed: Array) -> None:
-        self.visible = allowed if self.visible is None else self.visible & allowed
+    def _visible(self, like: Array) -> Array | None:
+        is_placed = self.causal or self.window is not None
+        positions = self._positions(like) if is_placed else None
+        return self._visible_from(positions, self.bias, self.masks)
+
+    def _positions(self, like: Array) -> Array:
+        """Return each query's position among the keys, as a column."""
+        return counted(like, self.queries, self.keys - self.queries)[:, None]
+
+    def _visible_from(self, positions: Array, bias: Array, masks: list[Array]) -> Array | None:
+        """Return which keys some queries see, given their rows of the bias and the masks."""
+        allowed = masks if bias is None else [*masks, bias != -np.inf]
+        if self.causal or self.window is not None:
+            keys, positions = counted(positions, self.keys), positions[None]
+            before_end = keys <= positions if self.causal else keys < positions + self.window
+            allowed = [*allowed, before_end]
+            if self.window is not None:
+                allowed.append(keys > positions - self.window)
+        return functools.reduce(operator.and_, allowed) if allowed else None
+
+    def _in_use(self, like: Array) -> tuple[Array, Array]:
+        """Return columns that tell which queries see any key, and which keys any query sees."""
+
+        def block(seen: Array, _: Array, __: Array, visible: Array) -> tuple[Array, Array]:
+            seeing, seen_here = _any_across(visible)
+            rows = (*seeing.shape[:-2], _BLOCK, 1)
+            return seen | seen_here, np.broadcast_to(seeing, rows)
+
+        if self._used is None:
+            given = self.masks if self.bias is None else [*self.masks, self.bias]
+            by_query = self.causal or self.window or any(x.shape[-2] != 1 for x in given)
+            if by_query and self._is_long():
+                batch = broadcast_shapes((), *(x.shape[:-3] for x in given))
+                unseen = np.broadcast_to(counted(like, self.keys) < 0, (*batch, self.keys))
+                seen, seeing = self._in_blocks(block, unseen[..., None], self._positions(like))
+                self._used = seeing, seen
+            else:
+                self._used = _any_across(self._visible(like))
+        return self._used
+
+    def _in_blocks(self, f: Callable[..., Any], carry: Any, query: Array) -> tuple[Any, Array]:
+        """Scan ``f(carry, query, bias, visible)`` over blocks of the queries."""
+        whole = [query, self._positions(query), self.bias, *self.masks]
+        cut = [i for i, x in enumerate(whole) if x is not None and x.shape[-2] != 1]
+
+        def block(carry: Any, blocks: list[Array]) -> Any:
+            parts = dict(enumerate(whole)) | dict(zip(cut, blocks, strict=True))
+            query, positions, bias, *masks = parts.values()
+            return f(carry, query, bias, self._visible_from(positions, bias, masks))
+
+        return scan_blocks(block, carry, [whole[i] for i in cut], _BLOCK)
+
+
+def _any_across(visible: Array) -> tuple[Array, Array]:
+    return np.any(visible, axis=(-3, -1))[..., None], np.any(visible, axis=(-3, -2))[..., None]
+
+
+def _acts_on_any_part(fdrop: Callable[[Array], Array]) -> bool:
+    return fdrop is identity or getattr(fdrop, "is_elementwise", False)
 
 
 class _Softmax(Softmax):

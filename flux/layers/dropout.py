@@ -30,6 +30,11 @@ class Dropout(Builtin):
         self.axis = axis
         self.rng = None if rng is None else generator(rng)
 
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether attention may call it on a block of its weights at a time."""
+        return type(self) is Dropout and self.axis is None
+
     def __call__(self, x: Array, **unknown: Never) -> Array:
         if unknown:
             raise self._unexpected(unknown)

@@ -396,6 +396,13 @@ class Iota(Sized):
         return self.shape, np.dtype(np.int64)
 
 
+def counted(like: Array, count: int, start: int = 0) -> Array:
+    """Count from ``start``. ``np.arange`` would pin sizes that vary, so those go by ``like``."""
+    if is_fixed((count, start)):
+        return np.arange(start, start + count)
+    return create(like, Iota((count,))) + start
+
+
 def cells_of(like: Array, rows: int, columns: int) -> tuple[Array, Array]:
     """Return each cell's row and column, to compare. ``np.tri`` would pin a size that varies."""
     return create(like, Iota((rows, 1))), create(like, Iota((columns,)))

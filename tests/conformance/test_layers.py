@@ -14,6 +14,14 @@ def assert_computes(device, staged, f, *args):
     assert {flux.device_of(x) for _, x in leaves(found) if np.ndim(x)} == {device}
 
 
+@pytest.mark.slow
+def test_attention_in_blocks(device, staged):
+    def attend(x):
+        return flux.dot_product_attention(x, x, x, causal=True, lengths=[600, 100]).mean(axis=1)
+
+    assert_computes(device, staged, attend, normal(2, 600, 4))
+
+
 def test_every_layer_and_loss_has_a_case():
     kinds = {kind for kind in vars(flux).values() if isinstance(kind, type)}
     layers = {kind.__name__ for kind in kinds if issubclass(kind, flux.Layer)} - {"Layer"}

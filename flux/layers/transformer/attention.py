@@ -121,7 +121,8 @@ class MultiHeadAttention(Builtin):
             )
         if cache is not None:  # what is hidden now is kept whole, as a later query may see it
             key, value = map(pattern.seen, cache.extend(key, value))
-        mixed, weights = pattern.attend(query, key, value, self.dropout)
+        found = pattern.attend(query, key, value, self.dropout, return_weights)
+        mixed, weights = found if return_weights else (found, None)
         output = pattern.seeing(self.output(mixed))  # or a masked row would be the bias
         return (output, weights) if return_weights else output
 

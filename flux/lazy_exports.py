@@ -25,6 +25,7 @@ from flux.layers.transformer.block import FeedForward, TransformerBlock
 from flux.layers.transformer.cache import KVCache
 from flux.layers.transformer.rotary import Rotary
 from flux.loops.scan import scan
+from flux.losses.common import weighted_mean
 from flux.losses.ctc import ctc_loss
 from flux.onnx.export import export_onnx
 from flux.optim.chains import AccumGrad, MixedPrecision, OptimiserChain
@@ -35,5 +36,8 @@ from flux.training.callbacks.averaging import EMA
 from flux.training.callbacks.files import Checkpoint, CSVLogger
 from flux.training.callbacks.plateau import EarlyStopping, ReduceLROnPlateau
 from flux.training.callbacks.tensorboard import TensorBoard
+from flux.training.metrics.auc import AUC
+from flux.training.metrics.classes import F1, Precision, Recall, TopK
 from flux.training.metrics.confusion import confusion_matrix
+from flux.training.metrics.r2 import R2
 from flux.training.minimize import minimize

@@ -59,6 +59,8 @@ def _fits_version_1(model: Tree, opt: OptimiserState) -> bool:
         or any(map(_has_implicit_master, rules, Parameters(model).arrays))
         or progress.noise
         or progress.kept
+        or progress.tallies
+        or any(len(sums) > 2 for sums in (progress.sums or {}).values())
         or (done and total and (done < total or progress.sums))
         or any(
             counts.get("weights") or counts.get("stops") for counts in progress.patience.values()

@@ -50,6 +50,8 @@ def entries(model: Tree, opt: OptimiserState | None) -> dict[Key, Array]:
     notes = {name: note for name, note in vars(opt.progress).items() if note is not None}
     cursor, _ = notes.pop("cursor", None), notes.pop("is_loaded")
     budgets = {name: vars(budget) for name, budget in notes.pop("budgets").items()}
+    if not notes.get("tallies"):
+        notes.pop("tallies", None)  # so that a release without them opens the file
     loader = cursor and cursor._asdict()
     if loader and loader["noise"] is None:
         del loader["noise"]  # which version 1 lacks

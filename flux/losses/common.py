@@ -10,7 +10,7 @@ from flux.core.operands import as_array
 from flux.errors import ShapeError
 from flux.functional.activations.common import as_floats
 from flux.functional.arguments import number
-from flux.losses.denominators import weighted_mean
+from flux.losses.denominators import mean_of_products
 from flux.losses.weights import aligned, checked_weights, ignoring, masked
 from flux.numpy_api.reductions_and_products import mean_
 from flux.ops.elementwise import cast, chain
@@ -60,7 +60,7 @@ def folded(loss: str, agg: Aggregate, losses: Array, weights: Array | None = Non
     if weights is not None:
         products = weighted(aligned(weights, losses.ndim), losses)
         if agg is np.mean:
-            return weighted_mean(products, weights, losses.dtype)
+            return mean_of_products(products, weights, losses.dtype)
         losses = cast(products, losses.dtype)
     if agg is np.mean and isinstance(losses, Box):
         return mean_(losses)  # NumPy's dispatch would be a fiftieth of a small model's step
@@ -70,6 +70,17 @@ def folded(loss: str, agg: Aggregate, losses: Array, weights: Array | None = Non
             f"but got {briefly(agg)}."
         )
     return agg(losses)
+
+
+def weighted_mean(values: Array, weights: Array) -> Array:
+    """Return the mean of ``values`` by ``weights``, which has their leading axes, as a loss does.
+
+    What has a weight of 0 may be NaN, and if all do, the mean is 0. Training then counts each batch
+    by the sum of its weights.
+    """
+    values = as_floats(values)
+    w = checked_weights("weighted_mean", weights, values.shape, values.dtype)
+    return folded("weighted_mean", np.mean, values, w)
 
 
 def epsilon(loss: str, eps: float | None, prediction: Array) -> float:

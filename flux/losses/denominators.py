@@ -5,7 +5,8 @@ while training or validation calls a loss, a weighted mean is a box that remembe
 scaling keep track of each mean's part in the result. Anything else gives a plain number.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 
@@ -22,7 +23,7 @@ from flux.ops.reductions import Sum
 from flux.ops.shapes import Assembly, View
 from flux.tracker.tape import new_level
 from flux.tree.flattening import map_leaves
-from flux.tree.leaves import Array, Scope
+from flux.tree.leaves import Array
 
 weighing: ContextVar["Weighing | None"] = ContextVar("weighing", default=None)
 """That of the call of a loss in progress."""
@@ -57,7 +58,7 @@ class Weighing(Trace):
     denominators: tuple[Array, ...] = ()
     has_rest = False
 
-    def __init__(self, tape: Scope | None = None, divides: bool = True) -> None:
+    def __init__(self, tape: Any = None, divides: bool = True) -> None:
         """Unless it ``divides``, a weighted mean takes the number of its terms for their weight."""
         self.level, self.open, self._tape, self.divides = new_level(), True, tape, divides
 
@@ -69,12 +70,13 @@ class Weighing(Trace):
         weighing.reset(self._token)
         self.close()
 
+    def reaches(self, x: Array) -> bool:
+        """Tell whether ``x`` is outside any inner transformation, which would not know its box."""
+        if not isinstance(x, Box):
+            return True
+        return x.trace_.level <= self.level and x.scope() in (None, self._tape)
+
     def carry(self, mean: Array, denominator: Array) -> Array:
-        """Return ``mean`` with its denominator, unless it belongs to an inner transformation."""
-        if isinstance(mean, Box) and (
-            mean.trace_.level > self.level or mean.scope() not in (None, self._tape)
-        ):
-            return mean
         self.denominators += (denominator,)
         return WeightedMean(mean, {len(self.denominators) - 1: mean}, self)
 
@@ -120,6 +122,11 @@ class Weighing(Trace):
         return x.inner if self._owns(x) else x
 
 
+def weighed_call(loss: Callable[..., Any], *args: Any) -> Any:
+    with Weighing() as call:
+        return call.weighed(loss(*args))
+
+
 def is_linear(primitive: Any, operands: list[int]) -> bool:
     """Tell whether ``primitive`` only scales, adds up or moves the operands at these positions."""
     if primitive is multiply or primitive is divide:
@@ -128,15 +135,15 @@ def is_linear(primitive: Any, operands: list[int]) -> bool:
     return is_sum or isinstance(primitive, View | Assembly | Cast | Copy)
 
 
-def weighted_mean(products: Array, weights: Array, dtype: Any) -> Array:
+def mean_of_products(products: Array, weights: Array, dtype: Any) -> Array:
     """Return the mean of values, given their ``products`` with ``weights``, or 0 if none counts.
 
     ``weights`` has the leading axes, and each of them is shared evenly by the rest.
     """
     call = weighing.get()
+    call = call if call is not None and call.reaches(products) else None
     if call is not None and not call.divides:
         return cast(np.mean(products), dtype)
-    denominator = np.sum(weights)
-    shared_by = np.prod(products.shape[weights.ndim :], dtype=int).item() or 1
+    denominator, shared_by = np.sum(weights), math.prod(products.shape[weights.ndim :]) or 1
     mean = cast(np.sum(products) / (np.where(denominator > 0, denominator, 1) * shared_by), dtype)
     return mean if call is None else call.carry(mean, denominator)

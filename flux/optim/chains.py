@@ -12,7 +12,8 @@ from flux.tree.leaves import Array
 class AccumGrad(Rule):
     """Passes on the mean of every ``n`` gradients. In between, the rules after it are skipped.
 
-    In training, each gradient counts by the size of its batch, and an epoch's end closes a window.
+    In training, each gradient counts by the size of its batch, or by the weights of a weighted
+    loss, and an epoch's end closes a window.
     """
 
     n: int

@@ -13,6 +13,8 @@ from flux.tree.leaves import Array
 class Update:
     """An update of the parameters at ``positions``, by the gradient of so many ``examples``.
 
+    In a window of ``AccumGrad``, each of those counts by ``weight``.
+
     A remainder has no gradient: it closes the open windows of ``AccumGrad``, as if the latest batch
     had filled them. ``numbers`` is all that changes from one update to the next, and ``key``
     stands for the rest, so that one plan can serve many.
@@ -23,6 +25,7 @@ class Update:
         opt: OptimiserState,
         positions: Sequence[int],
         examples: int = 0,
+        weight: float = 1,
         is_remainder: bool = False,
     ) -> None:
         self.opt, self.positions, self._is_remainder = opt, positions, is_remainder
@@ -31,7 +34,7 @@ class Update:
         self._closes: list[bool] = []
         self._windows: dict[int, tuple[Window, ...]] = {}
         for i in filter(opt.windows.__contains__, positions):
-            self._windows[i] = tuple(self._next_windows(i, examples))
+            self._windows[i] = tuple(self._next_windows(i, examples, weight))
         self.key: Hashable = opt.form, *self._closes, tuple(positions), tuple(opt.rule_of)
 
     def flows(
@@ -65,15 +68,15 @@ class Update:
             for i in self.positions:
                 self.opt.counts[i] += 1
 
-    def _next_windows(self, i: int, examples: int) -> Iterator[Window]:
+    def _next_windows(self, i: int, examples: float, weight: float) -> Iterator[Window]:
         sizes = window_sizes(self.opt.rules[self.opt.rule_of[i]])
         arrives = not self._is_remainder
         for size, (number, batches, shares, unit) in zip(sizes, self.opt.windows[i], strict=True):
             unit = unit or examples
-            share = examples / unit if examples else float(arrives)
+            share = weight * examples / unit if examples else float(arrives)
             batches, shares = batches + arrives, shares + share
             closes = batches >= (1 if self._is_remainder else size)
             self._closes.append(closes)
             self.numbers += share, shares, number
             yield Window(number + 1) if closes else Window(number, batches, shares, unit)
-            arrives, examples = closes, round(shares * unit) * closes
+            arrives, examples, weight = closes, shares * unit * closes, 1

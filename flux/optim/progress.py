@@ -1,5 +1,6 @@
 """The record that ``train`` keeps in an optimiser's state, so that checkpoints carry it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,10 +18,14 @@ class Progress:
     """The place in the latest epoch, if the data is a loader."""
     place: list[int | None] | None = None
     """For other data, that epoch's finished batches, and their total if they can be repeated."""
-    sums: dict[str, tuple[float, int]] | None = None
-    """Each figure's total and number of examples, until the epoch ends."""
+    sums: dict[str, Sequence[float]] | None = None
+    """The totals and denominators of each figure, until the epoch ends."""
     kept: list[Any] | None = None
     """Its predictions and targets, for the metrics that need them all."""
+    tallies: dict[str, Any] | None = None
+    """What its other metrics have counted."""
+    rates: list[float] | None = None
+    """The denominators per example of the loss, over the open window of ``AccumGrad``."""
     noise: list[Any] | None = None
     """The states of the generators that reading the data may draw from, other than flux's."""
     best: dict[str, float | None] = field(default_factory=dict)

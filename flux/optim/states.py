@@ -39,7 +39,7 @@ class Window(NamedTuple):
     number: int = 1
     batches: int = 0
     shares: float = 0.0
-    unit: int = 0
+    unit: float = 0
     """How many examples make one share: those of the first batch, if that is known."""
 
 

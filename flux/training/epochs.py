@@ -20,14 +20,19 @@ class Epoch:
         self.sweep = Sweep(data, saved) if is_plain_loader(data) else None
         """Of a loader, whose order can be repeated."""
         self.done = self.sweep.first if self.sweep else _batches_to_skip(data, progress)
-        self.means = Means(progress.sums, progress.kept) if self.done else Means()
+        self.means = Means(progress.sums, progress.kept, progress.tallies) if self.done else Means()
         progress.sums, progress.kept = self.means.sums, self.means.kept
+        progress.tallies = self.means.tallies
         progress.cursor, progress.place, progress.is_loaded = None, None, False
         self._note_place()
 
     @property
     def is_over(self) -> bool:
         return isinstance(self._data, Sized) and self.done == len(self._data)
+
+    @property
+    def can_resume(self) -> bool:
+        return self.sweep is not None or _length(self._data) is not None
 
     def batches(self) -> Generator[Any, None, None]:
         if self.sweep is None:

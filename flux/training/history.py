@@ -1,14 +1,19 @@
 """The figures that training reports."""
 
-from collections.abc import Callable, Mapping
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import starmap, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from flux.core.box import fetched
+from flux.losses.denominators import Term, Weighed
 from flux.system.interrupts import allow_interrupts
-from flux.training.accumulation import count_examples
-from flux.training.metrics.scoring import Chunk, Metrics, append_chunk
+from flux.training.batches import count_examples
+from flux.training.metrics.scoring import Metrics, append_chunk
+from flux.training.metrics.tallies import Chunk, Deferred, Tallied, Tally, merged
 from flux.tree.leaves import Tree
 
 _MOST_COLUMNS, _MOST_MARKERS = 3, 30
@@ -59,64 +64,120 @@ class Unscored(NamedTuple):
 
 
 class Means:
-    """Running means of what a loss returns, weighted by the size of each batch."""
+    """Running means of what a loss returns, which equal those of all the batches as one."""
 
     def __init__(
-        self, sums: Mapping[str, tuple[float, int]] | None = None, kept: Any = None
+        self,
+        sums: Mapping[str, Sequence[float]] | None = None,
+        kept: Any = None,
+        tallies: Mapping[str, Tally] | None = None,
     ) -> None:
         self.sums = dict(sums or {})
-        """Each entry's total and its number of examples. Checkpoints hold this as JSON."""
+        """Each entry as a sum of fractions: a total and its number of examples, and then the total
+        and the denominator of each weighted mean in it. Checkpoints hold this as JSON."""
         self.kept: list[Chunk] = kept or []
         """For the entries that are not means, which count no examples until ``settle``."""
+        self.tallies = dict(tallies or {})
+        """Likewise, for those that need not keep their predictions."""
         self._score: Callable[[list[Chunk]], Mapping[str, Any]] | None = None
+        self._tallied: dict[str, Tallied] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Means, (self.sums, self.kept)  # other ranks have their own metrics
+        return Means, (self.sums, self.kept, self.tallies)  # other ranks have their own metrics
 
     def add(self, result: Any, batch: Any) -> float:
         """Count one batch's result, and return its loss."""
-        loss, *extras = result if isinstance(result, tuple) else (result,)
+        (loss, *extras), terms = _opened(result)
         figures, waiting = {"loss": np.asarray(fetched(loss)).item()}, []
         for extra in extras:
             if isinstance(extra, Unscored):
                 waiting = extra.metrics.whole
-                extra, chunk, self._score = extra.metrics.of_batch(extra.prediction, batch[1])
+                scored, chunk, self._score = extra.metrics.of_batch(extra.prediction, *batch[1:])
+                (_, extra), own_terms = _opened(scored)
+                terms = terms | own_terms
                 append_chunk(self.kept, chunk)
             for name, figure in extra.items() if isinstance(extra, Mapping) else ():
                 if name == "loss":
                     raise ValueError(
                         "The loss's own entries cannot include 'loss'. Rename that one."
                     )
-                figures[name] = _number(name, figure)
+                figures[name] = figure if type(figure) is Deferred else _number(name, figure)
         examples = count_examples(batch)
         for name, figure in figures.items():
-            weight = 0 if name in waiting else examples
-            self._count(name, figure * weight, weight)
+            if type(figure) is Deferred:
+                self._tallied[name] = figure.metric
+                self._tally(name, figure.tally())
+                self._count(name, (0.0, 0))
+            elif name in terms:
+                self._count(name, _fractions(name, figure, terms[name], examples))
+            else:
+                self._count(name, (0.0, 0) if name in waiting else (figure * examples, examples))
         return figures["loss"]  # type: ignore[no-any-return]
 
     def merge(self, *others: "Means") -> "Means":
         """Count what ``others`` have counted."""
         for other in others:
-            for name, (total, count) in other.sums.items():
-                self._count(name, total, count)
+            for name, sums in other.sums.items():
+                self._count(name, sums)
             for chunk in other.kept:
                 append_chunk(self.kept, chunk)
+            for name, tally in other.tallies.items():
+                self._tally(name, tally)
             self._score = other._score or self._score
+            self._tallied |= other._tallied
         return self
 
     def settle(self) -> "Means":
         """Compute the entries that need all batches, of which there are no more."""
+        known = [name for name in self.tallies if name in self._tallied]
+        figures = {name: self._tallied[name].figure(self.tallies[name]) for name in known}
         if self.kept and self._score is not None:
-            self.sums |= {name: (_number(name, x), 1) for name, x in self._score(self.kept).items()}
-        self.kept.clear()
+            figures |= self._score(self.kept)
+        self.sums |= {name: (_number(name, figure), 1) for name, figure in figures.items()}
+        self.drop_unsettled()
         return self
 
-    def values(self, prefix: str = "") -> dict[str, float]:
-        return {prefix + name: total / count for name, (total, count) in self.sums.items() if count}
+    def drop_unsettled(self) -> None:
+        self.kept.clear()
+        self.tallies.clear()
 
-    def _count(self, name: str, total: float, count: int) -> None:
-        earlier_total, earlier_count = self.sums.get(name, (0.0, 0))
-        self.sums[name] = earlier_total + total, earlier_count + count
+    def values(self, prefix: str = "") -> dict[str, float]:
+        return {
+            prefix + name: sum(total / count for total, count in _pairs(sums) if count)
+            for name, sums in self.sums.items()
+            if sums[1]
+        }
+
+    def rates(self) -> list[float]:
+        """Return the denominator per example of each weighted mean in the loss."""
+        (_, examples), *terms = _pairs(self.sums["loss"])
+        return [denominator / examples for _, denominator in terms]
+
+    def _count(self, name: str, sums: Sequence[float]) -> None:
+        pairs = zip_longest(self.sums.get(name, ()), sums, fillvalue=0)
+        self.sums[name] = tuple(starmap(operator.add, pairs))
+
+    def _tally(self, name: str, tally: Tally) -> None:
+        self.tallies[name] = merged(self.tallies.get(name, {}), tally)
+
+
+def _opened(result: Any) -> tuple[tuple[Any, ...], dict[str, list[Term]]]:
+    result, terms = result[:2] if type(result) is Weighed else (result, {})
+    return result if isinstance(result, tuple) else (result,), terms
+
+
+def _fractions(name: str, figure: float, terms: list[Term], examples: int) -> list[float]:
+    parts = [(_number(name, part), _number(name, weight)) for part, weight in terms]
+    rest = figure - sum(part for part, _ in parts) if math.isfinite(figure) else figure
+    return [
+        rest * examples,
+        examples,
+        *(x for part, weight in parts for x in (part * weight, weight)),
+    ]
+
+
+def _pairs(sums: Sequence[float]) -> Iterator[tuple[float, float]]:
+    return zip(sums[::2], sums[1::2], strict=True)
 
 
 allow_interrupts(Means.add, Means.settle, presses=2)  # a metric may hang

@@ -1,6 +1,7 @@
 """Running a model without training it."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,11 @@ from flux.habits import knows_habits
 from flux.jit.compile import call_compiled
 from flux.jit.plan_cache import cache_of
 from flux.layers.padded import call_with
+from flux.losses.denominators import weighed_call
 from flux.system.interrupts import uninterrupted
 from flux.tracker.gradients import Function, call_clearly
+from flux.training.batches import lent, unpacked
 from flux.training.history import Means
-from flux.training.step import lent, unpacked
 from flux.tree.leaves import Tree, is_array
 from flux.tree.modes import evaluating
 from flux.tree.transaction import Trial
@@ -60,8 +62,10 @@ def mean_results(
     def run(batch: Any) -> Any:
         with evaluating(), Trial(keeps_draws=True):
             if cache is None or not cache.compiles:
-                return call_clearly(loss, model, *lent(Loan(), unpacked(batch)))
-            return call_compiled(cache, loss, (model, *unpacked(batch)), {})
+                return call_clearly(
+                    partial(weighed_call, loss), model, *lent(Loan(), unpacked(batch))
+                )
+            return call_compiled(cache, weighed_call, (loss, model, *unpacked(batch)), {})
 
     means = Means()
     for batch in borrowed_batches(data):

@@ -51,7 +51,7 @@ def train(
     After ``flux.load(path, model, opt)``, the first epoch is the rest of the one that was saved.
 
     With ``distributed``, the processes that ``mpiexec`` started split each batch between them and
-    train one model. Give each the whole data. Only a loss that is a mean over rows can be shared.
+    train one model. Give each the whole data. Only a loss that is a mean can be shared.
     """
     with _world(distributed) as world:
         require_count("epochs", epochs, least=0)
@@ -176,7 +176,8 @@ def _end_epoch(
     for name, figure in figures.items():
         run.history.setdefault(name, [math.nan] * (run.epoch - 1)).append(figure)
     progress = run.opt.progress
-    progress.epochs, progress.sums, progress.kept = progress.epochs + 1, None, None
+    progress.epochs += 1
+    progress.sums = progress.kept = progress.tallies = None
     noise.note()  # validation may have drawn
     try:
         for hook in on_epoch:

@@ -14,7 +14,7 @@ from flux.core.randomness import claim_stream
 from flux.data.columns import matched_for_step
 from flux.jit.compile import call_borrowing
 from flux.jit.plan_cache import PlanCache, cache_of
-from flux.numpy_api.one_hot import OneHotArray
+from flux.losses.denominators import Weighed, Weighing
 from flux.optim.pending import Update
 from flux.optim.states import OptimiserState, require_state
 from flux.optim.updating import apply_gradients
@@ -23,8 +23,9 @@ from flux.tracker.backward import backpropagate
 from flux.tracker.gradients import Function, call_clearly, loss_in, unreached
 from flux.tracker.tape import Tape
 from flux.tracker.watching import Watched
-from flux.training.accumulation import count_examples, examples_to_weigh
-from flux.tree.flattening import map_leaves
+from flux.training.accumulation import Balance, examples_to_weigh
+from flux.training.batches import count_examples, lent, unpacked
+from flux.training.metrics.tallies import Deferred
 from flux.tree.leaves import Array, Tree
 from flux.tree.parameters import Parameters
 from flux.tree.transaction import Transaction
@@ -45,20 +46,34 @@ def train_step(
     as they were. Ctrl-C takes effect when the step is whole; pressed again, it abandons a slow one.
     """
     batch = matched_for_step(model, unpacked(batch))
-    return uninterrupted(take_step, loss, model, batch, opt, compile)
+    return _returned(uninterrupted(take_step, loss, model, batch, opt, compile))
 
 
-def take_step(loss: Function, model: Tree, batch: Any, opt: OptimiserState, compile: bool) -> Any:
+def take_step(
+    loss: Function,
+    model: Tree,
+    batch: Any,
+    opt: OptimiserState,
+    compile: bool,
+    can_look_ahead: bool = False,
+) -> Any:
+    """Return the loss's result, which may be ``Weighed``."""
+
     def step(recording: Recording | None) -> Any:
-        found = differentiate(loss, model, unpacked(batch), opt, recording, keeps_rows=True)
-        pending = Update(opt, found.parameters.positions, examples)
+        found = differentiate(
+            loss, model, unpacked(batch), opt, recording, balance, keeps_rows=True
+        )
+        pending = Update(
+            opt, found.parameters.positions, examples, balance.weight if balance else 1
+        )
         apply_gradients(pending, found.parameters, found.grads, found.loss)
         return found.result
 
     require_state(opt)
     claim_stream()
-    examples = 0
+    examples, balance = 0, None
     if opt.windows:
+        balance = Balance((loss, model, unpacked(batch), opt), can_look_ahead)
         examples = examples_to_weigh(loss, model, unpacked(batch), opt, count_examples(batch))
     with Transaction():
         return call_borrowing(cache_of(opt, "train") if compile else None, step)
@@ -66,7 +81,7 @@ def take_step(loss: Function, model: Tree, batch: Any, opt: OptimiserState, comp
 
 class Differentiated(NamedTuple):
     result: Any
-    """What the loss returned."""
+    """What the loss returned, which may be ``Weighed``."""
     loss: Array
     parameters: Parameters
     grads: list[Array]
@@ -79,6 +94,7 @@ def differentiate(
     batch: tuple[Any, ...],
     opt: OptimiserState,
     recording: Recording | None = None,
+    balance: Balance | None = None,
     keeps_rows: bool = False,
 ) -> Differentiated:
     """As ``withgradient``, but with no tree of gradients. A ``recording`` borrows the arrays."""
@@ -91,13 +107,17 @@ def differentiate(
         if not watched.sources:
             raise ValueError("Every parameter of the model is frozen. Call flux.thaw on some part.")
         inputs = lent(loan, batch)
-        with loan.guarding(loss, model):
-            result = call_clearly(loss, watched.copy, *inputs)
+        with loan.guarding(loss, model), Weighing(tape) as call:
+            result = call.weighed(call_clearly(loss, watched.copy, *inputs))
         watched.refuse_writes()
-        value = tape.settled(loss_in(result))
+        is_weighed = type(result) is Weighed
+        value = tape.settled(loss_in(result.result if is_weighed else result))
+        if is_weighed and balance is not None and "loss" in result.terms:
+            value = balance.objective(value, result)
         if not tape.owns(value):
             raise not_differentiable() if is_differentiated(value) else unreached()
-        total, result = tape.value_at(value.node), tape.unwrap(result)
+        total = value.inner if stage is None else tape.value_at(value.node)
+        result = tape.unwrap(result)
         grads = tape.backward(value, watched.sources)
         if NoneType in map(type, grads):
             if all(g is None for g in grads):
@@ -109,12 +129,14 @@ def differentiate(
     return Differentiated(result, total, watched.parameters, grads)
 
 
-def unpacked(batch: Any) -> tuple[Any, ...]:
-    return tuple(batch) if isinstance(batch, (tuple, list)) else (batch,)
+def _returned(result: Any) -> Any:
+    """Return what the loss did, with the figure of each metric that it has put off."""
+    result = result.result if type(result) is Weighed else result
+    if not isinstance(result, tuple):
+        return result
 
+    def scored(x: Any) -> Any:
+        is_due = type(x) is dict and Deferred in map(type, x.values())
+        return {n: f.figure() if type(f) is Deferred else f for n, f in x.items()} if is_due else x
 
-def lent(loan: Loan, batch: Tree) -> Tree:
-    def lend(leaf: Any) -> Any:  # not recursive, as that cycle would keep the batch alive
-        return leaf.map_arrays(loan.lend) if isinstance(leaf, OneHotArray) else loan.lend(leaf)
-
-    return [loan.lend(x) if type(x) is np.ndarray else map_leaves(lend, x) for x in batch]
+    return tuple.__new__(type(result), map(scored, result))

@@ -48,7 +48,7 @@ def held_out(model: Any, data: Any, share: Any) -> tuple[Tree, ...]:
 def _targets(data: Tree) -> dict[str, Array]:
     """Return, by its path, each array of the targets that may hold labels."""
     count = count_observations(data)
-    if not (count and isinstance(pair := observation(data, 0), tuple) and len(pair) == 2):
+    if not (count and isinstance(pair := observation(data, 0), tuple) and len(pair) in (2, 3)):
         return {}
     if isinstance(data, tuple):
         targets = data[1]

@@ -546,6 +546,60 @@ def an_error_on_one_rank_is_raised_on_all_and_they_can_go_on():
     compare(fit_with_everything)
 
 
+def weighted_run(model, distributed, *rules, compile=False):
+    """The last rank's rows, and the whole second batch, have no weight in one of the terms."""
+
+    def two_terms(model, x, y, labels, w):
+        p = model(x)
+        rows_seen.append(0 if is_trial() else len(x))
+        classes = flux.logitcrossentropy(p, labels, ignore_index=-100)
+        metrics = {"f1": flux.F1(ignore_index=-100), "auc": flux.AUC(ignore_index=-100)}
+        entries = {name: f(p, labels) for name, f in metrics.items()} | {"r2": flux.R2()(p, y, w)}
+        total = classes + 0.5 * flux.mse(p, y, weights=w) + np.mean(p**2)
+        return total, entries | {"classes": classes}
+
+    rows_seen, (x, y) = [], data()
+    labels = np.where(np.isin(np.arange(15), range(4, 14)), -100, y.argmax(1))
+    batches = flux.DataLoader((x, y, labels, np.abs(x[:, 0]) * (x[:, 1] > -0.5)), 7)
+    rule = flux.OptimiserChain(*rules, flux.Momentum(0.1))
+    options = {"compile": compile and distributed, "distributed": distributed}
+    history = train(model, batches, rule, two_terms, epochs=2, validation=batches, **options)
+    assert (max(rows_seen) < 7) == distributed
+    return history
+
+
+@case
+def weighted_means_are_shared_and_count_by_their_denominators():
+    compare(weighted_run)
+    compare(lambda *job: weighted_run(*job, flux.AccumGrad(2)))
+    compare(lambda *job: weighted_run(*job, compile=True))
+
+
+@case
+def fit_shares_its_weights_and_metrics():
+    def run(model, distributed):
+        x, y = data(20)
+        return flux.fit(
+            model,
+            x,
+            y.argmax(1),
+            flux.logitcrossentropy,
+            flux.OptimiserChain(flux.AccumGrad(2), flux.Momentum(0.1)),
+            epochs=2,
+            batch_size=7,
+            validation=0.25,
+            sample_weight=np.abs(x[:, 0]) * (x[:, 1] > 0),
+            class_weight="balanced",
+            metrics=[flux.accuracy, flux.Precision(), flux.AUC(), flux.TopK(1)],
+            compile=False,
+            distributed=distributed,
+        )
+
+    with notices() as said:
+        compare(run)
+    assert not any("whole batches" in notice for notice in said)
+
+
 @case
 def ranks_share_the_cores():
     from threadpoolctl import threadpool_info

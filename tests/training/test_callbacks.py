@@ -197,7 +197,7 @@ def test_an_appended_log_numbers_on_and_gains_columns(tmp_path):
         (lambda: scripted([1], EarlyStopping(), name="x"), r"no 'val_loss'.*\['loss', 'x'\]"),
         (lambda: scripted([1], ReduceLROnPlateau(), rule=Adam(lambda k: 0.1)), "schedule"),
         (lambda: scripted([1], Checkpoint("{f1}.h5")), "may name epoch, step, loss, val_loss"),
-        (lambda: EarlyStopping("val_f1"), "mode='min' or mode='max'"),
+        (lambda: EarlyStopping("val_brier"), "mode='min' or mode='max'"),
         (lambda: EarlyStopping("d2_absolute_error_score"), "mode='min' or mode='max'"),
         (lambda: EarlyStopping(5), "monitor names an entry"),
         (lambda: EarlyStopping(patience=-1), "at least 0"),

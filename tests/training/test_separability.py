@@ -18,6 +18,8 @@ MEANS = {
     "two terms": lambda p, y, labels: np.stack([flux.mae(p, y), -np.mean(p**2)]).sum(),
     "row by row": lambda p, y, labels: sum(np.sqrt(np.sum(row**2)) for row in p) / len(p),
     "weighted rows": lambda p, y, labels: np.mean((p - y) ** 2 * (y > 0)),
+    "weights": lambda p, y, labels: flux.mse(p, y, weights=labels) + np.mean(p**2),
+    "ignored": lambda p, y, labels: 2 * flux.logitcrossentropy(p, labels, ignore_index=1),
     "noisy": lambda p, y, labels: flux.mse(p + flux.randn32(*p.shape), y),
     "with a figure": lambda p, y, labels: (flux.mse(p, y), {"a": flux.accuracy(p, labels)}),
 }
@@ -35,6 +37,12 @@ OTHERS = {
     "count by NumPy": lambda p, y, labels: np.sum((p - y) ** 2) / np.count_nonzero(y),
     "count of a plain array": lambda p, y, labels: np.sum(p**2) / (np.asarray(y) < 9).sum(),
     "a figure": lambda p, y, labels: (flux.mse(p, y), {"ratio": np.sum(p * y) / np.sum(y * y)}),
+    "weighted root": lambda p, y, labels: np.sqrt(flux.mse(p, y, weights=y < 9)),
+    "weighted in a loop": lambda p, y, labels: flux.scan(
+        lambda total, _: (total + flux.mse(total * p, y, weights=y < 9), None),
+        np.float32(1),
+        length=1,
+    )[0],
     "nanmean": lambda p, y, labels: np.nanmean((p - y) ** 2),
 }
 

@@ -13,7 +13,10 @@ from flux.training.callbacks.hooks import Run, Stateful
 from flux.training.callbacks.triggers import runs_out
 from flux.tree.leaves import Array, Tree, briefly
 
-_MODE_BY_WORD = dict.fromkeys(("loss", "error", "mse", "mae", "msle"), "min") | {"accuracy": "max"}
+_MODE_BY_WORD = dict.fromkeys(("loss", "error", "mse", "mae", "msle"), "min")
+_MODE_BY_WORD |= dict.fromkeys(
+    ("accuracy", "precision", "recall", "f1", "auc", "topk", "r2"), "max"
+)
 
 
 class Monitor:
@@ -76,7 +79,7 @@ class EarlyStopping(_Waiting):
     """Stops training once ``monitor`` has not improved for ``patience`` epochs.
 
     An improvement beats the best so far by more than ``min_dist``. ``mode`` is ``"min"`` or
-    ``"max"``, and may be left out for a loss or an accuracy. With ``restore_best``, training ends
+    ``"max"``, and may be left out for a loss or a flux metric. With ``restore_best``, training ends
     with the parameters and buffers of ``.best_epoch``, whether or not it stopped early. After
     Ctrl-C or an error the model still matches ``opt``, and ``restore`` brings the best back. A
     checkpoint holds the best weights too, so a resumed run ends as an unbroken one does.

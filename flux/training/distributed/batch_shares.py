@@ -12,7 +12,7 @@ from flux.data.observations import Rows, count_observations, observation, select
 from flux.devices.placement import delivered, device_of
 from flux.errors import ShapeError
 from flux.system.notices import notify
-from flux.training.accumulation import has_rows
+from flux.training.batches import has_rows
 from flux.training.data_randomness import checksums
 from flux.training.distributed.collectives import World, refuse_differences
 from flux.tree.flattening import map_leaves

@@ -3,6 +3,7 @@
 Two tests complete each other. A trial compares the whole with its parts, by the figures of a batch
 and the gradient of a few rows, and catches sums and losses that compare rows. A look at the
 recorded graph catches a count or a weight that these rows happen to share and later ones may not.
+Both leave out the denominators of flux's own weighted means, which the ranks add up in each step.
 """
 
 from collections.abc import Callable, Collection
@@ -19,13 +20,14 @@ from flux.dtypes import kind_of
 from flux.jit.arguments import Mirror
 from flux.jit.plan_cache import PlanCache
 from flux.layers.norms import BatchNorm
-from flux.ops.elementwise import Cast, Copy, add, divide, multiply, negative, subtract
-from flux.ops.reductions import Sum
-from flux.ops.shapes import Assembly, Slice, View
+from flux.losses.denominators import Weighing, is_linear, weighed_call
+from flux.ops.shapes import Slice, View
 from flux.optim.states import OptimiserState
 from flux.tracker.gradients import Function, call_clearly, loss_in
+from flux.tracker.tape import open_tapes
+from flux.training.batches import unpacked
 from flux.training.history import Means
-from flux.training.step import differentiate, unpacked
+from flux.training.step import differentiate
 from flux.tree.buffer import Buffer
 from flux.tree.leaves import Array, Tree
 from flux.tree.modes import evaluating
@@ -43,18 +45,22 @@ def is_mean_over_rows(
 ) -> bool:
     """Try ``loss`` on some of the ``rows`` that ``read`` gives, and leave no trace of it."""
 
-    def measured(part: range) -> list[Array]:
-        found = differentiate(loss, model, unpacked(read(part)), opt)
+    def undivided(*args: Tree) -> Tree:
+        with Weighing(next(reversed(open_tapes()), None), divides=False):
+            return loss(*args)
+
+    def measured(part: range, f: Function = undivided) -> list[Array]:
+        found = differentiate(f, model, unpacked(read(part)), opt)
         return [np.asarray(fetched(x)) for x in (found.loss, *found.grads)]
 
     def reported(part: range) -> list[Array]:
         means, batch = Means(), read(part)
-        means.add(call_clearly(loss, model, *unpacked(batch)), batch)
-        return [np.float32(figure) for figure in means.values().values()]
+        means.add(call_clearly(weighed_call, loss, model, *unpacked(batch)), batch)
+        return [np.float32(sum(sums[::2]) / len(part)) for sums in means.sums.values()]
 
     def written(part: range) -> list[Array]:
         with Trial():
-            measured(part)
+            measured(part, loss)
             return [np.array(fetched(buffer.value)) for buffer in buffers]
 
     whole, rows = rows, min(rows, _ROWS)
@@ -68,7 +74,7 @@ def is_mean_over_rows(
             return (
                 _parts_add_up(measured, rows, _value_and_gradient)
                 and _parts_add_up(reported, whole, np.abs)
-                and not _depends_on_totals(loss, model, read(range(rows)), rows)
+                and not _depends_on_totals(undivided, model, read(range(rows)), rows)
             )
     return False
 
@@ -136,8 +142,8 @@ def _depends_on_totals(loss: Function, model: Tree, batch: Tree, rows: int) -> b
     for node in nodes:
         if node.args and all(arg in of_data_alone or arg.weak for arg in node.args):
             of_data_alone.add(node)
-        if not totals.isdisjoint(node.args):
-            if not by_row.isdisjoint(node.args) or not _is_linear(node, totals):
+        if summed := [i for i, arg in enumerate(node.args) if arg in totals]:
+            if not by_row.isdisjoint(node.args) or not is_linear(node.primitive, summed):
                 return True
             totals.add(node)
         elif not by_row.isdisjoint(node.args):
@@ -152,11 +158,3 @@ def _depends_on_totals(loss: Function, model: Tree, batch: Tree, rows: int) -> b
 
 def _last_of(nodes: Collection[Node]) -> set[Node]:
     return set(nodes).difference(*(node.args for node in nodes))
-
-
-def _is_linear(node: Node, totals: set[Node]) -> bool:
-    primitive, are_totals = node.primitive, [arg in totals for arg in node.args]
-    if primitive is multiply or primitive is divide:
-        return not are_totals[1] or (primitive is multiply and not are_totals[0])
-    is_sum = primitive in (add, subtract, negative) or isinstance(primitive, Sum)
-    return is_sum or isinstance(primitive, View | Assembly | Cast | Copy)

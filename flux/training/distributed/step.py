@@ -15,22 +15,26 @@ from flux.devices.placement import moved
 from flux.dtypes import wide_dtype
 from flux.jit.compile import call_borrowing
 from flux.jit.plan_cache import cache_of
+from flux.losses.denominators import Weighed
 from flux.ops.checks import NonFinite
 from flux.ops.elementwise import cast
 from flux.optim.pending import Update
 from flux.optim.states import OptimiserState
 from flux.optim.updating import apply_gradients, not_finite
-from flux.tracker.gradients import Function
-from flux.training.accumulation import examples_to_weigh
+from flux.tracker.gradients import Function, loss_in
+from flux.training.accumulation import Balance, Denominators, examples_to_weigh, has_one_window
+from flux.training.batches import unpacked
 from flux.training.distributed.batch_shares import Share
 from flux.training.distributed.collectives import Flat, World, refuse_differences
 from flux.training.distributed.randomness import Draws
 from flux.training.distributed.replicas import Buffers, Changes
 from flux.training.history import Means
-from flux.training.step import differentiate, unpacked
+from flux.training.step import differentiate
 from flux.tree.leaves import Array, Tree
 from flux.tree.parameters import Parameters
 from flux.tree.transaction import Transaction
+
+_OCCASION = "end of a step"
 
 
 class _Report(NamedTuple):
@@ -65,7 +69,9 @@ class SharedStep:
         self._make_room(trained)
         with Transaction() as writes:
             self.draws.enlist()
-            own = self._differentiate(share)
+            job = self._loss, self._model, unpacked(share.batch), opt
+            balance = Balance(job, has_one_window(opt), share.rows, self._denominators)
+            own = self._differentiate(share, balance)
             facts = {
                 "the list of parameters that are not frozen": list(trained),
                 "the list of the optimiser's numbers": opt.numbers_at(opt.step),
@@ -73,18 +79,26 @@ class SharedStep:
             changes = self._buffers.changes(writes.changes())
             budget = opt.budget(_gradient_on(self._world.rank))
             report = _Report(facts, own, changes, self.draws.used, budget)
-            reports: list[_Report] = self._world.gather("end of a step", report)
+            reports = self._world.gather(_OCCASION, report)
+            if denominators := _denominators_in(reports):  # others have weights, and ask first
+                balance.rates(denominators)
+                reports = self._world.gather(_OCCASION, report)
             refuse_differences([report.facts for report in reports])
             opt.progress.budgets |= {_gradient_on(i): each.budget for i, each in enumerate(reports)}
             self._world.add_up(self._flat.memory)
             self._buffers.merge(self._world, (report.changes for report in reports), share.weight)
             self.draws.advance({i for report in reports for i in report.drew_from})
             means = Means().merge(*(report.means for report in reports))
-            if not math.isfinite(means.sums["loss"][0]):
+            if not math.isfinite(means.values()["loss"]):
                 raise not_finite(NonFinite(None), opt, parameters)
-            pending = Update(opt, list(trained), self._examples(share) if opt.windows else 0)
+            examples = self._examples(share) if opt.windows else 0
+            pending = Update(opt, list(trained), examples, balance.weight)
             self._compiled("apply", self._apply, pending, parameters)
         return means
+
+    def _denominators(self, own: Denominators) -> list[Denominators]:
+        """Exchange them in mid-step. A rank that has none is at the end of its step by then."""
+        return _denominators_in(self._world.gather(_OCCASION, own))
 
     def _examples(self, share: Share) -> int:
         own = unpacked(share.batch)
@@ -102,7 +116,7 @@ class SharedStep:
                 if x.device != "cpu"
             }
 
-    def _differentiate(self, share: Share) -> Means:
+    def _differentiate(self, share: Share, balance: Balance) -> Means:
         """Fill the flat array with this rank's part of the batch's gradient."""
         means = Means()
         if share.batch is None:
@@ -110,8 +124,10 @@ class SharedStep:
             self.draws.used = []
             return means
         with self.draws.own():
-            result = self._compiled(_gradient_on(self._world.rank), self._write_gradients, share)
-            loss = result[0] if isinstance(result, tuple) else result
+            result = self._compiled(
+                _gradient_on(self._world.rank), self._write_gradients, share, balance
+            )
+            loss = loss_in(result.result if type(result) is Weighed else result)
             # A metric might raise on such predictions, and hide the error that names the step.
             means.add(result if np.isfinite(fetched(loss)).all() else loss, share.batch)
         for i, place in self._places.items():
@@ -123,8 +139,10 @@ class SharedStep:
         cache = cache_of(self._opt, purpose) if self._compile else None
         return call_borrowing(cache, functools.partial(f, *args))
 
-    def _write_gradients(self, share: Share, recording: Recording | None) -> Any:
-        found = differentiate(self._loss, self._model, unpacked(share.batch), self._opt, recording)
+    def _write_gradients(self, share: Share, balance: Balance, recording: Recording | None) -> Any:
+        found = differentiate(
+            self._loss, self._model, unpacked(share.batch), self._opt, recording, balance
+        )
         places = list(self._places.values())
         Effect(_scale, places, [()] * len(places), found.grads, [share.weight], _scale).perform()
         return found.result
@@ -140,6 +158,10 @@ class SharedStep:
 
 def _gradient_on(rank: int) -> str:
     return f"differentiate on rank {rank}"
+
+
+def _denominators_in(messages: list[Any]) -> list[Denominators]:
+    return [message for message in messages if isinstance(message, Denominators)]
 
 
 def _scale(places: Sequence[Array], _: Any, grads: Sequence[Array], weight: Array) -> None:

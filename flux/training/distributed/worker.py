@@ -48,7 +48,7 @@ class Rank(Worker):
         replicas.align_generators(self.world, "start of an epoch", self._generators)
         return super().begin_epoch()
 
-    def batches(self, epoch: Epoch) -> Generator[Share, None, None]:
+    def _read(self, epoch: Epoch) -> Generator[Share, None, None]:
         if self._training.loader is None or epoch.sweep is None:
             yield from self._training.split(epoch.batches())
         else:
@@ -58,7 +58,7 @@ class Rank(Worker):
     def settled(self, means: Means) -> Means:
         """Only the first rank is sure to have had rows, and so to know their structure."""
         if not self.is_first:
-            means.kept.clear()
+            means.drop_unsettled()
         means.sums |= self.world.from_first("scoring of an epoch", means.settle().sums)
         return means
 
@@ -68,12 +68,7 @@ class Rank(Worker):
             shares = self._validating.read(Sweep(loader))
         else:
             shares = self._validating.split(batch for batch in borrowed_batches(batches))
-        means = Means()
-        with self._shared_step.draws.own():
-            for share in map(self._assigned, shares):  # one by one, to keep the rows in order
-                own = super().validate([share.batch] if share.weight else [])
-                means.merge(*self.world.gather("validation of a batch", own))
-        return means
+        return self._measured(shares)
 
     def stops(self, is_asked: bool) -> bool:
         return any(self.world.gather("end of the callbacks", is_asked or None))
@@ -92,6 +87,14 @@ class Rank(Worker):
         epoch.means.merge(means)
         return means.values()["loss"]
 
+    def _measured(self, batches: Iterable[Share]) -> Means:
+        means = Means()
+        with self._shared_step.draws.own():
+            for share in map(self._assigned, batches):  # one by one, to keep the rows in order
+                own = super()._measured([share.batch] if share.weight else [])
+                means.merge(*self.world.gather("validation of a batch", own))
+        return means
+
     def _reconsider(self, share: Share) -> None:
         """Find out whether the loss may be divided. It can change, so this is done now and then."""
         trial = self.loss, self.model, self.opt, share.read, share.rows
@@ -101,7 +104,7 @@ class Rank(Worker):
             notify(
                 "the loss, or what it writes to a buffer, is not a mean over the rows of its "
                 "batch, so the first rank takes whole batches and the others wait. To share the "
-                "work, give each row a loss of its own and divide their sum by the number of rows."
+                "work, give each row a loss of its own and take their mean, or flux.weighted_mean."
             )
 
     def _assigned(self, share: Share) -> Share:

@@ -4,25 +4,36 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from flux.core.capture import Loan
 from flux.data.observations import as_dataset
 from flux.devices.placement import delivered
-from flux.losses.common import MEANS
+from flux.losses import binary
+from flux.losses.common import MEANS, weighted_mean
+from flux.losses.denominators import Weighing, WeightedMean
 from flux.numpy_api.one_hot import OneHotArray
-from flux.training.step import lent
+from flux.system.notices import notify
+from flux.training.batches import Output, lent
+from flux.training.metrics.accuracy import accuracy
+from flux.training.metrics.tallies import Chunk, Deferred, Tallied, bytes_in, join_latest, joined
 from flux.tree.flattening import Flattened, map_leaves
 from flux.tree.leaves import Array, Tree, briefly, is_array
 
 MOST_KEPT = 2**30
 """Bytes of predictions and targets that an epoch may keep for its metrics."""
 
-Metric = Callable[[Any, Any], Any]
-Chunk = list[Array]
-"""Some rows of each array of the predictions and targets."""
+Metric = Callable[..., Any]
+
+_THRESHOLDS: dict[Metric, float] = {
+    binary.binarycrossentropy: 0.5,
+    binary.binary_focal_loss: 0.5,
+    binary.logitbinarycrossentropy: 0,
+    binary.hinge_loss: 0,
+    binary.squared_hinge_loss: 0,
+}
 
 _WORDS = {
     3: "true|truth|actual|gold|gt|obs|observed",
@@ -36,30 +47,78 @@ _WORDS = {
 def batchwise(metric: Metric) -> Metric:
     """Declare that ``metric`` is a mean over examples, so that no predictions are kept for it.
 
-    It is called on each batch, and the results are averaged, weighted by the batches' sizes.
+    It is called on each batch, and the results are averaged, weighted by the batches' sizes, or
+    by their weights if it takes those.
     """
-    return _Batchwise(metric)
+    return Batchwise(metric)
 
 
-class _Batchwise(functools.partial[Any]):
+class Batchwise(functools.partial[Any]):
     pass
 
 
-def prediction_first(f: Metric) -> Metric:
-    """Return ``f`` as a function of ``(prediction, target)``, whatever order its names show."""
+def _parameters(f: Any) -> list[inspect.Parameter]:
     try:
         parameters = list(inspect.signature(f, follow_wrapped=False).parameters.values())
         if parameters and parameters[0].kind is inspect.Parameter.VAR_POSITIONAL:
             parameters = list(inspect.signature(f).parameters.values())
-        first, second = parameters[:2]
     except (TypeError, ValueError):
+        return []
+    return parameters
+
+
+def prediction_first(f: Metric) -> Metric:
+    """Return ``f`` as a function of ``(prediction, target)``, whatever order its names show."""
+    if len(parameters := _parameters(f)) < 2:
         return f
+    first, second = parameters[:2]
     is_reversed = _is_reversed(first.name, second.name)
     if first.kind is inspect.Parameter.KEYWORD_ONLY:
         names = (second.name, first.name) if is_reversed else (first.name, second.name)
-        by_name: Callable[..., Any] = f
-        return lambda *pair: by_name(**dict(zip(names, pair, strict=True)))
-    return (lambda prediction, target: f(target, prediction)) if is_reversed else f
+        return lambda *pair, **rest: f(**dict(zip(names, pair, strict=True)), **rest)
+    return (lambda p, target, **rest: f(target, p, **rest)) if is_reversed else f
+
+
+def weights_keyword(f: Metric) -> str | None:
+    """Return the parameter that takes the examples' weights. In scikit-learn, both may exist."""
+    return next((name for name in ("sample_weight", "weights") if _is_open(f, name)), None)
+
+
+def _is_open(f: Metric, name: str) -> bool:
+    """Tell whether ``f`` has an option of this name, which has not been given to it yet."""
+    is_given = name in getattr(f, "keywords", ())
+    return not is_given and any(parameter.name == name for parameter in _parameters(f)[2:])
+
+
+class Reading(NamedTuple):
+    """What a flux loss shows of an output and its target, and so need not be said again."""
+
+    ignore_index: int | None = None
+    threshold: float | None = None
+    """Between no and yes, if each number of the output is a choice of its own."""
+    axis: int = -1
+
+    @staticmethod
+    def of(loss: Any) -> "Reading":
+        given = loss.keywords if isinstance(loss, functools.partial) else {}
+        threshold = next((t for f, t in _THRESHOLDS.items() if f is _inner(loss)), None)
+        return Reading(given.get("ignore_index"), threshold, given.get("axis", -1))
+
+    def lent_to(self, f: Metric) -> Metric:
+        """Return a metric that reads as the loss does, wherever it has no setting of its own."""
+        if isinstance(f, Tallied):
+            per_output = None if self.threshold is None else True
+            return f.with_defaults(**self._asdict(), per_output=per_output)
+        if self.ignore_index is not None and _is_open(f, "ignore_index"):
+            f = functools.partial(f, ignore_index=self.ignore_index)
+        if self.threshold == 0 and _inner(f) is accuracy and _is_open(f, "threshold"):
+            return functools.partial(_accuracy_of_logits, f)
+        return f
+
+
+def _accuracy_of_logits(f: Metric, p: Array, target: Array, weights: Array = None) -> Array:
+    is_single = np.ndim(p) == 1 or np.shape(p)[-1] == 1
+    return f(p, target, threshold=0 if is_single else None, weights=weights)
 
 
 def _is_reversed(first: str, second: str) -> bool:
@@ -78,64 +137,138 @@ def _sureness(name: str) -> int:
 def _is_mean(f: Any) -> bool:
     """Tell whether ``f`` is known to be a plain mean over examples."""
     if isinstance(f, functools.partial):
-        keeps_mean = f.keywords.keys() <= {"threshold", "delta", "eps", "gamma", "margin"}
-        return isinstance(f, _Batchwise) or (keeps_mean and not f.args and _is_mean(f.func))
+        keeps_mean = f.keywords.keys() <= {
+            "threshold",
+            "delta",
+            "eps",
+            "gamma",
+            "margin",
+            "ignore_index",
+        }
+        return isinstance(f, Batchwise) or (keeps_mean and not f.args and _is_mean(f.func))
     return any(f is mean for mean in MEANS)
 
 
-def _named(f: Any) -> tuple[str, Metric]:
-    inner = f.func if isinstance(f, functools.partial) else f
-    return getattr(inner, "__name__", type(inner).__name__), f
+def _inner(f: Any) -> Any:
+    return f.func if isinstance(f, functools.partial) else f
+
+
+class _Entry(NamedTuple):
+    """A metric, as it is called for one output."""
+
+    f: Metric
+    keyword: str | None
+    output: Output
+
+    def __call__(self, name: str, *given: Tree) -> Any:
+        prediction, target, weights = self.output.of(*given)
+        if weights is None:
+            return self.f(prediction, target)
+        if self.keyword is None:
+            _say_that_it_is_unweighted(name)
+            return self.f(prediction, target)
+        return self.f(prediction, target, **{self.keyword: weights})
+
+
+@functools.cache
+def _say_that_it_is_unweighted(name: str) -> None:
+    notify(f"the metric {name} has no parameter weights or sample_weight, so it is unweighted.")
 
 
 class Metrics:
-    """Those that are means are given each batch, and the others the whole epoch."""
+    """Means and tallies are given each batch, and the others the whole epoch."""
 
-    def __init__(self, metrics: Any) -> None:
-        """Take a function, a list of them or a dict of them."""
-        self.named: dict[str, Metric] = {}
+    def __init__(self, metrics: Any, outputs: Mapping[Output, Reading]) -> None:
+        """Take a function, a list of them, or a dict of them by their names or by output."""
+        self.named: dict[str, _Entry] = {}
         self.whole: list[str] = []
+        self._losses = ["loss", *(output.key("loss") for output in outputs)]
+        by_name = {output.name: output for output in outputs if output.names}
+        if not isinstance(metrics, Mapping):
+            for output, reading in outputs.items():
+                self._add_all(metrics, output, reading)
+            return
+        for name, f in metrics.items():
+            if name in by_name:
+                self._add_all(f, by_name[name], outputs[by_name[name]])
+            elif by_name and isinstance(f, list | tuple | Mapping | Tallied):
+                Output(names=tuple(by_name)).require_known("the metrics", {name: f})
+            else:
+                self._add(name, f, Output(), outputs.get(Output(), Reading()))
+
+    def _add_all(self, metrics: Any, output: Output, reading: Reading) -> None:
         metrics = metrics if isinstance(metrics, Mapping | list | tuple) else [metrics]
         for name, f in metrics.items() if isinstance(metrics, Mapping) else map(_named, metrics):
-            if not callable(f):
-                raise TypeError(
-                    "A metric is a function of the prediction and the target, such as "
-                    f"flux.accuracy, but this is {briefly(f)}."
-                )
-            if name in (*self.named, "loss", "<lambda>"):
-                raise ValueError(
-                    f"The metric {name} needs a name of its own. Pass a dict: "
-                    "metrics={'name': f}."
-                )
-            self.named[name] = prediction_first(f)
-            if not _is_mean(f):
-                self.whole.append(name)
+            self._add(name, f, output, reading)
 
-    def of_batch(self, prediction: Tree, target: Tree) -> tuple[dict[str, Any], Chunk, Any]:
-        """Return the figures, with 0 for the ``whole``, and for those a chunk and its scorer."""
-        prediction, target = delivered((prediction, target), "cpu")
-        pair = (prediction, as_dataset(target)) if self.whole else ()
-        (target,) = lent(Loan(), [target])  # it may be a view of the data set
-        figures = {
-            n: 0 if n in self.whole else f(prediction, target) for n, f in self.named.items()
-        }
-        chunk = [_kept(leaf) for leaf in Flattened(pair).leaves if leaf is not None]
-        return figures, chunk, functools.partial(self._of_epoch, pair)
+    def _add(self, name: str, f: Any, output: Output, reading: Reading) -> None:
+        if isinstance(f, type) and issubclass(f, Tallied):
+            raise TypeError(f"{f.__name__} is a class. Pass flux.{f.__name__}().")
+        if not callable(f):
+            raise TypeError(
+                "A metric is a function of the prediction and the target, such as "
+                f"flux.accuracy, but this is {briefly(f)}."
+            )
+        if name == "<lambda>" or (name := output.key(name)) in (*self.named, *self._losses):
+            raise ValueError(
+                f"The metric {name} needs a name of its own. Pass a dict: metrics={{'name': f}}."
+            )
+        if isinstance(f, Tallied) and vars(f).get("average", "") is None:
+            raise ValueError(f"A history holds one number for {name}, so give it an average.")
+        suited = reading.lent_to(f)
+        ordered = prediction_first(suited)
+        if isinstance(f, Batchwise) and weights_keyword(f):
+            ordered = functools.partial(_by_weight, ordered)
+        self.named[name] = _Entry(ordered, weights_keyword(suited), output)
+        if not (isinstance(f, Tallied) or _is_mean(f)):
+            self.whole.append(name)
+
+    def of_batch(self, *given: Tree) -> tuple[Any, Chunk, Any]:
+        """Score a prediction, its target and any weights.
+
+        Return the figures as a loss would, with 0 for the ``whole``, and for those a chunk and its
+        scorer.
+        """
+        prediction, *parts = delivered(given, "cpu")
+        kept = (prediction, *as_dataset(tuple(parts))) if self.whole else ()
+        parts = lent(Loan(), parts)  # they may be views of the data set
+        with Weighing() as call:
+            figures = {
+                name: 0 if name in self.whole else entry(name, prediction, *parts)
+                for name, entry in self.named.items()
+            }
+            result = call.weighed((0, figures))
+        chunk = [_kept(leaf) for leaf in Flattened(kept).leaves if leaf is not None]
+        return result, chunk, functools.partial(self._of_epoch, kept)
 
     def _of_epoch(self, like: Tree, chunks: list[Chunk]) -> dict[str, Any]:
         # Each gets its own copy, which it may change.
-        return {name: self.named[name](*_shaped(like, _joined(chunks))) for name in self.whole}
+        return {name: self.named[name](name, *_shaped(like, joined(chunks))) for name in self.whole}
+
+
+def _named(f: Any) -> tuple[str, Metric]:
+    inner = _inner(f)
+    name = getattr(inner, "__name__", type(inner).__name__)
+    return name.lower() if isinstance(inner, Tallied) else name, f
+
+
+def _by_weight(f: Metric, prediction: Tree, target: Tree, **weights: Array) -> Any:
+    """Call a user's mean, and count it by its weights unless a flux function has seen to that."""
+    if not weights:
+        return f(prediction, target)
+    total = np.sum(*weights.values(), dtype=float)
+    figure = f(prediction, target, **weights) if total else 0.0
+    is_counted = isinstance(figure, WeightedMean | Deferred)
+    return figure if is_counted else weighted_mean(np.reshape(np.mean(figure), 1), [total])
 
 
 def append_chunk(chunks: list[Chunk], chunk: Chunk) -> None:
-    """Keep the ``chunks`` of an epoch few and large, as a checkpoint stores each apart."""
     if chunks and (then := _shapes(chunks[0])) != (now := _shapes(chunk)):
         raise _unkept(f"one batch has rows of shapes {then} and another of {now}")
-    if sum(map(_bytes, [*chunks, chunk])) > MOST_KEPT:
+    if sum(map(bytes_in, [*chunks, chunk])) > MOST_KEPT:
         raise _unkept(f"they take more than the limit of {MOST_KEPT / 2**30:g} GiB")
     chunks += [chunk] if chunk else []
-    while len(chunks) > 1 and _bytes(chunks[-2]) < 2 * _bytes(chunks[-1]):
-        chunks[-2:] = [_joined(chunks[-2:])]
+    join_latest(chunks)
 
 
 def _kept(leaf: Any) -> Array:
@@ -156,16 +289,8 @@ def _shaped(like: Tree, chunk: Chunk) -> Tree:
     return map_leaves(fill, like)
 
 
-def _joined(chunks: list[Chunk]) -> Chunk:
-    return [np.concatenate(parts) for parts in zip(*chunks, strict=True)]
-
-
 def _shapes(chunk: Chunk) -> list[tuple[int, ...]]:
     return [array.shape[1:] for array in chunk]
-
-
-def _bytes(chunk: Chunk) -> int:
-    return sum(array.nbytes for array in chunk)
 
 
 def _unkept(reason: str) -> ValueError:

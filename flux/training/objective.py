@@ -1,0 +1,167 @@
+"""From the losses, weights and metrics of ``fit`` to a loss of the model, as ``train`` takes."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from flux.core.operands import as_array
+from flux.core.randomness import drawing_from
+from flux.data.image_folders import ImageFolder
+from flux.data.loader import DataLoader, borrowed_batches, is_plain_loader
+from flux.functional.arguments import number
+from flux.layers.padded import call_with
+from flux.losses.common import weighted_mean
+from flux.losses.domains import require
+from flux.tracker.gradients import Function, call_clearly, loss_in
+from flux.tracker.vmap import vmap
+from flux.training.batches import Output, unpacked
+from flux.training.class_weights import ClassWeights
+from flux.training.history import Unscored
+from flux.training.metrics.scoring import Metrics, Reading, prediction_first, weights_keyword
+from flux.tree.flattening import map_leaves
+from flux.tree.leaves import Array, Tree, briefly, is_array
+from flux.tree.modes import evaluating
+from flux.tree.transaction import Trial
+
+_ASK_FOR_WEIGHTS = (
+    "Give it a parameter called weights, to pass on to a flux loss or to flux.weighted_mean, or "
+    "let it return the loss of each example."
+)
+
+
+class _Head:
+    """The loss of one output."""
+
+    def __init__(self, output: Output, loss: Any, class_weight: Any, factor: Any = 1) -> None:
+        if not callable(loss):
+            raise TypeError(
+                "loss must be a function of the prediction and the target, such as flux.mse, or "
+                f"a dict of those by output, but is {briefly(loss)}."
+            )
+        self.output, self.reading = output, Reading.of(loss)
+        self.factor = number("fit", "each of loss_weights", factor)
+        self.classes = None if class_weight is None else ClassWeights(class_weight, self.reading)
+        self._loss, self._keyword = prediction_first(loss), weights_keyword(loss)
+
+    def __call__(self, prediction: Tree, target: Tree, weights: Array | None) -> tuple[Any, ...]:
+        """Return the loss, and whatever was returned beside it."""
+        if self.classes is not None:
+            weights = self.classes.of(prediction, target, weights)
+        if weights is not None and self._keyword:
+            result, weights = self._loss(prediction, target, **{self._keyword: weights}), None
+        else:
+            result = self._loss(prediction, target)
+        loss, *extras = result if isinstance(result, tuple) else (result,)
+        if getattr(loss, "ndim", 0):
+            loss = np.mean(loss) if weights is None else weighted_mean(loss, weights)
+        elif weights is not None:
+            loss = self._weighed_apart(loss, prediction, target, as_array(weights))
+        return loss, *extras
+
+    def _weighed_apart(self, whole: Array, prediction: Tree, target: Tree, weights: Array) -> Array:
+        """Weigh a loss that knows of no weights, by giving it each example as a batch of one."""
+        weights = weights[..., 0] if weights.shape[1:] == (1,) else weights
+        axes = (None,) * weights.ndim
+
+        def alone(*pair: Tree) -> Array:
+            return loss_in(self._loss(*map_leaves(lambda x: x[axes] if is_array(x) else x, pair)))
+
+        each: Function = alone
+        for _ in axes:
+            each = vmap(each)
+        try:
+            losses = each(prediction, target)
+        except Exception as error:
+            error.add_note(f"The loss was given each example, to weigh it. {_ASK_FOR_WEIGHTS}")
+            raise
+        slack = max(np.spacing(np.ones((), losses.dtype)).item() ** 0.5, 1e-6)
+        require(
+            ~(np.abs(np.mean(losses) - whole) > slack * (np.mean(np.abs(losses)) + slack)),
+            f"The loss is not a mean over examples, so it cannot be weighed. {_ASK_FOR_WEIGHTS}",
+        )
+        return weighted_mean(losses, weights)
+
+
+class Objective:
+    def __init__(self, loss: Any, metrics: Any, class_weight: Any, loss_weights: Any) -> None:
+        self._has_outputs = isinstance(loss, Mapping) and bool(loss)
+        if self._has_outputs:
+            self._heads = _heads(loss, class_weight, loss_weights)
+        elif loss_weights is not None:
+            raise TypeError("loss_weights needs a dict of losses, with one for each output.")
+        else:
+            self._heads = [_Head(Output(), loss, class_weight)]
+        self._metrics = Metrics(metrics, {head.output: head.reading for head in self._heads})
+        self._name = getattr(loss, "__name__", "its loss")
+
+    def function(self, model: Any, loader: DataLoader) -> Function:
+        """Return the loss of the model, with any balanced classes counted over ``loader``."""
+        for head in self._heads:
+            if head.classes is not None and head.classes.is_to_be_counted:
+                with drawing_from(0), evaluating(), Trial():  # reading may draw
+                    _count_classes(head.classes, head.output, model, loader)
+        heads, metrics, has_outputs = self._heads, self._metrics, self._has_outputs
+
+        def objective(model: Any, *batch: Any) -> Any:
+            inputs, target, weights = _parts(batch)
+            prediction = call_with(model, inputs)
+            if has_outputs:
+                result = _combined(heads, prediction, target, weights)
+            else:
+                result = heads[0](prediction, target, weights)
+            if metrics.named:
+                return (*result, Unscored(prediction, metrics))
+            return result if len(result) > 1 else result[0]
+
+        objective.__qualname__ = f"The model with {self._name}"
+        return objective
+
+
+def _heads(losses: Mapping[Any, Any], class_weight: Any, loss_weights: Any) -> list[_Head]:
+    names = tuple(losses)
+    for what, given in ("class_weight", class_weight), ("loss_weights", loss_weights):
+        if not isinstance(given, Mapping | None):
+            raise TypeError(f"With a dict of losses, {what} is a dict by the same names.")
+        Output(names=names).require_known(what, given or {})
+    classes, factors = class_weight or {}, loss_weights or {}
+    return [
+        _Head(Output(name, names), loss, classes.get(name), factors.get(name, 1))
+        for name, loss in losses.items()
+    ]
+
+
+def _parts(batch: tuple[Any, ...]) -> tuple[Any, ...]:
+    if len(batch) not in (2, 3):
+        raise ValueError(
+            "Each batch must be a pair (inputs, targets), or those and weights, but this has "
+            f"{len(batch)} part(s). Pass y, and several inputs as one tuple: ((a, b), y)."
+        )
+    return batch if len(batch) == 3 else (*batch, None)
+
+
+def _combined(heads: list[_Head], *given: Tree) -> tuple[Any, ...]:
+    """Return the total, and the loss of each output as an entry."""
+    terms, entries = [], {}
+    for head in heads:
+        loss, *extras = head(*head.output.of(*given))
+        terms.append(loss if head.factor == 1 else head.factor * loss)
+        for figures in {"loss": loss}, *filter(lambda extra: isinstance(extra, Mapping), extras):
+            entries |= {head.output.key(name): figure for name, figure in figures.items()}
+    return sum(terms[1:], terms[0]), entries
+
+
+def _count_classes(classes: ClassWeights, output: Output, model: Any, loader: DataLoader) -> None:
+    in_order = copy.copy(loader)
+    in_order.shuffle = in_order.drop_last = False
+    inputs, *_ = _parts(unpacked(next(iter(in_order))))
+    prediction = call_clearly(call_with, model, inputs)
+    if is_plain_loader(loader) and loader.collate is None:  # then no input need be read
+        if isinstance(data := loader.data, ImageFolder):
+            in_order.data = data.labels, data.labels
+        elif isinstance(data, tuple):
+            in_order.data = data[1], *data[1:]
+    batches = (_parts(unpacked(batch))[1:] for batch in borrowed_batches(in_order))
+    targets = (output.of(prediction, *batch)[1:] for batch in batches)
+    classes.count(output.of(prediction, prediction)[0], targets)

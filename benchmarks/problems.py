@@ -90,6 +90,36 @@ class Graphs:
 
 
 @dataclass(frozen=True)
+class Trees:
+    """Classifying a sentence by a recursive network over its parse tree, which never repeats."""
+
+    task = "trees"
+    steps: int = 2000
+    lengths: tuple[int, int] = (8, 40)
+    words: int = 1000
+    width: int = 64
+
+    def parts(self) -> list[Model]:
+        """The embedding, the layer that joins two branches, and the head."""
+        join = Dense(2 * self.width, self.width, "tanh")
+        return [Embedding(self.words, self.width), join, Dense(self.width, CLASSES)]
+
+    def batch(self, rng: np.random.Generator) -> Batch:
+        """The words, a rank for each gap between two, and the label."""
+        length = rng.integers(*self.lengths, endpoint=True)
+        tokens = rng.integers(self.words, size=length)
+        return tokens, rng.permutation(length - 1), rng.integers(CLASSES, size=1)
+
+
+def parsed(ranks: list[int], start: int = 0) -> Any:
+    """Nested pairs of the words' positions. Each phrase parts at its gap of the highest rank."""
+    if not ranks:
+        return start
+    gap = ranks.index(max(ranks))
+    return parsed(ranks[:gap], start), parsed(ranks[gap + 1 :], start + gap + 1)
+
+
+@dataclass(frozen=True)
 class Adaptive:
     """Learning a field that turns points about the origin, through an adaptive solver."""
 

@@ -15,6 +15,7 @@ from problems import (
     RaggedLSTM,
     ScalarLoops,
     Table,
+    Trees,
     Wave,
     gauss_seidel,
     lu,
@@ -131,6 +132,8 @@ RESEARCH = Suite(
         "ragged": Trained(Ragged(), runs=2, whole_target=1.0, step_target=0.75),
         "ragged_lstm": Trained(RaggedLSTM(), runs=2, whole_target=1.0, step_target=0.8),
         "graphs": Trained(Graphs(), runs=2, whole_target=1.0, step_target=0.6),
+        # The peers' compilers would compile each tree anew.
+        "trees": Research(Trees(), runs=2, without=("torch-compile", "jax", "numpy")),
         "adaptive": Trained(Adaptive(), runs=2, whole_target=0.7),
         "decode_growing": Trained(Decode(in_place=False), runs=4, step_target=0.6),
         "decode_in_place": Trained(Decode(in_place=True), runs=4, step_target=0.6),

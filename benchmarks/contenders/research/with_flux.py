@@ -94,6 +94,22 @@ def graphs(problem: problems.Graphs, batches: list[Batch], entry: Entry) -> Job:
     return training(loss, GraphNetwork(problem, np.random.default_rng(WEIGHT_SEED)), batches, entry)
 
 
+def trees(problem: problems.Trees, batches: list[Batch], entry: Entry) -> Job:
+    def loss(model: list[Any], tokens: np.ndarray, ranks: np.ndarray, label: np.ndarray) -> Any:
+        embedding, join, head = model
+        words = embedding(tokens)
+
+        def encoded(tree: Any) -> Any:
+            if isinstance(tree, int):
+                return words[tree : tree + 1]
+            return join(np.concatenate([encoded(branch) for branch in tree], axis=1))
+
+        return flux.logitcrossentropy(head(encoded(problems.parsed(ranks.tolist()))), label)
+
+    rng = np.random.default_rng(WEIGHT_SEED)
+    return training(loss, [build(part, rng) for part in problem.parts()], batches, entry)
+
+
 def adaptive(problem: problems.Adaptive, batches: list[Batch], entry: Entry) -> Job:
     def loss(field: flux.Chain, x: np.ndarray, y: np.ndarray) -> Any:
         return flux.mse(problems.integrate(partial(problems.bogacki_shampine, field), x), y)

@@ -85,6 +85,22 @@ def graphs(problem: problems.Graphs, batches: list[Batch], entry: Entry) -> Job:
     return training(compiled(loss, entry), adam(model), batches)
 
 
+def trees(problem: problems.Trees, batches: list[Batch], entry: Entry) -> Job:
+    embedding, join, head = model = layers(problem.parts())
+
+    def loss(tokens: Tensor, ranks: Tensor, label: Tensor) -> Tensor:
+        words = embedding(tokens).split(1)
+
+        def encoded(tree: Any) -> Tensor:
+            if isinstance(tree, int):
+                return words[tree]
+            return join(torch.cat([encoded(branch) for branch in tree], 1))
+
+        return cross_entropy(head(encoded(problems.parsed(ranks.tolist()))), label)
+
+    return training(loss, adam(model), batches)
+
+
 def adaptive(problem: problems.Adaptive, batches: list[Batch], entry: Entry) -> Job:
     field = built(problem.field, entry)
     lap = compiled(partial(problems.bogacki_shampine, field), entry)

@@ -9,12 +9,14 @@ from flux.core.trace import pure
 from flux.dtypes import is_half, working_dtype
 from flux.errors import ShapeError
 from flux.functional.activations.common import Activation, as_floats, identity
+from flux.functional.fusing import fused
 from flux.functional.initialisers import Initialiser, glorot_uniform, ones32
 from flux.layers.common import Builtin, cast_like
 from flux.layers.inferring import infers, last_axis
 from flux.numpy_api.one_hot import OneHotArray
 from flux.ops.elementwise import cast
-from flux.ops.products import affine, weighted
+from flux.ops.products import affine, is_long_product, weighted
+from flux.tracker.tape import TrackedArray
 from flux.tree.leaves import Array, Shape, describe
 from flux.tree.shape_errors import LayerShapeError
 
@@ -55,8 +57,11 @@ class Dense(Builtin):
     def __call__(self, x: Array, **unknown: Never) -> Array:
         if unknown:
             raise self._unexpected(unknown)
+        weight = self.weight
+        is_eager = type(weight) is TrackedArray or type(x) is TrackedArray
+        f = _fused_affine if is_eager and is_long_product(x, weight.shape[-1]) else _affine
         try:
-            y = _affine(self.weight, x, self.bias)
+            y = f(weight, x, self.bias)
         except ShapeError as error:
             raise LayerShapeError(str(error), self) from None
         return self.act(y)
@@ -73,6 +78,9 @@ def _affine(weight: Array, x: Array, bias: Array | None) -> Array:
         return weighted(x, weight) if bias is None else weighted(x, weight) + bias
     is_uniform = x.dtype == dtype == bias.dtype and bias.shape == weight.shape[1:]
     return affine(x, weight, bias) if is_uniform and x.ndim == 2 else x @ weight + bias
+
+
+_fused_affine = fused(_affine)
 
 
 def _complaint(features: int, given: tuple[int, ...]) -> str:

@@ -13,12 +13,13 @@ import numpy as np
 
 from flux.core.joint import Joint, Result
 from flux.core.primitive import Primitive
+from flux.core.services import services
 from flux.dtypes import kind_of, wide_dtype
 from flux.loops.body import Body, Type, applied
 from flux.loops.tracing import BodyTrace, LapArray, Role
 from flux.ops.elementwise import Copy, Pointwise, add, conjugate
 from flux.ops.gathering import Rows, ScatterAdd
-from flux.ops.products import Affine, MatMul, product
+from flux.ops.products import Affine, MatMul, is_long_product, product
 from flux.ops.reductions import Sum
 from flux.ops.shapes import Arrange, Assembly, Pattern, Transpose, View, broadcast, reshape
 from flux.tracker.backward import backpropagate
@@ -268,4 +269,11 @@ def _rows(values: Array, *indices: Array) -> Rows:
 
 def _product_of_rows(a: Array, b: Array) -> Array:
     a, b = (reshape(x, (x.shape[0] * x.shape[1], x.shape[2])) for x in (a, b))
+    if type(a) is np.ndarray and type(b) is np.ndarray and is_long_product(a, b.shape[1]):
+        place = a.shape[1], b.shape[1]
+        return services.native_call(_flipped_product, (..., ...), (), place).value(a, b)
+    return _flipped_product(a, b)
+
+
+def _flipped_product(a: Array, b: Array) -> Array:
     return product(_flip(a), b)

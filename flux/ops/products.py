@@ -25,6 +25,8 @@ from flux.ops.reductions import Sum
 from flux.ops.shapes import Transpose, reshape
 from flux.tree.leaves import Array, Shape
 
+_LONG_PRODUCT = 2**23
+"""Multiplications."""
 _STREAMED_SIDE = 32
 """A matrix at least so long each way meets a vector faster in a product's kernel than in a sum."""
 _LARGE, _WIDENED_AT_ONCE = 2**14, 2**19
@@ -156,6 +158,11 @@ def matmul(a: Array, b: Array) -> Array:
         return _of_any_rank(a, b)
     dtype = working_dtype(np.promote_types(a.dtype, b.dtype))
     return cast(_of_any_rank(as_factor(a, dtype), as_factor(b, dtype)), dtype)
+
+
+def is_long_product(x: Array, columns: int) -> bool:
+    """Tell whether BLAS would use its threads, which then spin, and slow the next kernels."""
+    return isinstance(x, np.ndarray | Box) and x.size * columns >= _LONG_PRODUCT
 
 
 def as_factor(x: Array, dtype: DType) -> Array:

@@ -92,7 +92,8 @@ def test_contenders_that_disagree_early_or_late_are_not_timed(race, loss):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "workload", ["graphs", "adaptive", "table_adam", "pde_scan", "laplacian", "scalar_loops_lu"]
+    "workload",
+    ["graphs", "trees", "adaptive", "table_adam", "pde_scan", "laplacian", "scalar_loops_lu"],
 )
 def test_flux_agrees_with_its_peer(workload):
     optional("torch")

@@ -236,6 +236,20 @@ def test_eager_gradients_are_the_same_through_native_kernels(eager_plans, name):
         assert cache.plans and all(plan.executable for plan in cache.plans.values())
 
 
+@pytest.mark.slow
+def test_long_eager_products_are_native_in_a_gradient(native, eager_plans, monkeypatch):
+    def results():
+        first = flux.gradient(lambda model: np.sum(model(x) ** 2), model)[0]
+        return [*flux.params(first), flux.jvp(model, x, x)[1]]
+
+    model, x = Chain(flux.RNN(3, 4), Dense(4, 2, np.tanh)), np.ones((2, 3, 3), np.float32)
+    wanted = results()
+    monkeypatch.setattr("flux.ops.products._LONG_PRODUCT", 0)
+    monkeypatch.setattr("flux.functional.fusing.LARGE", 24)
+    assert_close(results(), wanted)
+    assert {"_affine", "_flipped_product"} <= {f.__name__ for f, _ in eager_plans}
+
+
 def has_loop(graph):
     return any(isinstance(node.primitive, Scan) for node in graph.nodes)
 

@@ -31,7 +31,7 @@ def mapobs(f: Callable[[Any], Any], data: Any, batched: bool = False) -> View:
     """
     if not callable(f):
         raise TypeError(f"mapobs takes a function and then the data, not a {type(f).__name__}.")
-    return (_MappedBatches if batched else _Mapped)(f, as_dataset(data))
+    return (MappedBatches if batched else Mapped)(f, as_dataset(data))
 
 
 def subset(data: Tree, rows: Array, copy: bool = False) -> Tree:
@@ -46,12 +46,12 @@ def subset(data: Tree, rows: Array, copy: bool = False) -> Tree:
             return source.iloc[key]
         if type(source) is list:
             return [source[i] for i in rows.tolist()]
-        return source.subset(rows) if isinstance(source, ImageFolder) else _Subset(source, rows)
+        return source.subset(rows) if isinstance(source, ImageFolder) else Subset(source, rows)
 
     return map_sources(part, data)
 
 
-class _Subset(View):
+class Subset(View):
     def __init__(self, source: Any, rows: Array) -> None:
         self.data, self._rows = source, rows
         if hasattr(source, "shape") and hasattr(source, "dtype"):
@@ -70,7 +70,7 @@ class _Subset(View):
         return select(self.data, self._rows[rows])
 
 
-class _Mapped(View):
+class Mapped(View):
     def __init__(self, f: Callable[[Any], Any], data: Tree) -> None:
         self._f, self.data = f, data
         count_observations(data)  # refuses what is no data set
@@ -90,7 +90,7 @@ class _Mapped(View):
         return stack_observations([self._observation(i) for i in positions(rows, len(self))])
 
 
-class _MappedBatches(_Mapped):
+class MappedBatches(Mapped):
     def _observation(self, i: int) -> Tree:
         return observation(self._batch(slice(i, i + 1)), 0)
 

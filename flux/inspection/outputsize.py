@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from flux.core.frames import is_frame
 from flux.core.operands import as_array
-from flux.data.observations import is_frame
 from flux.errors import ShapeError
 from flux.functional.arguments import is_count
 from flux.jit.arguments import Mirror

@@ -19,7 +19,7 @@ _LAYOUTS = {
 }
 
 
-class _NotedList(list[Any]):
+class NotedList(list[Any]):
     """As an ``OrderedDict`` can, it carries notes for ``loadmodel`` in its attributes."""
 
 
@@ -38,7 +38,7 @@ def state(model: Tree, layout: str = "flux") -> Any:
         weights = folded(model, _held_at, _plain)
     if isinstance(weights, list | dict) and (columns := columns_of(model)):
         notes = getattr(weights, "__dict__", {}) | {"columns": columns}
-        weights = _NotedList(weights) if isinstance(weights, list) else OrderedDict(weights)
+        weights = NotedList(weights) if isinstance(weights, list) else OrderedDict(weights)
         vars(weights).update(notes)
     return weights
 
@@ -50,7 +50,7 @@ def loadmodel(model: Tree, source: Any, strict: bool = True, layout: str | None 
     ``layout="torch"`` it is PyTorch's ``state_dict``. Anything that does not match raises before
     the model is changed; ``strict=False`` loads what matches, and warns of the rest.
     """
-    notes = vars(source) if type(source) in (OrderedDict, _NotedList) else {}
+    notes = vars(source) if type(source) in (OrderedDict, NotedList) else {}
     layout = layout or notes.get("layout")
     found = dict(named(source, "flux"))
     if layout is None and any(is_tensor(place.content) for place in found.values()):

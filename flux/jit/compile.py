@@ -32,11 +32,11 @@ def compile(f: Function) -> Function:
     if not callable(f):
         raise TypeError(f"compile takes a function or a layer, not a {type(f).__name__}.")
     if isinstance(f, Layer):
-        return _Compiled(f)
-    return _CompiledFunction(f)
+        return Compiled(f)
+    return CompiledFunction(f)
 
 
-class _CompiledFunction:
+class CompiledFunction:
     def __init__(self, f: Function) -> None:
         update_wrapper(self, f, updated=())
         self._function, self._cache = f, PlanCache()
@@ -79,7 +79,7 @@ class _CompiledFunction:
         return f"compile({self._function!r})"
 
 
-class _Compiled(Wrapped):
+class Compiled(Wrapped):
     _name = "compile"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

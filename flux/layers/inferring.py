@@ -49,7 +49,8 @@ def infers(name: str, size: Callable[..., Any] | None = None) -> Callable[[F], F
             # The empty array follows flux.gpu and flux.f16, and so tells where the weights go.
             like = np.zeros(0, np.float32)
             vars(layer).update(_unbuilt=Unbuilt(owner), _call=(args, kwargs), _like=like)
-            object.__setattr__(layer, "__class__", _waiting(type(layer)))
+            kind: type = type(layer)
+            object.__setattr__(layer, "__class__", _waiting(kind))
 
         vars(constructor).update(inferred=name, size=size)
         return cast(F, constructor)
@@ -93,7 +94,8 @@ def constructor_for(
 
 def spelled_arguments(layer: Any) -> list[str]:
     """Spell the arguments of an unbuilt layer's constructor, but for keywords at their default."""
-    call, words = _bound(layer), []
+    call = _bound(layer)
+    words: list[str] = []
     for name, value in list(call.arguments.items())[1:]:
         parameter = call.signature.parameters[name]
         if parameter.kind is parameter.VAR_POSITIONAL:

@@ -35,7 +35,7 @@ class Dense(Builtin):
     @infers("inputs")
     def __init__(
         self,
-        inputs: int | Array | None,
+        inputs: int | Array,
         outputs: int | Array = None,
         /,
         act: Activation = identity,

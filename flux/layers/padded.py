@@ -3,7 +3,9 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from flux.layers.inferring import own_class
 from flux.tree.layer import Layer, Wrapped
 from flux.tree.leaves import describe, is_array
 from flux.tree.shape_errors import LayerShapeError
+from flux.tree.transaction import Trial
 from flux.tree.walking import layers_of
 
 Function = Callable[..., Any]
@@ -109,12 +112,38 @@ class Travelling:
                 layer,
             )
         y = called(layer, x, self._lengths)
+        if steps is not None and _drops_time(x, y) and _picks_last_step(layer, x.shape[-1]):
+            raise LayerShapeError(
+                "picks the last step of a padded batch, which for a short sequence is padding. "
+                "Write lambda y, lengths: y[np.arange(len(y)), lengths - 1].",
+                layer,
+            )
         self._lengths = lengths_after(layer, self._lengths)
         if self._steps is not None:
             self._steps = int(np.max(lengths_after(layer, np.array([self._steps]))))
         if steps in (None, self._steps) or steps_of(y, self._lengths) != steps:
             self._culprit = layer
         return y
+
+
+def _drops_time(x: Any, y: Any) -> bool:
+    return is_array(y) and x.ndim == 3 and y.shape == (x.shape[0], x.shape[2])
+
+
+_last_step_pickers: WeakKeyDictionary[Function, bool] = WeakKeyDictionary()
+
+
+def _picks_last_step(f: Function, features: int) -> bool:
+    """Recognise ``lambda y: y[:, -1]``, the usual end of a model, by one trial on a small array."""
+    if not inspect.isfunction(f) or takes_lengths(f):
+        return False
+    if f not in _last_step_pickers:
+        probe = np.broadcast_to(np.array([[1], [8], [3], [2]], np.float32), (1, 4, features))
+        _last_step_pickers[f] = False
+        with suppress(Exception), Trial():  # it may be written for one shape alone
+            found = f(probe)
+            _last_step_pickers[f] = type(found) is np.ndarray and bool(np.all(found == 2))
+    return _last_step_pickers[f]
 
 
 def _is_concerned(f: Function) -> bool:

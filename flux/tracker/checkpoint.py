@@ -18,13 +18,13 @@ def checkpoint(f: Function) -> Function:
     written once, and ``f`` may close over parameters.
     """
     if isinstance(f, Layer):
-        return _Checkpointed(f)
+        return Checkpointed(f)
     if isinstance(f, MethodType):
         return functools.partial(_checkpointed, f)  # a tree sees through this to the method's layer
     return functools.wraps(f)(lambda *args, **kwargs: _checkpointed(f, *args, **kwargs))
 
 
-class _Checkpointed(Wrapped):
+class Checkpointed(Wrapped):
     _name = "checkpoint"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from flux.errors import ShapeError
-from flux.tree.leaves import Tree
+from flux.tree.leaves import Tree, describe
 from flux.tree.parameters import path_to
 
 
@@ -11,10 +11,10 @@ class LayerShapeError(ShapeError):
     """A layer's complaint, which learns where the layer sits as it passes through the model."""
 
     def __init__(self, complaint: str, layer: Any = None) -> None:
-        super().__init__(complaint if layer is None else f"{layer!r} {complaint}")
+        super().__init__(complaint if layer is None else f"{describe(layer)} {complaint}")
         self.complaint = complaint
         self.layer = layer
 
     def locate(self, model: Tree) -> None:
         if self.layer is not model and (path := path_to(self.layer, model)):
-            self.args = (f"{self.layer!r} at {path} {self.complaint}",)
+            self.args = (f"{describe(self.layer)} at {path} {self.complaint}",)

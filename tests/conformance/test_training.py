@@ -157,3 +157,19 @@ def test_destructure_gives_a_vector_on_the_device_and_differentiates(device, mov
     found = staged(slope)(move(model))
     assert flux.device_of(found) == device
     assert_close(found, slope(model))
+
+
+def test_an_unbuilt_model_is_built_on_its_device_and_averaged_there(device, tmp_path):
+    def averaged(device):
+        flux.seed(0)
+        model = flux.build(flux.gpu(Dense(None, 3), device), X)
+        assert flux.device_of(model) == device
+        opt, loss = flux.setup(flux.Descent(), model), flux.logitcrossentropy
+        for _ in range(2):
+            callbacks = [ema := flux.EMA(0.5), flux.Checkpoint(tmp_path / "run.h5")]
+            flux.fit(model, X, LABELS, loss, opt, callbacks=callbacks)
+            flux.load(tmp_path / "run.h5", model, opt)
+        assert flux.device_of(ema.model) == device
+        return flux.params(ema.model)
+
+    assert_close(averaged(device), averaged("cpu"))

@@ -105,6 +105,14 @@ def test_no_wrong_call_of_a_class_or_a_layer_shows_a_private_name():
     assert [message for message in messages if PRIVATE.search(message)] == []
 
 
+@pytest.mark.parametrize(
+    "source",
+    ["compile(model).fit", "checkpoint(model)[0]", "compile(relu)[0]", "mapobs(relu, x).T"],
+)
+def test_what_a_function_returns_has_no_private_name(source):
+    assert not PRIVATE.search(complaint(source))
+
+
 def test_no_misplaced_weights_are_dumped_into_a_message(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     calls = [

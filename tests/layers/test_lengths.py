@@ -126,6 +126,9 @@ def test_layers_and_functions_of_ones_own_take_part():
     ends = CLEAN[np.arange(6), LENGTHS - 1]
     scaled = functools.partial(lambda x, lengths, by: by * x / lengths[:, None], by=2)
     assert_allclose(Chain(Last(), scaled)(X, lengths=LENGTHS), 2 * ends / LENGTHS[:, None])
+    for reduce in lambda y: y[:, 0], lambda y: y.sum(1):
+        model = Chain(LSTM(4, 2), reduce)
+        assert_allclose(model(X, lengths=LENGTHS), alone(model), atol=1e-5)
     model = Chain(Halved(), GlobalMeanPool())
     assert_allclose(model(X, lengths=LENGTHS), alone(model), atol=1e-6)
     assert_array_equal(model.output_lengths(LENGTHS), [7, 3, 4, 4, 5, 6])
@@ -162,6 +165,7 @@ class Deaf(flux.Layer):
             "from 13 steps to 26",
         ),
         ("Chain(AdaptiveMeanPool(2))", "AdaptiveMeanPool(2) at model[0] cannot ignore padding"),
+        ("Chain(LSTM(4, 2), lambda y: y[:, -1])", "<lambda> at model[1] picks the last step"),
         ("Chain(Deaf())", "at model[0] takes no lengths=, so its GlobalMeanPool() would read"),
     ],
 )

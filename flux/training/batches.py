@@ -24,6 +24,8 @@ def lent(loan: Loan, batch: Tree) -> Tree:
 
 
 def count_examples(batch: Any) -> int:
+    if type(batch) is tuple and batch and type(first := batch[0]) is np.ndarray and first.ndim:
+        return len(first) or 1  # which spares every step a walk
     return next((max(len(x), 1) for _, x, _ in walk(batch) if has_rows(x)), 1)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,11 @@ from flux.data.loader import DataLoader, borrowed_batches, is_plain_loader
 from flux.functional.arguments import number
 from flux.layers.padded import call_with
 from flux.losses.common import weighted_mean
+from flux.losses.denominators import WeightedMean
 from flux.losses.domains import require
 from flux.tracker.gradients import Function, call_clearly, loss_in
 from flux.tracker.vmap import vmap
-from flux.training.batches import Output, unpacked
+from flux.training.batches import Output, count_examples, unpacked
 from flux.training.class_weights import ClassWeights
 from flux.training.history import Unscored
 from flux.training.metrics.scoring import Metrics, Reading, prediction_first, weights_keyword
@@ -25,10 +27,7 @@ from flux.tree.leaves import Array, Tree, briefly, is_array
 from flux.tree.modes import evaluating
 from flux.tree.transaction import Trial
 
-_ASK_FOR_WEIGHTS = (
-    "Give it a parameter called weights, to pass on to a flux loss or to flux.weighted_mean, or "
-    "let it return the loss of each example."
-)
+_ASK_FOR_WEIGHTS = "Give it a parameter called weights, or let it return the loss of each example."
 
 
 class _Head:
@@ -44,20 +43,39 @@ class _Head:
         self.factor = number("fit", "each of loss_weights", factor)
         self.classes = None if class_weight is None else ClassWeights(class_weight, self.reading)
         self._loss, self._keyword = prediction_first(loss), weights_keyword(loss)
+        home = getattr(getattr(loss, "func", loss), "__module__", None) or ""
+        self.may_divide = self._keyword is not None and not home.startswith("flux.")
+        """Whether the user's code may divide by the sum of the weights, unseen by flux."""
+
+    @property
+    def is_to_be_counted(self) -> bool:
+        return self.classes is not None and self.classes.is_to_be_counted
+
+    def examine(self, prediction: Tree, target: Tree, weights: Array | None) -> None:
+        """Keep ``may_divide`` only if the scale of the weights makes no difference."""
+        ones = np.ones(np.shape(weights) or count_examples(target), np.float32)
+        self.may_divide = False
+        with suppress(Exception):  # if the loss is at fault, the step will say so
+            once, twice = (float(self(prediction, target, w)[0]) for w in (ones, 2 * ones))
+            self.may_divide = abs(twice - once) < abs(once) / 10
 
     def __call__(self, prediction: Tree, target: Tree, weights: Array | None) -> tuple[Any, ...]:
         """Return the loss, and whatever was returned beside it."""
         if self.classes is not None:
             weights = self.classes.of(prediction, target, weights)
         if weights is not None and self._keyword:
-            result, weights = self._loss(prediction, target, **{self._keyword: weights}), None
+            result = self._loss(prediction, target, **{self._keyword: weights})
         else:
             result = self._loss(prediction, target)
         loss, *extras = result if isinstance(result, tuple) else (result,)
+        if weights is not None and not self._keyword:
+            if not np.ndim(loss):
+                return self._weighed_apart(loss, prediction, target, as_array(weights)), *extras
+            return weighted_mean(loss, weights), *extras
         if getattr(loss, "ndim", 0):
-            loss = np.mean(loss) if weights is None else weighted_mean(loss, weights)
-        elif weights is not None:
-            loss = self._weighed_apart(loss, prediction, target, as_array(weights))
+            loss = np.mean(loss)
+        elif weights is not None and self.may_divide and not isinstance(loss, WeightedMean):
+            loss = weighted_mean(np.reshape(loss, 1), np.reshape(np.sum(weights), 1))
         return loss, *extras
 
     def _weighed_apart(self, whole: Array, prediction: Tree, target: Tree, weights: Array) -> Array:
@@ -98,10 +116,9 @@ class Objective:
 
     def function(self, model: Any, loader: DataLoader) -> Function:
         """Return the loss of the model, with any balanced classes counted over ``loader``."""
-        for head in self._heads:
-            if head.classes is not None and head.classes.is_to_be_counted:
-                with drawing_from(0), evaluating(), Trial():  # reading may draw
-                    _count_classes(head.classes, head.output, model, loader)
+        if any(head.may_divide or head.is_to_be_counted for head in self._heads):
+            with drawing_from(0), evaluating(), Trial():  # reading may draw
+                _prepare(self._heads, model, loader)
         heads, metrics, has_outputs = self._heads, self._metrics, self._has_outputs
 
         def objective(model: Any, *batch: Any) -> Any:
@@ -152,16 +169,21 @@ def _combined(heads: list[_Head], *given: Tree) -> tuple[Any, ...]:
     return sum(terms[1:], terms[0]), entries
 
 
-def _count_classes(classes: ClassWeights, output: Output, model: Any, loader: DataLoader) -> None:
+def _prepare(heads: list[_Head], model: Any, loader: DataLoader) -> None:
+    """Learn from the model's outputs for one batch, and from all the targets, what heads need."""
     in_order = copy.copy(loader)
     in_order.shuffle = in_order.drop_last = False
-    inputs, *_ = _parts(unpacked(next(iter(in_order))))
+    inputs, *first = _parts(unpacked(next(iter(in_order))))
     prediction = call_clearly(call_with, model, inputs)
-    if is_plain_loader(loader) and loader.collate is None:  # then no input need be read
+    if is_plain_loader(loader) and loader.collate is None:  # then no more inputs need be read
         if isinstance(data := loader.data, ImageFolder):
             in_order.data = data.labels, data.labels
         elif isinstance(data, tuple):
             in_order.data = data[1], *data[1:]
-    batches = (_parts(unpacked(batch))[1:] for batch in borrowed_batches(in_order))
-    targets = (output.of(prediction, *batch)[1:] for batch in batches)
-    classes.count(output.of(prediction, prediction)[0], targets)
+    for head in heads:
+        own = head.output.of(prediction, *first)
+        if head.classes is not None and head.is_to_be_counted:
+            batches = (_parts(unpacked(batch))[1:] for batch in borrowed_batches(in_order))
+            head.classes.count(own[0], (head.output.of(prediction, *b)[1:] for b in batches))
+        if head.may_divide:
+            head.examine(*own)

@@ -189,6 +189,10 @@ def own_mean(logits, labels):
     [
         logitcrossentropy,
         own_mean,
+        lambda p, y, sample_weight: (
+            np.sum(logitcrossentropy(p, y, agg=flux.identity) * sample_weight)
+            / (np.sum(sample_weight) + 1e-12)
+        ),
         lambda p, y: logitcrossentropy(p, y),
         lambda p, y: logitcrossentropy(p, y, agg=flux.identity),
         lambda y_true, y_pred, weights=None: logitcrossentropy(y_pred, y_true, weights=weights),
@@ -205,6 +209,14 @@ def test_sample_weight_reaches_any_loss_and_the_metrics(loss, shape):
     assert evaluate(y, loss, x=x, **options) == pytest.approx(expected)
     history = fit(x, y, loss, batch_size=2, validation=(x, y, w), **options)
     assert [each for (each,) in history.values()] == pytest.approx([*expected.values()] * 2)
+
+
+def test_a_loss_that_does_not_divide_by_its_weights_counts_by_rows():
+    def loss(p, y, weights):
+        return np.mean(logitcrossentropy(p, y, agg=flux.identity) * weights)
+
+    expected = loss(dense()(X), LABELS, W)
+    assert evaluate(loss=loss, sample_weight=W)["loss"] == pytest.approx(expected)
 
 
 def test_a_compiled_fit_weighs_as_an_eager_one_does(native):

@@ -27,6 +27,7 @@ class Tallied(ABC):
 
     @property
     def name(self) -> str:
+        """That of its class."""
         return type(self).__name__
 
     def __call__(self, prediction: Array, target: Array, weights: Array = None) -> Any:
@@ -45,10 +46,12 @@ class Tallied(ABC):
         return twin
 
     @abstractmethod
-    def tally(self, prediction: Array, target: Array, weights: Array) -> Tally: ...
+    def tally(self, prediction: Array, target: Array, weights: Array) -> Tally:
+        """Sum up one batch."""
 
     @abstractmethod
-    def figure(self, tally: Tally) -> Any: ...
+    def figure(self, tally: Tally) -> Any:
+        """Return the figure of the batches whose tallies were merged into this one."""
 
 
 class Deferred(NamedTuple):

@@ -8,11 +8,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from flux.core.frames import is_frame
 from flux.core.randomness import drawing_from
 from flux.data.columns import columns_of, matched
 from flux.data.loader import DataLoader
-from flux.data.observations import as_dataset, count_observations
+from flux.data.observations import as_dataset, count_observations, map_sources, select
 from flux.devices.placement import gpu
+from flux.functional.arguments import is_count
 from flux.layers.inferring import constructor_for, is_built
 from flux.layers.padded import call_with
 from flux.layers.precision import converted_to
@@ -43,7 +45,10 @@ def build(model: Model, x: Any, /, *more: Any, **keywords: Any) -> Model:
         return model
     if isinstance(x, DataLoader):
         raise TypeError("build takes the inputs of one batch, as in build(model, x), not a loader.")
-    (batch,) = matched(((x, *more) if more else x,), columns_of(model))
+    if type(x) is tuple and all(n is None or is_count(n) for n in x):
+        raise TypeError(f"build takes a batch, but {x} is a shape. Pass flux.zeros32(1, ...).")
+    inputs = matched(x if isinstance(x, tuple) and not more else (x, *more), columns_of(model))
+    batch = map_sources(lambda part: select(part, slice(None)) if is_frame(part) else part, inputs)
     _Builder(model, batch, keywords).run()
     return model
 

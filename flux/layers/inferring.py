@@ -75,7 +75,10 @@ def constructor_for(
     if isinstance(given, Layer):
         given(*args, **kwargs)
     else:
-        named = inspect.signature(own_class(layer).__call__).bind(layer, *args, **kwargs)
+        try:
+            named = inspect.signature(own_class(layer).__call__).bind(layer, *args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{layer!r} cannot be called so: {error}.") from None
         try:
             call.arguments[constructor.inferred] = _filled(given, constructor.size, named.args[1:])
         except _NoAxis as error:

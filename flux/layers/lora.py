@@ -20,6 +20,7 @@ from flux.tree.layer import Layer
 from flux.tree.leaves import Array, OnDevice, Tree, briefly, is_parameter
 from flux.tree.modes import freeze, thaw
 from flux.tree.parameters import fmap
+from flux.tree.unbuilt import refuse_unbuilt
 from flux.tree.unreachable_layers import refuse_hidden_layers
 from flux.tree.walking import layers_of, walk
 
@@ -80,6 +81,7 @@ def lora(model: Tree, rank: int, alpha: float | None = None, where: Where = None
     if not (is_count(rank) and rank > 0):
         raise ValueError(f"lora needs a positive integer for rank but got {briefly(rank)}.")
     alpha = rank if alpha is None else positive("lora", "alpha", alpha)
+    refuse_unbuilt(model)
     refuse_hidden_layers(model)
     for path, node, owner in walk(model):
         if isinstance(node, LoRA):

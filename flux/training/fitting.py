@@ -70,6 +70,7 @@ def fit(
     data = _paired(x, y, sample_weight)
     if isinstance(data, DataLoader) and (batch_size, shuffle) != (None, None):
         raise TypeError("x is a loader, so give batch_size and shuffle to it and not to fit.")
+    _refuse_batches("x", data)  # before they give the model wrong sizes
     build_from(model, data)
     if isinstance(validation, Real):
         data, validation = held_out(model, data, validation)

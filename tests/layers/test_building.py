@@ -7,6 +7,7 @@ import re
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from support import optional
 
 import flux
 from flux import BatchNorm, Chain, Dense, Dropout
@@ -87,6 +88,16 @@ def test_several_inputs_give_several_sizes():
     assert len(flux.params(both)) == 6
     named = Chain(lambda batch: batch["b"], Dense(None, 1))
     assert flux.build(named, {"a": X, "b": y})[1].weight.shape == (3, 1)
+
+
+def test_a_batch_may_be_a_list_or_a_frame_but_no_shape_or_list_of_batches():
+    model = Chain(lambda x: x[:, :2], Dense(None, 1))
+    assert flux.build(Dense(None, 1), [[1, 2, 3], [4, 5, 6]]).weight.shape == (3, 1)
+    with pytest.raises(TypeError, match=r"\(None, 4\) is a shape"):
+        flux.build(model, (None, 4))
+    with pytest.raises(TypeError, match="may be batches"):
+        flux.fit(model, [(X, X), (X, X)], None, flux.mse)
+    assert flux.build(model, optional("pandas").DataFrame(X[0]))[1].weight.shape == (2, 1)
 
 
 def test_none_for_the_bias_of_a_given_kernel_is_no_size():
@@ -249,6 +260,7 @@ def test_dtype_freezing_and_mode_given_before_building_hold():
         "flux.predict(model, X)",
         "flux.evaluate(model, X, X, flux.mse)",
         "flux.train(lambda m, x: m(x).sum(), model, [X], flux.Adam())",
+        "flux.lora(model, 2)",
         "model[1].weight",
     ],
 )

@@ -25,6 +25,7 @@ nav:
       - training.md
       - optimisers.md
       - saving.md
+      - pretrained.md
   - Data:
       - data.md
       - mnist.md

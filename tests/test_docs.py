@@ -6,8 +6,9 @@ import runpy
 
 import numpy as np
 import pytest
-from support import ROOT
+from support import ROOT, optional
 from support.manual import DOCS, EXAMPLE
+from support.peers import hub_folder
 
 import flux
 from flux.backends.backend import opened
@@ -21,6 +22,10 @@ PUBLIC = {
 }
 
 
+def needs_the_hub(example):
+    return "Tokenizer.from_pretrained" in example
+
+
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
 )
@@ -30,9 +35,20 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     namespace = {"__name__": "__main__"}
     try:
         for example in EXAMPLE.findall(page.read_text()):
-            exec(compile(example, page.name, "exec"), namespace)
+            if not needs_the_hub(example):
+                exec(compile(example, page.name, "exec"), namespace)
     finally:
         opened.pop("toy", None)  # extending.md's device
+
+
+@pytest.mark.slow
+def test_the_examples_that_need_the_hub_run(capsys):
+    optional("tokenizers")
+    hub_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
+    for page in PAGES:
+        for example in filter(needs_the_hub, EXAMPLE.findall(page.read_text())):
+            exec(compile(example, page.name, "exec"), {})
+            assert "Paris" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -44,7 +44,7 @@ class Weights:
             short = name.removeprefix(prefix).replace("LayerNorm.gamma", "LayerNorm.weight")
             short = short.replace("LayerNorm.beta", "LayerNorm.bias")
             if not _CONSTANTS.fullmatch(short):
-                self._tensors[name if short in self._tensors else short] = tensor
+                self._tensors[f"a second {short}" if short in self._tensors else short] = tensor
 
     def has(self, stem: str) -> bool:
         return bool(self._under(stem))

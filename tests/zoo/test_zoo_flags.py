@@ -10,7 +10,8 @@ from flux.data.datasets.mnist import NAMES
 
 ALL = sorted(path.stem for path in ZOO.glob("*.py"))
 MNIST = [name for name in ALL if name.startswith("mnist")]
-WITHOUT_OUT, WITHOUT_BATCHES = {"dihedral", "mnist_mlp"}, {"dihedral", "neural_ode", "pinn"}
+WITHOUT_OUT = {"chat", "dihedral", "mnist_mlp"}
+WITHOUT_BATCHES = {"chat", "dihedral", "neural_ode", "pinn"}
 REQUIRED = {"tabular": ("--data", "t.csv", "--target", "y"), "resnet_transfer": ("--data", "pets")}
 
 
@@ -19,6 +20,9 @@ def error(name, tmp_path, monkeypatch, capsys):
     script = Script(name, tmp_path, monkeypatch, capsys)
     for module in "PIL", "matplotlib", "pandas", "scipy", "huggingface_hub":
         if module in script.path.read_text():
+            optional(module)
+    if "common.chatting" in script.path.read_text():
+        for module in "huggingface_hub", "jinja2", "tokenizers":
             optional(module)
     return lambda *flags: script.error(*REQUIRED.get(name, ()), *flags)
 

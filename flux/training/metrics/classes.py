@@ -7,6 +7,7 @@ import numpy as np
 
 from flux.errors import ShapeError, require_count
 from flux.functional.arguments import number
+from flux.habits import knows_habits
 from flux.training.metrics.examples import as_labels, decisions, examples, numbered
 from flux.training.metrics.tallies import Tallied, Tally, ratio
 from flux.tree.leaves import Array
@@ -26,6 +27,7 @@ def averaged(figures: Array, supports: Array, average: str | None) -> float:
 class _OfHits(Tallied):
     """A ratio of each class's hits to its predictions, to its examples, or to both."""
 
+    @knows_habits
     def __init__(
         self,
         average: str | None = "auto",

@@ -141,6 +141,10 @@ class GraphBuilder(Trace):
             self.sizes = Sizes.borrowed_from(self.table)
         return self.sizes
 
+    def varying(self, size: int) -> Any:
+        """Return a ``Size`` for the one integer that is known to change, from the first call on."""
+        return self._varying().variable("known to vary", size)
+
     def graph(self, outputs: tuple[Node, ...], writes: Writes = ()) -> Graph:
         """Return what these and the checks depend on, in the order of the program."""
         return Graph.of(self.nodes, outputs, tuple(self.checks), writes, self.examples)

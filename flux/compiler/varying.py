@@ -120,6 +120,12 @@ class Sizes:
         self._met[key] = general
         return general
 
+    def variable(self, place: Hashable, value: int) -> Any:
+        """As ``at``, for one integer, as if it had been seen with another before."""
+        if place not in self._sites:
+            self._sites[place] = _Site([value + 1], None)
+        return self.at(place, [value], None)[0]  # type: ignore[index]
+
     @fast_path
     def at(
         self, place: Hashable, values: Sequence[int], key: Hashable, operands: Sequence[Node] = ()

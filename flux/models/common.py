@@ -2,10 +2,12 @@
 
 import numpy as np
 
+from flux.core.box import create
 from flux.core.operands import as_array
 from flux.errors import ShapeError
 from flux.functional.initialisers import randn32
 from flux.ops.checks import Require
+from flux.ops.shapes import Iota
 from flux.tree.layer import Layer
 from flux.tree.leaves import Array
 
@@ -34,7 +36,7 @@ class Tokens:
             raise ShapeError(
                 f"This {name} has a context of {context} tokens but got {total}. Shorten the text."
             )
-        self.positions = np.arange(earlier, total)
+        self.positions = create(ids, Iota(ids.shape[-1:])) + earlier  # in a plan, once for all
         self.mask = self.visible = None
         if mask is None:
             return

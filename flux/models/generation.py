@@ -6,15 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from flux.compiler.codegen.source import round_up
 from flux.core.randomness import generator
 from flux.devices.placement import delivered
 from flux.errors import NonFiniteError, ShapeError
 from flux.functional.arguments import is_count, is_whole, number, read
-from flux.jit.compile import call_compiled
-from flux.jit.plan_cache import cache_of
-from flux.layers.transformer.cache import KVCache
+from flux.models.decoding import Decoder
 from flux.models.language import LanguageModel
-from flux.system.interrupts import uninterrupted
 from flux.tree.layer import Wrapped
 from flux.tree.leaves import Array, is_array
 
@@ -75,26 +73,17 @@ def _steps(
     longest = max(map(len, prompts))
     gaps = np.array([longest - len(prompt) for prompt in prompts])
     tokens = np.stack([np.pad(prompt, (longest - len(prompt), 0)) for prompt in prompts])
-    cache = model.new_cache(longest + min(count, _MOST_RESERVED))
-    plans = cache_of(model, "generate") if compile else None
+    # Rounded, so that the next call is likely to have this one's plans.
+    capacity = round_up(longest + min(count, _MOST_RESERVED), _MOST_RESERVED // 2)
+    decoder = Decoder(model, gaps if gaps.any() else None, capacity, compile)
     has_stopped = np.zeros(len(prompts), bool)
-    for length in range(longest, longest + count):
-        mask = np.arange(length) >= gaps[:, None] if gaps.any() else None
-        call = model, tokens, mask, cache
-        if plans is None:
-            logits = _next_logits(*call)
-        else:
-            logits = uninterrupted(call_compiled, plans, _next_logits, call, {})
-        chosen = choose(_checked_logits(delivered(logits, "cpu")))
+    for _ in range(count):
+        chosen = choose(_checked_logits(delivered(decoder.after(tokens), "cpu")))
         yield [None if done else int(t) for t, done in zip(chosen, has_stopped, strict=True)]
         has_stopped |= np.isin(chosen, stops)
         if has_stopped.all():
             return
         tokens = chosen[:, None]
-
-
-def _next_logits(model: LanguageModel, tokens: Array, mask: Array, cache: list[KVCache]) -> Array:
-    return model.logits(model.features(tokens, mask, cache)[:, -1])
 
 
 def _checked_logits(logits: Array) -> Array:

@@ -383,6 +383,13 @@ class Concatenate(Assembly, Sized):
         return Concatenate(self.axis + 1, self.edges)
 
 
+class Overwrite(SetSlice):
+    """The same, which a plan may do in the memory of its first operand, if that is an input.
+
+    So it is only for an array of the library's own, whose old values there nothing reads.
+    """
+
+
 class Iota(Sized):
     """Each element's position in row-major order."""
 

@@ -207,6 +207,11 @@ def seen(cell: Cell) -> Cell:
     return _seen_in(_thread.open, cell)
 
 
+def value_seen(cell: Cell) -> Array:
+    """Return the value of ``cell`` as this thread sees it, for code that only reads it."""
+    return seen(cell)._value
+
+
 def drafted(cell: Cell) -> Cell:
     """Return the version of ``cell`` that this thread may write to."""
     if _thread.refusal is not None:

@@ -24,6 +24,7 @@ from flux.functional import attention
 from flux.ops import elementwise, special
 from flux.ops.elementwise import UFUNCS, Elementwise
 from flux.ops.normalising import Softmax
+from flux.ops.shapes import Overwrite, SetSlice
 
 ROUND = len(OPERATIONS)
 """This many consecutive seeds feature every operation once."""
@@ -68,6 +69,7 @@ def test_the_programs_meet_every_primitive(monkeypatch):
     others = "flux.ops.linalg", "flux.ops.maths"  # which have no kernels
     others += "flux.tracker", "flux.backends", "flux.jit", "flux.compiler.passes"
     others += "flux.loops", "flux.core.joint", "flux.ops.rows"  # in tests/loops and tests/optim
+    others += "flux.layers.transformer",  # in tests/models, as is Overwrite
     everything = gc.get_objects()
     named = [*vars(elementwise).values(), *vars(special).values(), *UFUNCS.values()]
     rows = {x for x in named if type(x) is Elementwise}
@@ -78,7 +80,7 @@ def test_the_programs_meet_every_primitive(monkeypatch):
         if issubclass(cls, Primitive) and not cls.__subclasses__() and not cls.per_call
         if cls.__module__.startswith("flux.") and not cls.__module__.startswith(others)
     }
-    concrete = concrete - {attention._Softmax} | {Softmax}  # the same, under a name of its own
+    concrete = concrete - {attention._Softmax, Overwrite} | {Softmax, SetSlice}  # their bases
     assert rows > set(UFUNCS.values())
     assert (rows | concrete) - met == {Elementwise, DeviceInput, Number, RuleSlot}
 

@@ -34,7 +34,7 @@ from flux.ops.gathering import Gather
 from flux.ops.products import MatMul
 from flux.ops.reductions import Reduce
 from flux.ops.rows import Claim, SetRows
-from flux.ops.shapes import Layout, Piece, Reshape, Slice, Transpose, View, are_equal
+from flux.ops.shapes import Layout, Overwrite, Piece, Reshape, Slice, Transpose, View, are_equal
 from flux.tree.leaves import Array, Shape
 
 
@@ -124,7 +124,9 @@ class _Lowering:
         return self.places[node]
 
     def at_home(self, node: Node) -> Ref | None:
-        """Return the part of a later array that ``node`` can be stored in, to save a copy."""
+        """Return the memory of another array that ``node`` can be stored in, to save a copy."""
+        if isinstance(node.primitive, Overwrite):
+            return self.locate(node.args[0]) if Ref.given(node.args[0]) else None
         if node not in self.homes:
             return None
         host, views = self.homes[node]

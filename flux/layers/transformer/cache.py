@@ -37,6 +37,13 @@ class KVCache:
         self.length = stop
         return self.keys[..., :stop, :], self.values[..., :stop, :]
 
+    def reserve(self, count: int) -> None:
+        """Make room for ``count`` more positions, in a cache that holds some."""
+        if self.length + count > self.capacity:
+            self.capacity = max(self.length + count, 2 * self.capacity)
+            self.keys = self._grown(self.keys, self.keys[..., :0, :])
+            self.values = self._grown(self.values, self.values[..., :0, :])
+
     def _grown(self, held: Array | None, new: Array) -> Array:
         *batch, count, features = new.shape
         room = np.zeros_like(new, shape=(*batch, self.capacity - self.length - count, features))

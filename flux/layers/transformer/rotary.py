@@ -2,17 +2,17 @@
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
 
 from flux.core.operands import as_array
+from flux.core.primitive import DType, Linear, Operands, Parametrised, Primitive, Typed
 from flux.core.trace import pure
 from flux.functional.activations.common import as_floats
 from flux.functional.arguments import positive
 from flux.layers.common import Builtin, as_setting
 from flux.ops.elementwise import cast
-from flux.tree.leaves import Array
+from flux.tree.leaves import Array, Shape
 
 
 class Rotary(Builtin):
@@ -54,20 +54,40 @@ class Rotary(Builtin):
             wanted = f"positions of shape {x.shape[-2:-1]} or {x.shape[:-1]}"
             raise self._misfit(wanted, positions.shape)
         dtype = np.float64 if x.dtype == np.float64 else np.float32  # halves cannot count far
-        frequencies = _frequencies(self.size, self.base, self.stretch, self.ramp, dtype)
-        angles = cast(positions, dtype)[..., None, None] * frequencies
+        angles = _Angles(self.size, self.base, self.stretch, self.ramp)(cast(positions, dtype))
         return _turned(x, np.cos(angles), np.sin(angles))
 
 
+class _Angles(Linear, Parametrised):
+    """Positions times frequencies. As a primitive, it is one node that all of a model shares."""
+
+    size: int
+    base: float
+    stretch: float
+    ramp: tuple[float, float] | None
+
+    def value(self, positions: Array) -> Array:
+        return positions[..., None, None] * _frequencies(self, positions.dtype)
+
+    decompose = value
+
+    def infer(self, *args: Typed) -> tuple[Shape, DType]:
+        return (*args[0].shape, 1, self.size // 2), args[0].dtype
+
+    def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
+        return np.sum(g * _frequencies(self, g.dtype), axis=(-2, -1))
+
+    def over_batch(self, size: int) -> Primitive:
+        return self
+
+
 @functools.cache
-def _frequencies(
-    size: int, base: float, stretch: float, ramp: tuple[float, float] | None, dtype: Any
-) -> Array:
-    frequencies = base ** -(np.arange(0, size, 2) / size)
+def _frequencies(angles: _Angles, dtype: DType) -> Array:
+    frequencies = angles.base ** -(np.arange(0, angles.size, 2) / angles.size)
     spared: Array = 0
-    if ramp is not None:
+    if (ramp := angles.ramp) is not None:
         spared = np.interp(frequencies, [2 * math.pi / ramp[1], 2 * math.pi / ramp[0]], [0, 1])
-    return (frequencies * (spared + (1 - spared) / stretch)).astype(dtype)
+    return (frequencies * (spared + (1 - spared) / angles.stretch)).astype(dtype)
 
 
 @pure

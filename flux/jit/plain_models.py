@@ -42,7 +42,9 @@ class PlainModel:
         """Tell whether the model still holds what it did. Its arrays may have other values."""
         return self._flat.is_intact(self._flat.leaves + self._flat.inner)
 
-    def record(self, recording: Recording, f: Callable[..., list[Array]], *args: Any) -> list[Array]:
+    def record(
+        self, recording: Recording, f: Callable[..., list[Array]], *args: Any
+    ) -> list[Array]:
         """Return ``f(model, *args)``, for a function as ``pure`` wants it.
 
         ``args`` are recorded arrays, sizes and settings.

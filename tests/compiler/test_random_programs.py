@@ -69,7 +69,7 @@ def test_the_programs_meet_every_primitive(monkeypatch):
     others = "flux.ops.linalg", "flux.ops.maths"  # which have no kernels
     others += "flux.tracker", "flux.backends", "flux.jit", "flux.compiler.passes"
     others += "flux.loops", "flux.core.joint", "flux.ops.rows"  # in tests/loops and tests/optim
-    others += "flux.layers.transformer",  # in tests/models, as is Overwrite
+    others += ("flux.layers.transformer",)  # in tests/models, as is Overwrite
     everything = gc.get_objects()
     named = [*vars(elementwise).values(), *vars(special).values(), *UFUNCS.values()]
     rows = {x for x in named if type(x) is Elementwise}

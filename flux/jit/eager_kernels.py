@@ -83,8 +83,7 @@ def _run(
     key = formula, wanted, *[(x.shape, x.strides, x.dtype) for x in arrays]
     if (plan := _fixed.get(key)) is not None:
         return plan.run(arrays, ()) if plan.executable else None
-    cache = _caches.at((formula.function, wanted), place)
-    if not cache.has_compiler:
+    if (cache := _caches.at((formula.function, wanted), place)) is None:
         return None
     with closing(cache.builder()) as builder:
         inputs = [*map(builder.add_input, arrays)]

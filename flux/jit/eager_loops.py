@@ -25,7 +25,7 @@ _caches = SiteCaches(most_sites=8)
 def run_loop(scan: Scan, args: Operands) -> Results | None:
     """Only shapes decide, so equal calls give equal results."""
     types = [*map(Type.of, args)]
-    if _calls(scan, types) < _MANY_CALLS or not (cache := _cache_for(scan, types)).has_compiler:
+    if _calls(scan, types) < _MANY_CALLS or (cache := _cache_for(scan, types)) is None:
         return None
     with closing(cache.recording()) as recording:
         operands = (x if type(x) in NUMBERS else recording.borrow(np.asarray(x)) for x in args)
@@ -33,7 +33,7 @@ def run_loop(scan: Scan, args: Operands) -> Results | None:
         return Results(uninterrupted(cache.run, recording, nodes, ()))
 
 
-def _cache_for(scan: Scan, args: list[Type]) -> PlanCache:
+def _cache_for(scan: Scan, args: list[Type]) -> PlanCache | None:
     widths = tuple(x.shape[-1] for x in scan.lap_types(args) if len(x.shape) > 1)
     return _caches.at((scan.outline, scan.reverse), widths)
 

@@ -17,6 +17,7 @@ from flux.core.budget import Budgeted, PlanBudget
 from flux.core.sizes import evaluator, is_fixed
 from flux.jit.any_size import AnySize
 from flux.jit.sketches import Sketch, sketch_of
+from flux.system.allocator import keep_freed_memory
 from flux.system.garbage import without_collections
 from flux.tracker.debug_nans import debugging
 from flux.tree.leaves import Array
@@ -163,10 +164,15 @@ class SiteCaches:
         self.functions: dict[Hashable, dict[Hashable, PlanCache]] = {}
         self._most_sites, self._make = most_sites, partial(PlanCache, backends={})
 
-    def at(self, function: Hashable, site: Hashable) -> PlanCache:
+    def at(self, function: Hashable, site: Hashable) -> PlanCache | None:
+        """Return ``None`` if there is no compiler."""
         if len(self.functions) > _MOST_FUNCTIONS:
             self.functions = {}
-        return kept_for(site, self.functions.setdefault(function, {}), self._most_sites, self._make)
+        sites = self.functions.setdefault(function, {})
+        if not (cache := kept_for(site, sites, self._most_sites, self._make)).has_compiler:
+            return None
+        keep_freed_memory()
+        return cache
 
 
 _caches: dict[tuple[int, str], PlanCache] = {}

@@ -25,6 +25,9 @@ from flux.ops.reductions import Extreme
 from flux.ops.shapes import Iota, Shaped, broadcast, padded_examples, reshape
 from flux.tree.leaves import Array, Shape
 
+_MOST_FLATTENED = 2**21
+"""Elements, each of which then needs an index of its own."""
+
 
 class Rows(NamedTuple):
     """A gradient that is zero outside some rows. Many are merged into one array at the end."""
@@ -63,7 +66,15 @@ class ScatterAdd(Linear, Shaped):
 
     def value(self, rows: Array, *indices: Array) -> Array:
         total = np.zeros(self.shape, wide_dtype(rows.dtype))
-        np.add.at(total, indices, rows.astype(total.dtype, copy=False))
+        values = rows.astype(total.dtype, copy=False)
+        if total.ndim > len(indices) and total.size <= rows.size <= _MOST_FLATTENED:
+            # NumPy adds single elements four times as fast as rows, and in the same order.
+            places = np.arange(total.size).reshape(total.shape)[indices]
+            np.add.at(
+                total.reshape(-1), places.ravel(), np.broadcast_to(values, places.shape).ravel()
+            )
+        else:
+            np.add.at(total, indices, values)
         return total.astype(rows.dtype, copy=False)
 
     def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:

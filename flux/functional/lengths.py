@@ -49,7 +49,9 @@ def before_windows(x: Array, lengths: Any, geometry: Geometry, padding: Any, fil
     # The margin that "same" puts first depends on the length, so each sequence moves by its own.
     lengths, steps = _checked(x, lengths)[:, None], x.shape[1]
     shift = np.maximum(span - 1 - (lengths - 1) % step, 0) // 2 - max(span - step, 0) // 2
-    source = np.arange(steps + -steps % step) - shift
+    # Whole strides, so that the batch's own margin is the least.
+    strides = np.arange((steps + step - 1) // step)[:, None] * step + np.arange(step)
+    source = (strides - shift[..., None]).reshape(x.shape[0], strides.size)
     moved = x[np.arange(x.shape[0])[:, None], np.clip(source, 0, steps - 1)]
     return np.where(_broadcasting((source >= 0) & (source < lengths), x), moved, fill)
 

@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from support.exporting import Exported
 
 import flux
 from flux import LSTM, BatchNorm, Chain, Dense, GlobalMeanPool, Padded, Parallel
@@ -75,6 +76,13 @@ def test_compiled_it_is_the_same_at_any_size(native):
     for rows in slice(None), slice(1, 5):
         x, lengths = X[rows, : LENGTHS[rows].max()], LENGTHS[rows]
         assert_allclose(compiled(x, lengths=lengths), alone(model, x, lengths), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_exported_it_is_the_same_at_another_length():
+    model = model_around("Chain(Conv((3,), None, 4, stride=2, padding='same'), GroupNorm(4, 2))")
+    exported = Exported(model, X, dynamic={"x": [1]}, lengths=LENGTHS)
+    exported.check(X[1:5, :10], lengths=LENGTHS[1:5])
 
 
 @pytest.mark.parametrize("pool", [GlobalMeanPool(), flux.GlobalMaxPool()])

@@ -163,7 +163,8 @@ class Pattern:
             self.may_hide_all |= earlier < 0
         if window is not None and not (is_count(window) and window > 0):
             raise ValueError(f"{_NEEDS} a positive integer for window but got {window!r}.")
-        self.window = window if window and (window < query[-2] or window < key[-2]) else None
+        is_narrow = window and (window < query[-2] or window < key[-2] or is_exporting())
+        self.window = window if is_narrow else None
         if self.window is not None:
             if lengths is not None and earlier:
                 _NO_PADDING(lengths == key[-2])

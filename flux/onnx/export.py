@@ -33,8 +33,8 @@ def export_onnx(
             f"got a {type(path).__name__} and a {type(model).__name__}."
         )
     files.import_onnx()
-    inputs = signature.Inputs(model, example, named)
     model = delivered(model, "cpu")
+    inputs = signature.Inputs(model, example, named)
     token = exporting.set(True)
     try:
         with evaluating(), Trial():

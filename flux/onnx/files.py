@@ -19,6 +19,7 @@ from flux.tree.leaves import Array
 OPSET = 20
 _LATER_OPSETS = {"GroupNormalization": 21, "RMSNormalization": 23}
 """A file asks for a later version only if it has one of these."""
+_ML, _ML_DOMAIN, _ML_OPSET = {"LabelEncoder"}, "ai.onnx.ml", 2
 
 MOST_BYTES = 2**31 - 2**26
 """Protocol buffers stop at 2 GiB. With more weights than this, they get a file of their own."""
@@ -67,6 +68,8 @@ def _checked_model(
     proto.initializer.extend(small)
     version = max(_LATER_OPSETS.get(node.operator, OPSET) for node in _all_nodes(graph))
     opsets = [onnx.helper.make_opsetid("", version)]
+    if any(node.operator in _ML for node in _all_nodes(graph)):
+        opsets.append(onnx.helper.make_opsetid(_ML_DOMAIN, _ML_OPSET))
     model = onnx.helper.make_model_gen_version(proto, opset_imports=opsets, producer_name="flux")
     onnx.checker.check_model(model, full_check=True)
     del model.graph.input[len(graph.inputs) :]
@@ -123,6 +126,7 @@ def _graph(onnx: Any, graph: Subgraph, name: str, labels: set[str]) -> Any:
     for node in graph.nodes:
         labels.add(label := unused(node.label, labels) if node.label else node.outputs[0])
         settings = {key: attribute(node, value) for key, value in node.attributes.items()}
+        settings |= {"domain": _ML_DOMAIN} if node.operator in _ML else {}
         nodes.append(
             onnx.helper.make_node(node.operator, node.inputs, node.outputs, label, **settings)
         )

@@ -20,6 +20,12 @@ from flux.tree.leaves import Array, Shape, is_array
 
 _SAMPLED = 64
 """So many entries of an array are its key among those that are kept."""
+_READ = (
+    "The model needs the value of an array that depends on its inputs, and a file cannot "
+    "hold that Python: an `if`, a shape or a plain number made from a value, or a function "
+    "that flux does not know. Use np.where for a branch or a mask, flux.gather(table, i) "
+    "for table[i], and np.zeros_like(x, shape=...) for an array to write into."
+)
 
 
 @dataclass(eq=False, slots=True)
@@ -47,18 +53,32 @@ class ExportedArray(NumpySurface):
 
     def unwrapped(self) -> Array:
         if not self.node.is_known:
-            self.trace_.refuse_read()
+            self._refuse_text()
+            self.trace_.refuse(_READ)
         view = np.asarray(_value_of(self.node)).view()
         view.flags.writeable = False  # a write to it would not reach the graph
         return view
 
     def __repr__(self) -> str:
+        self._refuse_text()
         return f"{self.dtype}{list(self.shape)} (being exported)"
 
     __str__ = __repr__
 
     def __format__(self, spec: str) -> str:
         return str(self)
+
+    def __eq__(self, other: Any) -> Any:
+        self._refuse_text()  # or Python would find it unequal to any string
+        return super().__eq__(other)
+
+    def __ne__(self, other: Any) -> Any:
+        self._refuse_text()
+        return super().__ne__(other)
+
+    def _refuse_text(self) -> None:
+        if self.dtype.hasobject:
+            self.trace_.refuse("In a file only flux.Lookup can read text. Give it to that first.")
 
 
 class Copies:
@@ -73,7 +93,10 @@ class Copies:
         for kept in similar:
             if x.size < _SAMPLED or np.array_equal(_bits(kept), _bits(x)):
                 return kept
-        similar.append(np.array(x, order="C"))
+        is_uniform = x.size > _SAMPLED and (_bits(x) == _bits(x).flat[0]).all()
+        similar.append(
+            np.broadcast_to(x.flat[0], x.shape) if is_uniform else np.array(x, order="C")
+        )
         return similar[-1]
 
 
@@ -144,13 +167,8 @@ class Recorder(Trace):
         with np.errstate(all="ignore"):
             return _value_of(place)
 
-    def refuse_read(self) -> Never:
-        self.refusal = current_origin().refusal(
-            "The model needs the value of an array that depends on its inputs, and a file cannot "
-            "hold that Python: an `if`, a shape or a plain number made from a value, or a function "
-            "that flux does not know. Use np.where for a branch or a mask, flux.gather(table, i) "
-            "for table[i], and np.zeros_like(x, shape=...) for an array to write into."
-        )
+    def refuse(self, reason: str) -> Never:
+        self.refusal = current_origin().refusal(reason)
         raise self.refusal
 
     def finish(self, outputs: dict[str, Array]) -> Program:

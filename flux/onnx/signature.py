@@ -9,9 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flux.core.box import fetched
+from flux.core.frames import Table, frame_rows, is_frame
 from flux.core.operands import as_array
+from flux.data.columns import columns_of, matched
 from flux.dtypes import kind_of
 from flux.errors import ExportError
+from flux.layers.padded import Padded
 from flux.numpy_api.one_hot import OneHotArray
 from flux.tree.containers import CONTAINERS, LAYER
 from flux.tree.leaves import Array, Tree, describe, is_array
@@ -31,16 +34,21 @@ class Free(NamedTuple):
     axes: tuple[Axis, ...]
     is_tentative: bool = False
     """Whether they were only guessed to belong together, from their lengths in the example."""
+    may_be_fixed: bool = False
+    """Whether ``dynamic=`` may not have meant them, as with the features of a second input."""
+    longest: int | None = None
+    """The length up to which the model could be checked, if its cost cut that short."""
 
 
 class Inputs:
     """The arrays in an example call. Its other arguments are settings, and stay as they are."""
 
     def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._positional, self._named = (
-            [*zip(_names_for(model, len(args)), args, strict=True)],
-            kwargs,
-        )
+        if len(args) == 1 and isinstance(args[0], Padded):
+            args, kwargs = (args[0].x,), {"lengths": args[0].lengths, **kwargs}
+        args = matched(args, columns_of(model))
+        self._positional = [*zip(_names_for(model, len(args)), args, strict=True)]
+        self._named = kwargs
         self.names: list[str] = []
         self.arrays: list[Array] = []
         self._mapped(self._note)
@@ -61,14 +69,8 @@ class Inputs:
         return args, {name: _map_arrays(f, x, name) for name, x in self._named.items()}
 
     def _note(self, name: str, leaf: Any) -> Array:
-        array = np.asarray(leaf) if isinstance(leaf, list | np.ndarray) else fetched(as_array(leaf))
-        if kind_of(array.dtype) not in "biuf":
-            raise ExportError(
-                f"A file's inputs are real numbers, but {name!r} holds {array.dtype}. Turn text "
-                "into integers before the model, and export the layers that follow."
-            )
         self.names.append(unused(name, self.names))
-        self.arrays.append(np.asarray(fetched(as_array(leaf))))
+        self.arrays.append(_as_input(name, leaf))
         return leaf
 
     def length_of(self, axis: Axis) -> int:
@@ -81,21 +83,25 @@ class Inputs:
         """Return the batch and the axes in ``dynamic``, gathered by name."""
         by_input = isinstance(dynamic, Mapping) and any(isinstance(key, str) for key in dynamic)
         names: dict[Axis, str | None] = {}
-        for key, axes in dynamic.items() if by_input else [(None, dynamic)]:
-            for axis, name in _named_axes(axes):
-                names |= dict.fromkeys(self._axes_at(key, axis), name)
-        groups: dict[tuple[str | None, int], list[Axis]] = {}
+        certain: set[str | None] = set()
         if firsts := [Axis(i, 0) for i, x in enumerate(self.arrays) if x.ndim]:
             length = self.length_of(firsts[0])
-            batch = (axis for axis in firsts if self.length_of(axis) == length)
-            names = dict.fromkeys(batch, BATCH) | names
-        for axis, name in names.items():
+            names = {axis: BATCH for axis in firsts if self.length_of(axis) == length}
+        for key, given in dynamic.items() if by_input else [(None, dynamic)]:
+            for axis, name in _named_axes(given):
+                names |= dict.fromkeys(self._axes_at(key, axis), name)
+                certain |= {name} if by_input and isinstance(given, Mapping) else set()
+        groups: dict[tuple[str, int], list[Axis]] = {}
+        for place, name in names.items():
             if name is not None:
-                groups.setdefault((name, self.length_of(axis)), []).append(axis)
+                groups.setdefault((name, self.length_of(place)), []).append(place)
         found: list[Free] = []
         for (name, _), axes in groups.items():
-            name = unused(name or "", [free.name for free in found])
-            found.append(Free(name, tuple(axes), name != BATCH and not by_input))
+            own = unused(name, [free.name for free in found])
+            if own != name and name in certain and name != BATCH:
+                raise ValueError(f"The axes that dynamic= calls {name!r} have unequal lengths.")
+            may_be_fixed = own != name and not by_input
+            found.append(Free(own, tuple(axes), name not in certain, may_be_fixed))
         return found
 
     def _axes_at(self, key: str | None, axis: int) -> list[Axis]:
@@ -135,9 +141,11 @@ def _map_arrays(
     """Replace each array with ``f(its name, it)``. The outermost keys are names by themselves."""
     if isinstance(node, OneHotArray) and not is_output:
         return node.map_arrays(lambda indices: f(name, indices))
+    if is_frame(node) and node.ndim == 2 and isinstance(frame_rows(node), Table):
+        node = {str(column): cells for column, cells in node.items()}  # their types differ
     if is_array(node) or hasattr(type(node), "__array__"):
         return f(name, node)
-    if isinstance(node, Number) if is_output else _is_list_of_numbers(node):
+    if isinstance(node, Number) if is_output else _is_plain_list(node):
         return f(name, node)
     container = CONTAINERS[type(node)]
     if container is None or container is LAYER:
@@ -150,8 +158,21 @@ def _map_arrays(
     return node if is_output else container.rebuild(node, children)
 
 
-def _is_list_of_numbers(x: Any) -> bool:
-    return type(x) is list and bool(x) and all(np.isscalar(n) or _is_list_of_numbers(n) for n in x)
+def _as_input(name: str, leaf: Any) -> Array:
+    """Return real numbers on the host, or text as objects."""
+    cells = frame_rows(leaf) if is_frame(leaf) else leaf
+    if isinstance(cells, list | np.ndarray) and np.asarray(cells).dtype.kind in "OSUT":
+        cells = np.asarray(cells, object)
+        if any(isinstance(cell, str | bytes) for cell in cells.flat) or is_frame(leaf):
+            return cells
+    array = np.asarray(fetched(as_array(cells)))
+    if kind_of(array.dtype) not in "biuf":
+        raise ExportError(f"A file takes real numbers or text, but {name!r} holds {array.dtype}.")
+    return array
+
+
+def _is_plain_list(x: Any) -> bool:
+    return type(x) is list and bool(x) and all(np.isscalar(n) or _is_plain_list(n) for n in x)
 
 
 def _names_for(model: Any, count: int) -> list[str]:

@@ -12,7 +12,7 @@ from flux.onnx.steps import Constant, Input, Program, Step, Table
 from flux.onnx.writer import INT, Lacking, Value, Writer
 from flux.tree.leaves import Array
 
-for _family in "elementwise", "moving", "folding", "spatial", "norms", "loops":
+for _family in "elementwise", "moving", "folding", "spatial", "norms", "loops", "text":
     importlib.import_module(f"flux.onnx.operators.{_family}")
 
 
@@ -26,9 +26,13 @@ def translated(
     graph = Graph([*inputs.names, *program.outputs])
     writer = Writer(graph, weight_names)
     shapes: list[list[Any]] = [list(x.shape) for x in inputs.arrays]
-    for variable, (name, axes, _) in free.items():
+    for variable, own in free.items():
+        name, axes = own.name, own.axes
         lengths = [_length(writer, inputs.names[i], axis) for i, axis in axes]
         writer.lengths[variable] = lengths[0]
+        if own.longest is not None:
+            limit = f"This file takes {name} up to {own.longest}. Export it with a longer example."
+            writer.require(lengths[0] <= own.longest, limit)
         for other in lengths[1:]:
             writer.require(other == lengths[0], f"The inputs must have one length for {name}.")
         for i, axis in axes:

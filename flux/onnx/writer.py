@@ -19,12 +19,12 @@ from flux.core.operands import NUMBERS
 from flux.core.primitive import DType, Operands, Primitive
 from flux.core.sizes import Size, Variable, is_fixed, sizes_in
 from flux.core.trace import Trace
-from flux.dtypes import kind_of
+from flux.dtypes import SINGLE
 from flux.loops.body import Type
 from flux.numpy_api.surface import NumpySurface
 from flux.onnx.graph import SMALL, Graph
 from flux.onnx.steps import Call, computed_on_numpy
-from flux.ops.elementwise import Elementwise
+from flux.ops.elementwise import Cast, Elementwise, Pointwise, cast
 from flux.ops.gathering import gather
 from flux.tree.leaves import Array, Shape
 
@@ -85,8 +85,15 @@ It returns a box, a ``Stored``, a name in the usual order, or ``NotImplemented``
 """
 
 
-def translates(*keys: Any) -> Callable[[Rule], Rule]:
+_IN_SINGLE: set[Any] = set()
+
+
+def translates(*keys: Any, in_single: bool = False) -> Callable[[Rule], Rule]:
+    """Enter a rule. It works ``in_single`` precision if ONNX Runtime has no kernel for float64."""
+    keys = tuple(getattr(key, "__wrapped__", key) for key in keys)
+
     def register(rule: Rule) -> Rule:
+        _IN_SINGLE.update(keys if in_single else ())
         RULES.update(dict.fromkeys(keys, rule))
         return rule
 
@@ -164,8 +171,15 @@ class Writer(Trace):
 
     def _translated(self, primitive: Primitive, values: list[Value], kind: Type) -> Any:
         name = getattr(primitive, "name", None) or type(primitive).__name__
-        if any(kind_of(x.dtype) not in "biuf" for x in (kind, *values)):
-            raise Lacking(f"{name} of complex numbers")
+        if any(x.dtype.kind == "c" for x in (kind, *values)):
+            raise Lacking("complex numbers")
+        if isinstance(primitive, Pointwise) and any(x.dtype.hasobject for x in values):
+            raise Lacking(f"{name} of text")
+        key = primitive.function if isinstance(primitive, Call) else name
+        if kind.dtype == np.float64 and (key in _IN_SINGLE or type(primitive) in _IN_SINGLE):
+            if isinstance(primitive, Call):
+                primitive = Call(primitive.function, primitive.settings, kind.shape, SINGLE)
+            return cast(primitive(*(Cast(SINGLE)(x) for x in values)), np.float64)
         if isinstance(primitive, Call):
             args = primitive.arguments(values)
             found = RULES[primitive.function](self, *args)

@@ -26,6 +26,7 @@ from flux.core.primitive import (
 from flux.core.sized import Sized
 from flux.core.sizes import is_fixed, is_same
 from flux.core.spans import SPANS, Span, count, span, span_from
+from flux.core.trace import is_exporting
 from flux.fast_paths import fast_path
 from flux.tree.leaves import Array, Shape
 
@@ -405,7 +406,7 @@ class Iota(Sized):
 
 def counted(like: Array, count: int, start: int = 0) -> Array:
     """Count from ``start``. ``np.arange`` would pin sizes that vary, so those go by ``like``."""
-    if is_fixed((count, start)):
+    if is_fixed((count, start)) and not is_exporting():
         return np.arange(start, start + count)
     return create(like, Iota((count,))) + start
 

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from flux.core.box import Box, create, fetched
+from flux.core.primitive import DType, Parametrised, Typed
+from flux.core.trace import is_exporting
 from flux.dtypes import kind_of
 from flux.layers.preprocessing.adapting import Adaptive, Layout
 from flux.ops.elementwise import cast
 from flux.ops.gathering import gather
 from flux.ops.shapes import Iota
-from flux.tree.leaves import Array
+from flux.tree.leaves import Array, Shape
 
 Value = str | int | None
 """``None`` stands for every kind of missing value."""
@@ -62,6 +64,19 @@ class _Vocabulary:
         for array in arrays:
             array.flags.writeable = False  # so that a compiled call need not copy them
         return arrays
+
+
+class Encode(Parametrised):
+    """A vocabulary's numbers for text. Only an export records it, as no plan can hold text."""
+
+    vocabulary: _Vocabulary
+    differentiable = False
+
+    def value(self, cells: Array) -> Array:
+        return self.vocabulary.of_cells(cells, "its input")
+
+    def infer(self, *args: Typed) -> tuple[Shape, DType]:
+        return args[0].shape, np.dtype(np.int64)
 
 
 class Lookup(Adaptive[list[_Vocabulary]]):
@@ -122,6 +137,8 @@ class Lookup(Adaptive[list[_Vocabulary]]):
         ):
             if known.kinds == {int} and (isinstance(part, Box) or kind_of(part.dtype) in "biuf"):
                 found = known.of_numbers(part)
+            elif is_exporting():
+                found = Encode(known)(part)
             else:
                 found = known.of_cells(np.asarray(fetched(part)), where)
             if self.onehot:

@@ -1,13 +1,14 @@
 """Layers that run a cell along sequences, which may be padded to one length."""
 
 import copy
+from contextlib import suppress
 from typing import Any, ClassVar, Never
 
 import numpy as np
 
 from flux.core.box import is_differentiated
 from flux.core.operands import as_array
-from flux.core.trace import pure
+from flux.core.trace import is_exporting, pure
 from flux.dtypes import kind_of
 from flux.errors import ShapeError
 from flux.functional.activations.common import Activation
@@ -29,11 +30,14 @@ from flux.layers.recurrent.cells import (
     refuse_lengths,
 )
 from flux.loops.primitive import loop
+from flux.loops.scan import scan
+from flux.loops.trees import leaves_of, with_leaves
 from flux.numpy_api.one_hot import OneHotArray
 from flux.ops.checks import Require
 from flux.ops.elementwise import cast
 from flux.ops.shapes import move_axes
 from flux.tree.containers import CONTAINERS
+from flux.tree.flattening import Flattened
 from flux.tree.leaves import Array, Shape, Tree, is_array
 from flux.tree.shape_errors import LayerShapeError
 
@@ -97,13 +101,38 @@ class Recurrence(Builtin):
     ) -> tuple[Array, Tree]:
         """Call a user's Python at every step, since it may branch, read values or keep a count."""
         batch, outputs = xs.shape[1 : 1 + time], []
+        before = Flattened(self.cell) if is_exporting() else None  # a count would change it
         for t, x in enumerate(xs):
             output, new = step(x, state)
             if t == 0 and not is_like_lengths(new, batch):  # a cell's own state may be tokens
                 refuse_lengths(self, state, batch)
             state = new if real is None else self._advance(real[t], new, state)
+            if t == 0 and before and before.is_intact(before.leaves + before.inner):
+                with suppress(TypeError, ValueError):  # scan cannot take every cell
+                    return self._as_scan(step, xs, output, state, real)
             outputs.append(output)
         return np.stack(outputs), state
+
+    def _as_scan(
+        self, step: Step, xs: Array, first: Array, state: Tree, real: Array | None
+    ) -> tuple[Array, Tree]:
+        """Go on from the first step in one loop, as a file must for any number of steps.
+
+        Its first lap only repeats that step's results, since runtimes refuse a loop of no laps.
+        """
+
+        def lap(old: Tree, row: Tree) -> tuple[Tree, Array]:
+            x, t, running = row
+            output, new = step(x, old)
+            new = new if running is None else self._advance(running, new, old)
+            olds, news = leaves_of(old, "state"), leaves_of(new, "state")
+            if olds.keys() != news.keys():
+                raise TypeError("the state has changed its structure")
+            kept = {path: np.where(t == 0, olds[path], news[path]) for path in news}
+            return with_leaves(new, "state", kept), np.where(t == 0, first, output)
+
+        state, outputs = scan(lap, state, (xs, np.arange(len(xs)), real))
+        return outputs, state
 
     def _step(self, x: Array, state: Tree) -> tuple[Array, Tree]:
         result = self.cell(x, state)

@@ -13,6 +13,7 @@ from flux.layers.inferring import infers, is_built, last_axis
 from flux.layers.linear import Dense
 from flux.layers.transformer.cache import KVCache
 from flux.layers.transformer.rotary import Rotary
+from flux.ops.shapes import counted
 from flux.tree.layer import Layer
 from flux.tree.leaves import Array, Shape, is_array
 
@@ -114,9 +115,7 @@ class MultiHeadAttention(Builtin):
         if self.rotary is not None:
             end = earlier + key.shape[-2]
             query, key = (
-                self.rotary(
-                    x, np.arange(end - x.shape[-2], end) if positions is None else positions
-                )
+                self.rotary(x, _last_positions(x, end) if positions is None else positions)
                 for x in (query, key)
             )
         if cache is not None:  # what is hidden now is kept whole, as a later query may see it
@@ -164,3 +163,7 @@ def _after(earlier: int, shape: Shape) -> Shape:
 
 def _brief(*sizes: int) -> int | tuple[int, ...]:
     return sizes[0] if len(set(sizes)) == 1 else sizes
+
+
+def _last_positions(x: Array, end: int) -> Array:
+    return counted(x, x.shape[-2], end - x.shape[-2])

@@ -12,6 +12,7 @@ from flux.functional.activations.common import as_floats
 from flux.functional.arguments import positive
 from flux.layers.common import Builtin, as_setting
 from flux.ops.elementwise import cast
+from flux.ops.shapes import counted
 from flux.tree.leaves import Array, Shape
 
 
@@ -49,7 +50,7 @@ class Rotary(Builtin):
         x = as_floats(x)
         if x.ndim < 2 or x.shape[-1] % self.size:
             raise self._misfit(f"inputs of shape (..., time, a multiple of {self.size})", x.shape)
-        positions = np.arange(x.shape[-2]) if positions is None else as_array(positions)
+        positions = counted(x, x.shape[-2]) if positions is None else as_array(positions)
         if positions.shape not in (x.shape[-2:-1], x.shape[:-1]):
             wanted = f"positions of shape {x.shape[-2:-1]} or {x.shape[:-1]}"
             raise self._misfit(wanted, positions.shape)

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from flux.dtypes import kind_of
+from flux.dtypes import SINGLE, kind_of
+from flux.loops.body import Type
 from flux.onnx.writer import INT, RULES, Lacking, Stored, Value, Writer, shared_order, translates
 from flux.ops.checks import CheckFinite, CheckIndex, Require
-from flux.ops.elementwise import Cast, Elementwise, Where, cast, sigmoid
+from flux.ops.elementwise import Cast, Elementwise, Where, cast
 from flux.ops.maths.entrywise import Round, Sinc
 from flux.tree.leaves import Array
 
@@ -32,6 +33,7 @@ _ON_BOOLEANS = {
     "BitwiseXor": "Xor", "BitwiseNot": "Not", "Abs": "Identity", "Equal": "Equal",
 }
 # fmt: on
+_IN_SINGLE = "tan arcsin arccos arctan sinh cosh arcsinh arccosh arctanh erf"
 _ROUNDING = "Floor", "Ceil", "Round"
 _COMPARING = "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"
 
@@ -60,6 +62,7 @@ def applied(w: Writer, operator: str, args: Any, dtypes: Any, **attributes: Any)
 
 
 @translates(*_OPERATORS)
+@translates(*_IN_SINGLE.split(), in_single=True)
 def _direct(w: Writer, primitive: Elementwise, *args: Value) -> Any:
     operator, dtypes = _OPERATORS[primitive.name], primitive.signature(*(x.node for x in args))
     if kind_of(dtypes[-1]) != "f":
@@ -140,10 +143,9 @@ def _logaddexp(x: Array, y: Array) -> Array:
     return np.maximum(x, y) + np.log1p(np.exp(np.where(x == y, 0, -abs(x - y))))
 
 
-def _erf(x: Array) -> Array:
-    w = x.trace_
-    name, order = applied(w, "Erf", [x], [x.dtype] * 2)
-    return w.value(name, w.type_of(sigmoid, x), order)
+def _erf(x: Value) -> Array:
+    name, order = applied(x.trace_, "Erf", [x], [SINGLE] * 2)
+    return cast(x.trace_.value(name, Type(x.shape, SINGLE), order), x.dtype)
 
 
 _LN2 = math.log(2)

@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from flux.core.sizes import is_same
+from flux.core.sizes import is_fixed, is_same
 from flux.dtypes import kind_of
 from flux.loops.primitive import loop
 from flux.onnx.operators.elementwise import computable
 from flux.onnx.writer import (
     INT,
     RULES,
+    Lacking,
     Stored,
     Value,
     Writer,
@@ -19,8 +20,10 @@ from flux.onnx.writer import (
     translates,
     without_axes,
 )
+from flux.ops.convolution import Convolve
 from flux.ops.elementwise import Elementwise, add, cast
 from flux.ops.linalg.solvers import Determinant
+from flux.ops.maths import signals
 from flux.ops.maths.scans import Accumulate
 from flux.ops.maths.sorting import ArgSort, SearchSorted
 from flux.ops.normalising import Softmax
@@ -94,9 +97,21 @@ def _product(w: Writer, primitive: MatMul | Affine, *args: Value) -> str:
     return _as(w, w.add("Add", name, *bias) if bias else name, dtype, wanted)
 
 
-@translates(Determinant)
+@translates(Determinant, in_single=True)
 def _determinant(w: Writer, primitive: Determinant, x: Value) -> str:
     return w.add("Det", w.name(x))
+
+
+@translates(signals.Convolve)
+def _convolve(w: Writer, primitive: signals.Convolve, a: Value, v: Value) -> Array:
+    if is_fixed(a.shape) and not (is_fixed(v.shape) and v.size < a.size):
+        a, v = v, a  # the kernel is the one that is fixed, or the shorter
+    if a.ndim > 1 or not is_fixed(v.shape):
+        raise Lacking("np.convolve of two free lengths, or under vmap")
+    margin = (v.size - 1) * (primitive.mode == "full")
+    convolve = Convolve((1,), (1,), ((margin, margin),), 1)
+    y = convolve(Reshape((1, a.size, 1))(a), Reshape((v.size, 1, 1))(v[::-1]))
+    return Reshape((y.size,))(y)
 
 
 @translates(Accumulate)

@@ -84,7 +84,7 @@ _NORMS: dict[Any, Callable[..., Any]] = {
 RULES.update(_NORMS)
 
 
-@translates(norms.rescaled.__wrapped__)  # type: ignore[attr-defined]
+@translates(norms.rescaled)
 def _rescaled(w: Writer, x: Value, gain: Value | None, bias: Value | None) -> Any:
     norm, operands = x.made_by()
     keeps_dtype = all(p is None or np.can_cast(p.dtype, x.dtype) for p in (gain, bias))

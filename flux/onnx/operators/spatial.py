@@ -36,7 +36,7 @@ def _settings(convolve: Convolve) -> dict[str, Any]:
     return {"strides": convolve.stride, "dilations": convolve.dilation, "group": convolve.groups}
 
 
-@translates(Convolve)
+@translates(Convolve, in_single=True)
 def _convolve(w: Writer, primitive: Convolve, x: Value, weight: Value) -> Any:
     dtype = primitive.infer(x.node, weight.node)[1]
     if kind_of(dtype) != "f":
@@ -46,7 +46,7 @@ def _convolve(w: Writer, primitive: Convolve, x: Value, weight: Value) -> Any:
     return Stored(name, channels_first(x.ndim))
 
 
-@translates(convolution.spread.__wrapped__)  # type: ignore[attr-defined]
+@translates(convolution.spread, in_single=True)
 def _conv_transpose(w: Writer, x: Value, weight: Value, convolve: Convolve, space: Shape) -> Any:
     dtype, order = np.promote_types(x.dtype, working_dtype(weight.dtype)), channels_first(x.ndim)
     axes = zip(x.shape[1:-1], weight.shape, convolve.stride, convolve.dilation, strict=False)
@@ -62,7 +62,7 @@ def _conv_transpose(w: Writer, x: Value, weight: Value, convolve: Convolve, spac
     return Stored(name, order)
 
 
-@translates(pooling.window_max.__wrapped__)  # type: ignore[attr-defined]
+@translates(pooling.window_max)
 def _window_max(w: Writer, x: Value, geometry: Geometry) -> Any:
     if kind_of(x.dtype) != "f":
         return NotImplemented
@@ -71,7 +71,7 @@ def _window_max(w: Writer, x: Value, geometry: Geometry) -> Any:
     return Stored(name, channels_first(x.ndim))
 
 
-@translates(pooling.window_mean.__wrapped__)  # type: ignore[attr-defined]
+@translates(pooling.window_mean, in_single=True)
 def _window_mean(w: Writer, x: Value, geometry: Geometry, count_include_pad: bool) -> Stored:
     settings = {"kernel_shape": geometry.size, "strides": geometry.stride}
     settings["count_include_pad"] = int(count_include_pad)  # type: ignore[assignment]
@@ -83,7 +83,7 @@ def _window_mean(w: Writer, x: Value, geometry: Geometry, count_include_pad: boo
     return Stored(name, order)  # only "same" gives margins that vary
 
 
-@translates(pooling.adaptive_pool.__wrapped__)  # type: ignore[attr-defined]
+@translates(pooling.adaptive_pool, in_single=True)
 def _adaptive_pool(w: Writer, pool: pooling.Pool, x: Value, size: Any) -> Any:
     space, sizes = x.shape[1:-1], per_axis("adaptive_pool", "size", size, x.ndim - 2)
     order, kind = channels_first(x.ndim), "MaxPool" if pool is pooling.first_max else "AveragePool"
@@ -108,19 +108,19 @@ def _resized(w: Writer, x: Value, size: Shape, **settings: Any) -> Stored:
     return Stored(w.add("Resize", w.name(x, order=order), "", "", shape, **settings), order)
 
 
-@translates(resampling.upsample_nearest.__wrapped__)  # type: ignore[attr-defined]
+@translates(resampling.upsample_nearest)
 def _upsample_nearest(w: Writer, x: Value, size: Shape) -> Stored:
     return _resized(w, x, size, mode="nearest")
 
 
-@translates(resampling.upsample_linear.__wrapped__)  # type: ignore[attr-defined]
+@translates(resampling.upsample_linear, in_single=True)
 def _upsample_linear(w: Writer, x: Value, size: Shape, align_corners: bool) -> Stored:
     x = x if kind_of(x.dtype) == "f" else cast(x, np.float32)
     transform = "align_corners" if align_corners else "half_pixel"
     return _resized(w, x, size, mode="linear", coordinate_transformation_mode=transform)
 
 
-@translates(padding.extended.__wrapped__)  # type: ignore[attr-defined]
+@translates(padding.extended)
 def _extended(w: Writer, x: Value, margins: Margins, mode: padding.Mode) -> Any:
     """ONNX's own mirror may not be wider than the array, which a free axis cannot promise."""
     if mode == "edge":

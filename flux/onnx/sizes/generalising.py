@@ -18,7 +18,7 @@ from flux.onnx.sizes.probing import Point, Probes
 from flux.onnx.sizes.tables import table_for
 from flux.onnx.steps import Constant, Program, Step
 from flux.ops.checks import Require
-from flux.tree.leaves import Array
+from flux.tree.leaves import Array, is_array
 
 _MOST_COMPARED = 2**28
 """Elements in all the arrays of a call that is run to see whether another path means the same."""
@@ -42,7 +42,7 @@ def generalised(probes: Probes) -> tuple[Program, Formulas]:
         try:
             steps.append(_general_step(versions, steps, formulas))
         except NoFormula:
-            raise _no_formula(versions, points, probes) from None
+            raise _no_formula(versions[0]) from None
     program = Program(steps, programs[0].outputs)
     for path in others:
         for point in sorted(path, key=math.prod)[:_COMPARED_PER_PATH]:
@@ -54,16 +54,18 @@ def generalised(probes: Probes) -> tuple[Program, Formulas]:
 
 
 def _require_repeatable(first: Program, second: Program) -> None:
+    def content(step: Step) -> Hashable:
+        operation = step.operation
+        if not isinstance(operation, Constant):
+            return operation, step.args
+        return id(operation.value) if is_array(operation.value) else repr(operation.value)
+
     for a, b in zip(first.steps, second.steps, strict=False):
-        values = [s.operation.value for s in (a, b) if isinstance(s.operation, Constant)]
-        differs = len(values) == 2 and values[0] is not values[1]
-        if _form_of(a) != _form_of(b) or (
-            differs and (np.ndim(values[0]) or repr(values[0]) != repr(values[1]))
-        ):
+        if content(a) != content(b):
             raise a.origin.refusal(
                 "The model does something else each time that it is called, even in test mode: it "
                 "draws random numbers, or keeps a count. A file would repeat one call for ever. "
-                "Pass the noise or the state as an input, and undo any flux.trainmode."
+                "Pass the noise or the state as an input instead."
             )
 
 
@@ -104,7 +106,8 @@ def _form_of(step: Step) -> Hashable:
         operation = _taken_apart(operation)[0]
     elif isinstance(operation, Constant | Require):  # a message may spell out a size
         operation = type(operation)
-    return operation, step.args, len(step.type.shape), step.type.dtype, step.type.weak
+    shape, dtype, weak = step.type
+    return operation, step.args, len(shape), 0 in shape, dtype, weak  # an empty slice has no start
 
 
 def _path_of(program: Program) -> Hashable:
@@ -173,6 +176,8 @@ def _trial_inputs(probes: Probes, point: Point) -> Iterator[list[Array]]:
     rng = np.random.default_rng(0)
 
     def drawn(x: Array, shape: tuple[int, ...], most: float, is_positive: bool) -> Array:
+        if x.dtype.hasobject:
+            return rng.choice(x.ravel(), shape)
         if kind_of(x.dtype) == "f":
             return rng.uniform(0.1, 0.9, shape) if is_positive else rng.normal(size=shape)
         highest = int(min(max(x.max(initial=0), 1), most))
@@ -208,21 +213,11 @@ def _other_path(probes: Probes, usual: Point, point: Point) -> Exception:
     )
 
 
-def _no_formula(versions: Sequence[Step], points: list[Point], probes: Probes) -> Exception:
-    operation = versions[0].operation
-    is_array = isinstance(operation, Constant) and np.ndim(operation.value)
-    moved = [
-        free.name
-        for k, free in enumerate(probes.free)
-        if any(
-            p[:k] + p[k + 1 :] == points[0][:k] + points[0][k + 1 :]
-            and repr(step.operation) != repr(versions[0].operation)
-            for p, step in zip(points, versions, strict=True)
-        )
-    ]
-    return versions[0].origin.refusal(
-        f"The model makes {'an array' if is_array else 'a number'} from the length of "
-        f"{' and '.join(moved or ['a free axis'])} in Python, by no formula that flux knows. "
-        "Compute it from arrays, as in np.ones_like(x).sum(axis) for a length and np.cumsum of "
-        "those ones for positions. Or fix the axis, as in dynamic={0: None}."
+def _no_formula(step: Step) -> Exception:
+    is_table = isinstance(step.operation, Constant) and np.ndim(step.operation.value)
+    return step.origin.refusal(
+        f"The model makes {'an array' if is_table else 'a number'} from the length of a free axis, "
+        "in Python and by no formula that flux knows. Compute it from the inputs, as in "
+        "np.ones_like(x).sum(axis) for a length, or np.cumsum of those ones for positions. Or fix "
+        "the axis, as in dynamic={0: None}."
     )

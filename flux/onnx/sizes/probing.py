@@ -1,9 +1,9 @@
 """Recording a model at many sizes. Nothing is computed, so a large one costs what a small does."""
 
-import math
+import itertools
+import time
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -15,22 +15,24 @@ from flux.loops.body import Type
 from flux.numpy_api.one_hot import OneHotArray
 from flux.onnx.origins import current_origin
 from flux.onnx.recording import Copies, Recorder
-from flux.onnx.signature import Free, Inputs, named_outputs, unused
+from flux.onnx.signature import Axis, Free, Inputs, named_outputs, unused
 from flux.onnx.steps import Constant, Input, Program
 from flux.tracker.gradients import call_clearly
 from flux.tree.flattening import Flattened
 from flux.tree.leaves import Array, Shape, Tree
+from flux.tree.modes import testmode
 from flux.tree.transaction import Trial
 
 Point = tuple[int, ...]
 """A length for each free axis."""
 
-_SMALL = range(1, 10)
-_LADDER = (12, 16, 17, 24, 32, 47, 64, 100, 128, 193, 256, 383, 512, 1000, 1024, 2048, 4096)
-_LADDER += (2**13 + 1, 2**14, 2**16, 2**18, 2**20)
-_MOST_IN_A_TABLE = 2**20
-_MOST_ELEMENTS = 2**32
-"""An axis grows no further once NumPy makes so large a table for it, or it has such an array."""
+_LENGTHS = [*range(1, 10), 12, 16, 17, 24, 32, 47, 64, 100, 128, 193, 256, 383, 512, 1000]
+_LENGTHS += [2**n for n in range(10, 21)]
+_MOST_ENTRIES, _MOST_EQUAL_ENTRIES = 2**21, 2**25
+"""An axis grows no further once NumPy makes so large an array for it."""
+_LONG, _MOST_SECONDS = 2048, 0.15
+"""Nor from this length on, if Python takes so much longer: its memory may be growing as fast."""
+_MOST_GUESSED = 5
 _FEWEST_LENGTHS = 4
 _JOINT_POINTS = 8
 
@@ -41,8 +43,11 @@ class Probes:
     def __init__(self, model: Tree, inputs: Inputs, free: list[Free]) -> None:
         self.inputs, self.free = inputs, free
         self.programs: dict[Point, Program] = {}
+        self.base: Point = ()
+        """The point from which each axis is moved."""
         self._model, self._copies = Flattened((model,)), Copies()
         self._calls, self._failure = 0, Exception()
+        self._seconds: dict[Point, float] = {}
         self.example = self.record([x.shape for x in inputs.arrays])
 
     def record(self, shapes: Sequence[Shape]) -> Program:
@@ -55,6 +60,7 @@ class Probes:
             for i, (shape, x) in enumerate(zip(shapes, self.inputs.arrays, strict=True))
         ]
         self._calls += 1
+        testmode(model)
         try:
             with drawing_from(self._calls), Trial(keeps_draws=True):  # so that a draw shows
                 result = call_clearly(self.inputs.call, model, arrays)
@@ -66,11 +72,14 @@ class Probes:
                 raise recorder.refusal from None
 
     def shapes_at(self, point: Point) -> list[Shape]:
-        shapes = [list(x.shape) for x in self.inputs.arrays]
-        for free, length in zip(self.free, point, strict=True):
-            for i, axis in free.axes:
-                shapes[i][axis] = length
-        return list(map(tuple, shapes))
+        pairs = zip(self.free, point, strict=True)
+        return self._shapes_with({axis: length for free, length in pairs for axis in free.axes})
+
+    def _shapes_with(self, lengths: dict[Axis, int]) -> list[Shape]:
+        return [
+            tuple(lengths.get(Axis(i, axis), n) for axis, n in enumerate(x.shape))
+            for i, x in enumerate(self.inputs.arrays)
+        ]
 
     def explore(self) -> None:
         """Move each free axis alone, and then all together."""
@@ -90,35 +99,40 @@ class Probes:
 
     def _settle_guesses(self) -> None:
         """Of axes that only have one length in the example, find those that must keep one."""
-        for guess in [free for free in self.free if free.is_tentative]:
-            others = [free for free in self.free if free is not guess]
-            alone = [axis for axis in guess.axes if self._moves([axis])]
-            tied = [axis for axis in guess.axes if axis not in alone]
-            # One that has the same length by chance, as a state may, cannot move with the rest.
-            choices = [tied, *([axis for axis in tied if axis != odd] for odd in tied[::-1])]
-            tied = next((axes for axes in choices if len(axes) > 1 and self._moves(axes)), [])
-            groups = sorted([*([axis] for axis in alone), *filter(None, [tied])])
-            if not groups and not any(axis.input == 0 for axis in guess.axes):
-                self.free = others  # such as the features of a second input
-                continue
-            place, found = self.free.index(guess), list[Free]()
-            for axes in groups or [[*guess.axes]]:
-                name = unused(guess.name, [free.name for free in others + found])
-                found.append(Free(name, tuple(axes)))
-            self.free = [*others[:place], *found, *others[place:]]
+        settled: list[Free] = []
+        for guess in self.free:
+            is_plain = not guess.is_tentative or (len(guess.axes) == 1 and not guess.may_be_fixed)
+            groups = [guess.axes] if is_plain else self._groups_among(guess.axes)
+            if not (guess.may_be_fixed or any(guess.axes[0] in axes for axes in groups)):
+                groups = [guess.axes]  # which will fail, and say why
+            for i, axes in enumerate(groups):
+                taken = [free.name for free in (*settled, *(self.free if i else ()))]
+                settled.append(Free(unused(guess.name, taken), axes))
+        self.free = settled
 
-    def _moves(self, axes: Sequence[Any]) -> bool:
-        """Tell whether the model takes these axes at another length, with all else the same."""
-        for factor in 2, 3:
-            shapes = [list(x.shape) for x in self.inputs.arrays]
-            for i, axis in axes:
-                shapes[i][axis] *= factor
-            if self._tried(list(map(tuple, shapes))) is not None:
-                return True
-        given = self.inputs.length_of(axes[0])
-        for i, axis in axes:
-            shapes[i][axis] = given // 2
-        return given > 3 and self._tried(list(map(tuple, shapes))) is not None
+    def _groups_among(self, axes: tuple[Axis, ...]) -> list[tuple[Axis, ...]]:
+        """Return the least sets of axes that the model lets change length together."""
+        length, groups = self.inputs.length_of(axes[0]), []
+        if length == 1 and self._takes(dict.fromkeys(axes, 2)):
+            length = 2  # or each would seem to move alone, as the others broadcast
+        start, others = dict.fromkeys(axes, length), {2 * length, 3 * length, max(length // 2, 2)}
+        while axes:
+            first, *rest = axes
+            counts = (
+                range(len(axes)) if len(axes) <= _MOST_GUESSED else (0, len(rest), len(rest) - 1)
+            )
+            choices = ((first, *more) for n in counts for more in itertools.combinations(rest, n))
+            moving = (
+                choice
+                for choice in choices
+                if any(self._takes(start | dict.fromkeys(choice, n)) for n in others - {length})
+            )
+            groups.append(next(moving, ()))
+            axes = tuple(axis for axis in rest if axis not in groups[-1])
+        return [group for group in groups if group]
+
+    def _takes(self, lengths: dict[Axis, int]) -> bool:
+        return self._tried(self._shapes_with(lengths)) is not None
 
     def _apart(self, point: Point, k: int) -> Point:
         """Give an axis a short length that is not 1, nor another's: those may be special cases."""
@@ -132,13 +146,25 @@ class Probes:
 
     def _sweep(self, base: Point, k: int) -> list[int]:
         """Return the lengths of one axis at which the model works."""
-        found = []
-        for length in _lengths_near(base[k]):
-            point = (*base[:k], length, *base[k + 1 :])
-            if self._works(point):
+
+        def at(length: int) -> Point:
+            return (*base[:k], length, *base[k + 1 :])
+
+        found, given = [], max(base[k], self._given()[k])
+        lengths = sorted({*_LENGTHS, *_near(base[k]), given, 2 * given} - {0, -1})
+        for length in lengths:
+            if self._works(at(length)):
                 found.append(length)
-                if length > 2 * base[k] and _is_full(self.programs[point], self.programs[base]):
+                if length >= 2 * given and self._is_costly(at(length), base, length):
+                    self.free[k] = self.free[k]._replace(longest=length)
                     break
+        else:  # find the model's own limit, if it has one, so that its tables are seen whole
+            beyond = next((n for n in lengths if found and n > found[-1]), 0)
+            while found and beyond - found[-1] > 1:
+                if self._works(at(middle := (found[-1] + beyond) // 2)):
+                    found.append(middle)
+                else:
+                    beyond = middle
         if len(found) < _FEWEST_LENGTHS:
             free = self.free[k]
             fixing = {self.inputs.names[i]: {axis: None} for i, axis in free.axes}
@@ -150,9 +176,23 @@ class Probes:
         return found
 
     def _works(self, point: Point) -> bool:
+        start = time.thread_time()
         if point not in self.programs and (program := self._tried(self.shapes_at(point))):
-            self.programs[point] = program
+            self.programs[point], self._seconds[point] = program, time.thread_time() - start
         return point in self.programs
+
+    def _is_costly(self, point: Point, base: Point, length: int) -> bool:
+        """Tell whether a longer axis would cost much, in Python's loops or in NumPy's arrays."""
+        known = set(map(id, _arrays_in(self.programs[base])))
+        for x in _arrays_in(self.programs[point]):
+            most = _MOST_ENTRIES if any(x.strides) else _MOST_EQUAL_ENTRIES
+            if id(x) not in known and x.size >= most:
+                return True
+        allowed = _MOST_SECONDS * (1 if length >= _LONG else 10)
+        is_slow = (
+            self._seconds.get(point, 0) > 10 * min(self._seconds.values(), default=0) + allowed
+        )
+        return is_slow or len(self.programs[point].steps) > 2 * len(self.programs[base].steps) + 16
 
     def _tried(self, shapes: Sequence[Shape]) -> Program | None:
         try:
@@ -169,17 +209,14 @@ def _dense(x: Array) -> Array:
     return x.unwrapped() if isinstance(x, OneHotArray) else settled(x)
 
 
-def _lengths_near(given: int) -> Iterator[int]:
-    multiples = (given * n for n in (1, 2, 3, 4, 5))
-    near = (given // 4, given // 2, given - 1, given + 1, given + 2, given + 3)
-    return iter(sorted({*_SMALL, *multiples, *near, *_LADDER} - {0, -1}))
+def _near(length: int) -> list[int]:
+    """Multiples suit a model that halves its input, and neighbours show how it rounds."""
+    multiples = (length * n for n in range(1, 6))
+    return [length // 4, length // 2, *range(length - 1, length + 4), *multiples]
 
 
-def _is_full(program: Program, base: Program) -> bool:
-    """Tell whether longer axes would cost much, in Python's loops or in NumPy's tables."""
-    known = {id(s.operation.value) for s in base.steps if isinstance(s.operation, Constant)}
-    for operation, _, kind, _ in program.steps:
-        is_table = isinstance(operation, Constant) and id(operation.value) not in known
-        if math.prod(kind.shape) >= (_MOST_IN_A_TABLE if is_table else _MOST_ELEMENTS):
-            return True
-    return len(program.steps) > 2 * len(base.steps) + 16
+def _arrays_in(program: Program) -> Iterator[Array]:
+    values = (
+        step.operation.value for step in program.steps if isinstance(step.operation, Constant)
+    )
+    return (x for x in values if isinstance(x, np.ndarray))

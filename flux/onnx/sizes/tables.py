@@ -20,6 +20,9 @@ from flux.ops.elementwise import Cast, where
 from flux.ops.shapes import Broadcast, Iota, Slice, whole
 from flux.tree.leaves import Array, Shape
 
+_AMPLE_LENGTH, _AMPLE_ENTRIES = 4096, 2**18
+"""A stored table is no longer than it takes to reach both."""
+
 
 def table_for(arrays: Sequence[Array], formulas: Formulas) -> Table:
     """Return what makes each of ``arrays``, which come from the probes in order."""
@@ -42,7 +45,7 @@ def _spread(like: Array, shape: Shape, make: Any, settings: tuple[Any, ...]) -> 
 
 
 def _is_same_along(x: Array, axis: int) -> bool:
-    return not x.size or bool((x == x.take([0], axis)).all())
+    return not (x.size and x.strides[axis]) or bool((x == x.take([0], axis)).all())
 
 
 def _positions(like: Array, shape: Shape, axis: int) -> Array:
@@ -154,7 +157,7 @@ def _bounds(
 def _corner(like: Array, shape: Shape, table: Array) -> Array:
     for size, most in zip(shape, table.shape, strict=True):
         if not is_fixed(size):
-            message = f"The file holds a table that NumPy made, for lengths of up to {most} only."
+            message = f"A table in this file has {most} rows. Export it with a longer example."
             Require(ShapeError, message)(create(like, Cast(np.dtype(np.int64)), size) <= most)
     return create(like, Slice(whole(shape)), table)
 
@@ -168,4 +171,11 @@ def _corners(arrays: list[Array], shape: Shape, free: list[int], _: Formulas) ->
         corner = largest[(*map(slice, x.shape), ...)]
         if corner.shape != x.shape or not np.allclose(x, corner, precision, 0, equal_nan=True):
             return
-    yield _corner, (shape, largest)
+    first = arrays[0]
+    ample = (
+        x
+        for x in arrays
+        if x.size >= _AMPLE_ENTRIES
+        and all(x.shape[axis] >= max(_AMPLE_LENGTH, 2 * first.shape[axis]) for axis in free)
+    )
+    yield _corner, (shape, min(ample, key=np.size, default=largest))

@@ -6,7 +6,8 @@ import numpy as np
 
 import flux
 
-NAMES = vars(flux) | {"np": np, "add": np.add, "tanh": np.tanh, "sum": np.sum}
+NAMES = {name: getattr(flux, name) for name in flux.__all__}
+NAMES |= {"np": np, "add": np.add, "tanh": np.tanh, "sum": np.sum}
 
 # Norms, tables and branching layers. Each is its own repr, and takes inputs of shape (2, 3, 4).
 LAYERS = [

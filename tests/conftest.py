@@ -23,6 +23,7 @@ def pytest_addoption(parser):
         "--device",
         help="run only the conformance suite, on cpu, cuda, cuda:N, opencl, mlx or cuda-stand-in",
     )
+    parser.addoption("--kernels", help="a cache of kernels to share with other runs")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -39,7 +40,7 @@ def private_cache(request, tmp_path_factory):
     own = tmp_path_factory.getbasetemp()
     folder = own.parent if hasattr(request.config, "workerinput") else own
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FLUX_CACHE", str(folder / "cache"))
+        patch.setenv("FLUX_CACHE", request.config.getoption("kernels") or str(folder / "cache"))
         patch.delenv("FLUX_DEVICE", raising=False)
         yield
 

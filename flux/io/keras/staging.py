@@ -20,7 +20,8 @@ def stage(loading: Loading, path: Path, model: Tree) -> None:
             stored = saved_layers(contents)
         except (AttributeError, KeyError, TypeError) as error:
             raise ValueError(f"{path} does not describe a Keras 3 model ({error!r}).") from None
-        wanted, after, readers = array_places(model), tails.followers(model), {}
+        wanted, after = array_places(model), tails.followers(model)
+        readers: dict[Key, Any] = {}
         for layer, saved in _pairs(loading, model, stored):
             readers |= _matched(loading, wanted, layer, saved)
             faults = [*settings.differences(layer.content, saved)]

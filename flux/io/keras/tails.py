@@ -98,8 +98,8 @@ def followers(model: Tree) -> dict[int, list[Any]]:
         else:
             found[id(node)] = after if id(node) not in found else [None]
             chains = places(node, lambda part: part is not node and type(part) is Chain)
-            for inner in (place.content for place in chains if type(place.content) is Chain):
-                visit(inner, [None])
+            for chain in (place.content for place in chains if type(place.content) is Chain):
+                visit(chain, [None])
 
     visit(model, [])
     return found
@@ -213,7 +213,7 @@ def _pool(kind: str, window: Any, stride: Any, padding: Any, counts_padding: boo
     """Spell a pool's settings in one way, whether they were given once or for each axis."""
     stride = window if stride is None else stride
     rank = max(len(x) if isinstance(x, list | tuple) else 1 for x in (window, stride, padding))
-    geometry = Geometry.of("pool", np.broadcast_to(window, rank).tolist(), stride, padding)  # type: ignore[arg-type]
+    geometry = Geometry.of("pool", np.broadcast_to(window, rank).tolist(), stride, padding)
     varies = padding == "same" and max(geometry.stride) > 1
     axes = list(zip(geometry.size, geometry.stride, geometry.margins, strict=True))
     is_padded = varies or np.any(geometry.margins)

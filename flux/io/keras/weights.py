@@ -96,7 +96,8 @@ def _conv(layer: Conv, saved: Saved) -> Arrays:
     if saved.kind.startswith("depthwise") or is_unnamed_depthwise:
         arrays["weight",] = _reshaped(arrays["weight",], *shape[:-2], 1, shape[-2] * shape[-1])
     if layer.flip:
-        arrays["weight",] = _mapped(arrays["weight",], lambda w: np.flip(w, range(w.ndim - 2)))
+        axes = tuple(range(len(shape) - 2))
+        arrays["weight",] = _mapped(arrays["weight",], lambda w: np.flip(w, axes))
     return arrays
 
 

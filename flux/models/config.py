@@ -48,7 +48,7 @@ class Config(dict[str, Any]):
     def require(self, **only: Any) -> None:
         """Refuse each of these settings if it is there with another value."""
         for name, value in only.items():
-            if name in self and self[name] != value and (self[name] or value):
+            if self.get(name) not in (None, value) and (self[name] or value):
                 raise self.refusal(name, "" if value is None else f"It supports {value!r}.")
 
     def refusal(self, name: str, advice: str) -> ValueError:

@@ -35,6 +35,7 @@ _FAMILIES = {
 _TIMM = Family("", resnet.configured_by_timm)
 _DTYPES = {"float16": f16, "bfloat16": bf16, "float32": f32, "float64": f64}
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_PEFT = "adapter_config.json"
 
 
 def pretrained(
@@ -67,7 +68,7 @@ def pretrained(
     config = Config.read(source, folder / "config.json")
     family = _family_of(config)
     if not is_local:  # only now, as the weights may be large. The folder's name is its commit.
-        folder = _downloaded(source, folder.name, _WHOLE, _INDEX, "model*-of-*.safetensors")
+        folder = _downloaded(source, folder.name, _WHOLE, _INDEX, "model*-of-*.safetensors", _PEFT)
     with safetensors.tensors_in(_weights_in(folder, source), "torch") as (tensors, _):
         return _loaded(family, config, Weights(source, tensors, family.prefix), dtype, classes)
 
@@ -89,6 +90,7 @@ def _loaded(
 
 def _family_of(config: Config) -> Family:
     config.require(quantization_config=None, pruned_heads=None, per_layer_config=None)
+    config.require(transformers_weights=None)
     if any(name.startswith("AutoModel") for name in config.get("auto_map") or ()):
         raise config.refusal("auto_map", "It names code of the model's own, which flux never runs.")
     if "model_type" not in config and "architecture" in config:
@@ -117,6 +119,11 @@ def _downloaded(name: str, revision: str | None, *files: str) -> Path:
 
 
 def _weights_in(folder: Path, source: str) -> Path:
+    if (folder / _PEFT).is_file():
+        raise ValueError(
+            f"{source} has adapters of PEFT's, which flux does not read. Merge them into the "
+            "weights with that library, or load the base model alone."
+        )
     for name in (_WHOLE, _INDEX):
         if (folder / name).is_file():
             return folder / name

@@ -44,7 +44,8 @@ class ResNet(Layer):
         self.stem = _convolution(7, channels, stem, relu, stride=2, init=init)
         self.pool = MaxPool((3, 3), stride=2, padding=1)
         block = partial(Residual, bottleneck=bottleneck, groups=groups, init=init)
-        stages, inputs = [], stem
+        stages: list[Chain] = []
+        inputs = stem
         for depth, width in zip(depths, widths, strict=True):
             first = block(inputs, width, stride=2 if stages else 1)
             stages.append(Chain(first, *(block(width, width, stride=1) for _ in range(depth - 1))))

@@ -24,9 +24,17 @@ def without_a_cache(model, prompt, count):
     return text[len(prompt) :]
 
 
+class Own(flux.models.LanguageModel):
+    def __init__(self):
+        self.embedding, self.norm = flux.Embedding(20, 8), flux.identity
+        self.blocks = [flux.TransformerBlock(8, nheads=2, causal=True, rotary=flux.Rotary(4))]
+        self.head, self.context = flux.Dense(8, 20), 30
+
+
 @pytest.mark.parametrize(
     "make",
     [
+        Own,
         lambda: Llama(20, 8, 2, nheads=2, kv_heads=1, window=[3, None], init=lively),
         lambda: GPT2(20, 8, 2, nheads=2, context=17, dropout_prob=0.5, tied=False, init=lively),
     ],

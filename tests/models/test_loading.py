@@ -20,6 +20,7 @@ from flux.models import pretrained
 
 TOKENS = [3, 1, 19, 0, 7]
 WORDS, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
+UNSET = {"rope_scaling": None, "partial_rotary_factor": None, "pruned_heads": {}}
 
 
 def assert_is(model, arrays):
@@ -29,7 +30,7 @@ def assert_is(model, arrays):
 @pytest.mark.parametrize("slab", [2**16, 24, 1])
 def test_a_folder_gives_the_papers_model_and_draws_nothing(slab, tmp_path, monkeypatch):
     monkeypatch.setattr(safetensors, "_SLAB_SIZE", slab)
-    before, model = stream_state(), pretrained(str(write_llama(tmp_path)))
+    before, model = stream_state(), pretrained(str(write_llama(tmp_path, **UNSET)))
     assert_is(model, tiny_arrays())
     assert stream_state() == before
     assert all(p.flags.c_contiguous and p.flags.writeable for p in flux.params(model))
@@ -170,6 +171,9 @@ def test_folders_that_are_not_whole(tmp_path):
         pretrained(tmp_path)
     weights.rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(FileNotFoundError, match="pickle"):
+        pretrained(tmp_path)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match="adapters of PEFT's"):
         pretrained(tmp_path)
     (tmp_path / "config.json").write_text("{")
     with pytest.raises(ValueError, match="not a JSON object"):

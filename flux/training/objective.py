@@ -53,7 +53,7 @@ class _Head:
 
     def examine(self, prediction: Tree, target: Tree, weights: Array | None) -> None:
         """Keep ``may_divide`` only if the scale of the weights makes no difference."""
-        ones = np.ones(np.shape(weights) or count_examples(target), np.float32)
+        ones = np.ones(count_examples(target) if weights is None else weights.shape, np.float32)
         self.may_divide = False
         with suppress(Exception):  # if the loss is at fault, the step will say so
             once, twice = (float(self(prediction, target, w)[0]) for w in (ones, 2 * ones))
@@ -160,7 +160,8 @@ def _parts(batch: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _combined(heads: list[_Head], *given: Tree) -> tuple[Any, ...]:
     """Return the total, and the loss of each output as an entry."""
-    terms, entries = [], {}
+    terms: list[Array] = []
+    entries: dict[str, Any] = {}
     for head in heads:
         loss, *extras = head(*head.output.of(*given))
         terms.append(loss if head.factor == 1 else head.factor * loss)

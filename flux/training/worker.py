@@ -56,10 +56,8 @@ class Worker:
         """Train on one of ``batches``, count it in ``epoch``, and return its loss."""
 
         def step() -> float:
-            loss = (
-                self._step_in_window(batch, epoch) if self.opt.windows else self._step(batch, epoch)
-            )
-            if epoch.is_over and epoch.can_resume:
+            loss = (self._step_in_window if self.opt.windows else self._step)(batch, epoch)
+            if (epoch.sweep or (epoch.means.tallies and epoch.can_resume)) and epoch.is_over:
                 self.settled(epoch.means)  # now, as a run resumed from here takes no step to do so
             return loss
 
@@ -102,9 +100,8 @@ class Worker:
         self._looks_ahead = True
         keep: Any = identity if epoch.sweep else owned  # a generator may fill one array again
         batch = keep(batch)
-        self._ahead += map(
-            keep, islice(self._source, batches_left(self.opt) - 1 - len(self._ahead))
-        )
+        unread = batches_left(self.opt) - 1 - len(self._ahead)
+        self._ahead += map(keep, islice(self._source, unread))
         with Trial():
             progress.rates = self._measured([batch, *self._ahead]).rates()
         return self._step(batch, epoch)

@@ -56,6 +56,18 @@ def test_a_network_learns_digits_as_on_the_cpu(make, device, compiled):
     assert_close((model, losses), trained("cpu", False), looser=10)
 
 
+@pytest.mark.slow
+def test_weights_and_metrics_are_as_on_the_cpu(device):
+    def trained(device, compile):
+        flux.seed(0)
+        model = flux.gpu(Dense(4, 3), device)
+        options = {"sample_weight": np.arange(12), "class_weight": {1: 3}, "metrics": flux.F1()}
+        history = flux.fit(model, X, LABELS, flux.logitcrossentropy, compile=compile, **options)
+        return model, np.float32([*history["loss"], *history["f1"]])
+
+    assert_close(trained(device, True), trained("cpu", False))
+
+
 def test_fit_with_callbacks_then_evaluate_and_predict(device, compiled, tmp_path):
     start = small()
 

@@ -347,6 +347,8 @@ BOTH = {"model": TwoHeads(), "loss": HEADS, "y": {"kind": PADDED, "price": Y}}
         (BOTH | {"loss_weights": {"cost": 1}}, "no loss for 'cost'"),
         (BOTH | {"sample_weight": {"cost": W}}, "no loss for 'cost'"),
         (BOTH | {"metrics": {"cost": [flux.mae]}}, "no loss for 'cost'"),
+        (BOTH | {"metrics": {"right": flux.accuracy}}, "no loss for 'right'"),
+        ({"loss": lambda p, y: 1 - flux.F1()(p, y)}, "F1 has no value yet"),
         (BOTH | {"class_weight": "balanced"}, "a dict by the same names"),
     ],
 )

@@ -74,7 +74,9 @@ def confusion_matrix(
         names = list(range(classes) if isinstance(classes, int | np.integer) else classes)
     if size is None and found.truth.dtype.kind in "OSU":
         names = names or np.union1d(found.outputs, found.truth).tolist()
-        found = Examples(*(_positions(x, names) for x in found[:2]), found.weights)
+        found = Examples(
+            _positions(found.outputs, names), _positions(found.truth, names), found.weights
+        )
     if names is not None and size not in (None, len(names)):
         raise ShapeError(f"{name} got {len(names)} classes for a prediction that has {size}.")
     (p, y, w), size = numbered(name, found, size if names is None else len(names))

@@ -191,7 +191,9 @@ class Metrics:
         for name, f in metrics.items():
             if name in by_name:
                 self._add_all(f, by_name[name], outputs[by_name[name]])
-            elif by_name and isinstance(f, list | tuple | Mapping | Tallied):
+            elif by_name and (
+                isinstance(f, list | tuple | Mapping | Tallied) or _inner(f) in MEANS
+            ):
                 Output(names=tuple(by_name)).require_known("the metrics", {name: f})
             else:
                 self._add(name, f, Output(), outputs.get(Output(), Reading()))
@@ -256,7 +258,8 @@ def _by_weight(f: Metric, prediction: Tree, target: Tree, **weights: Array) -> A
     """Call a user's mean, and count it by its weights unless a flux function has seen to that."""
     if not weights:
         return f(prediction, target)
-    total = np.sum(*weights.values(), dtype=float)
+    (given,) = weights.values()
+    total = np.sum(given, dtype=np.float64)
     figure = f(prediction, target, **weights) if total else 0.0
     is_counted = isinstance(figure, WeightedMean | Deferred)
     return figure if is_counted else weighted_mean(np.reshape(np.mean(figure), 1), [total])

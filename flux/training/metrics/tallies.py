@@ -2,7 +2,8 @@
 
 import copy
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
@@ -54,7 +55,8 @@ class Tallied(ABC):
         """Return the figure of the batches whose tallies were merged into this one."""
 
 
-class Deferred(NamedTuple):
+@dataclass
+class Deferred:
     """A metric that a loss has called, to be computed after the step, on plain arrays."""
 
     metric: Tallied
@@ -68,13 +70,13 @@ class Deferred(NamedTuple):
     def figure(self) -> Any:
         return self.metric.figure(self.tally())
 
-    def _refuse(self, other: Any) -> Any:
+    def __float__(self, *_: Any) -> float:
         raise TypeError(
             f"Inside a loss, {self.metric.name} has no value yet and no gradient. Return it as it "
             "is, in a dict beside the loss."
         )
 
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _refuse  # type: ignore[assignment]
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __float__
 
 
 def merged(earlier: Tally, later: Tally) -> Tally:

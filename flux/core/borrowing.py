@@ -24,6 +24,8 @@ from flux.tree.walking import walk
 
 _SMALL, _IN_FULL, _SAMPLES = 2**14, 2**26, 16
 """The bytes compared in full, always and now and then; the elements that stand for more."""
+_ROW_WORDS = 1021
+"""A prime, so that shuffling an array's own rows moves their words to other sums."""
 
 _ADVICE = (
     "flux reads its arguments later than the lines that use them. Pass a .copy() of the array, "
@@ -205,10 +207,22 @@ def _marks(arrays: list[Array], limit: int) -> list[Any]:
         elif x.nbytes <= _SMALL:
             marks.append(x.tobytes())
         elif x.nbytes <= limit:
-            marks.append(zlib.crc32(x.ravel("K").view(np.uint8).data))
+            marks.append((_sample(x), _checksum(x)))
         else:
-            marks.append(x.flat[:: x.size // _SAMPLES | 1].tobytes())
+            marks.append(_sample(x))
     return marks
+
+
+def _sample(x: Array) -> bytes:
+    return x.flat[:: x.size // _SAMPLES | 1].tobytes()  # type: ignore[no-any-return]
+
+
+def _checksum(x: Array) -> int:
+    """Add up rows of words first, which goes at the speed of memory. A CRC is five times slower."""
+    raw = x.ravel("K").view(np.uint8)
+    whole = raw.size - raw.size % (8 * _ROW_WORDS)
+    sums = raw[:whole].view(np.uint64).reshape(-1, _ROW_WORDS).sum(axis=0)
+    return zlib.crc32(raw[whole:].data, zlib.crc32(sums.data))
 
 
 @functools.lru_cache(maxsize=1024)

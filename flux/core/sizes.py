@@ -12,6 +12,7 @@ import math
 import operator
 import weakref
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -269,13 +270,31 @@ def most(*sizes: Any) -> Any:
 
 def computed_each(count: int, function: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
     """As ``computed``, for a function that gives ``count`` numbers."""
-    results = computed(_remembering(function), *args)
+    sizes = tuple(dict.fromkeys(sizes_in(args)))
+    slots = {size: _Slot(i) for i, size in enumerate(sizes)}
+    results = computed(_remembered, _of_sizes(function, replaced(args, slots.__getitem__)), *sizes)
     return tuple(computed(operator.getitem, results, i) for i in range(count))
 
 
-@functools.cache
-def _remembering(function: Callable[..., Any]) -> Callable[..., Any]:
-    return functools.lru_cache(maxsize=1024)(function)
+@dataclass(frozen=True)
+class _Slot:
+    position: int
+
+
+@functools.lru_cache(maxsize=4096)
+def _of_sizes(function: Callable[..., Any], args: tuple[Any, ...]) -> Callable[..., Any]:
+    """Return it as a function of the sizes alone, which are far quicker to look up than all."""
+
+    def filled(x: Any, values: tuple[int, ...]) -> Any:
+        if not isinstance(x, tuple):
+            return values[x.position] if type(x) is _Slot else x
+        parts = [filled(part, values) for part in x]
+        return tuple(parts) if type(x) is tuple else type(x)(*parts)
+
+    return lambda *values: function(*filled(args, values))
+
+
+_remembered = functools.lru_cache(maxsize=1024)(operator.call)
 
 
 def is_fixed(x: Any) -> bool:

@@ -7,6 +7,8 @@ from typing import Any, Never
 
 import numpy as np
 
+from flux.core.trace import pure
+from flux.errors import ShapeError
 from flux.functional.activations.common import Activation, as_floats, identity
 from flux.functional.initialisers import Initialiser, ones32, zeros32
 from flux.functional.lengths import moments_within, real_steps
@@ -27,6 +29,7 @@ from flux.ops.elementwise import cast
 from flux.tree.buffer import Buffer
 from flux.tree.leaves import Array, Shape
 from flux.tree.modes import is_training
+from flux.tree.shape_errors import LayerShapeError
 
 
 class _Norm(Builtin):
@@ -40,29 +43,36 @@ class _Norm(Builtin):
         self.affine = bool(affine)
         self.eps = self._checked_number("eps", eps, highest=math.inf)
 
-    def _applied(self, x: Array, normalised: Callable[[Array], Array]) -> Array:
-        x = as_floats(x) if self.gain is None else cast_like(self.gain, x)
-        self._check(x.shape)
-        y = normalised(widened(x))
-        if self.gain is not None or self.bias is not None:
-            y = rescaled(y, self.gain, self.bias)
-        return self.act(cast(y, x.dtype))
-
     def _checked_number(self, name: str, number: Any, highest: float) -> float:
         if not (isinstance(number, Real) and 0 <= float(number) <= highest):
             span = "of at least 0" if highest == math.inf else f"from 0 to {highest}"
             raise ValueError(self._needs(f"a number {span} for {name}", number))
         return float(number)
 
-    def _check(self, given: Shape) -> None:
-        raise NotImplementedError
 
-    def _normalised(self, x: Array) -> Array:
-        raise NotImplementedError
+def _applied(x: Array, gain: Array, bias: Array, normalised: Callable[[Array], Array]) -> Array:
+    x = as_floats(x) if gain is None else cast_like(gain, x)
+    y = normalised(widened(x))
+    return cast(y if gain is None and bias is None else rescaled(y, gain, bias), x.dtype)
+
+
+@pure
+def _over_features(
+    x: Array, gain: Array, bias: Array, features: Shape, eps: float, centres: bool
+) -> Array:
+    def normalised(x: Array) -> Array:
+        if x.shape[-len(features) :] != features:
+            wanted = ", ".join(map(str, features))
+            raise ShapeError(f"needs inputs of shape (..., {wanted}) but got {x.shape}.")
+        return (normalise if centres else by_mean_square)(x, tuple(range(-len(features), 0)), eps)
+
+    return _applied(x, gain, bias, normalised)
 
 
 class _FeatureNorm(_Norm):
     """Normalises each example over its last axes, which have the shape ``features``."""
+
+    _centres: bool
 
     def __init__(self, shape: Shape, act: Activation, affine: bool, bias: bool, eps: float) -> None:
         self.features = self._checked_shape(shape)
@@ -73,19 +83,14 @@ class _FeatureNorm(_Norm):
     def __call__(self, x: Array, **unknown: Never) -> Array:
         if unknown:
             raise self._unexpected(unknown)
-        return self._applied(x, self._normalised)
+        try:
+            y = _over_features(x, self.gain, self.bias, self.features, self.eps, self._centres)
+        except ShapeError as error:
+            raise LayerShapeError(str(error), self) from None
+        return self.act(y)
 
     def __repr__(self) -> str:
         return self._spelled(*self.features, bias=self.gain is None or self.bias is not None)
-
-    @property
-    def _axes(self) -> Shape:
-        return tuple(range(-len(self.features), 0))
-
-    def _check(self, given: Shape) -> None:
-        if given[-len(self.features) :] != self.features:
-            wanted = ", ".join(map(str, self.features))
-            raise self._misfit(f"inputs of shape (..., {wanted})", given)
 
 
 class LayerNorm(_FeatureNorm):
@@ -94,6 +99,8 @@ class LayerNorm(_FeatureNorm):
     Those axes, ``gain`` and ``bias`` have the given ``shape``. ``affine=False`` leaves out both
     parameters, and ``bias=False`` the bias. It acts the same in training and in testing.
     """
+
+    _centres = True
 
     @infers("shape")
     def __init__(
@@ -106,9 +113,6 @@ class LayerNorm(_FeatureNorm):
     ) -> None:
         super().__init__(shape, act, affine, bias, eps)
 
-    def _normalised(self, x: Array) -> Array:
-        return normalise(x, self._axes, self.eps)
-
 
 class RMSNorm(_FeatureNorm):
     """``act(x / sqrt(mean(x ** 2) + eps) * gain)``, over the last axes of ``x``.
@@ -116,14 +120,13 @@ class RMSNorm(_FeatureNorm):
     Those axes and ``gain`` have the given ``shape``. ``affine=False`` leaves out the gain.
     """
 
+    _centres = False
+
     @infers("shape")
     def __init__(
         self, *shape: Any, act: Activation = identity, affine: bool = True, eps: float = 1e-5
     ) -> None:
         super().__init__(shape, act, affine, False, eps)
-
-    def _normalised(self, x: Array) -> Array:
-        return by_mean_square(x, self._axes, self.eps)
 
 
 class _ChannelNorm(_Norm):
@@ -152,14 +155,18 @@ class _ChannelNorm(_Norm):
         """With ``lengths``, the padding along the second axis is left out of the statistics."""
         if unknown:
             raise self._unexpected(unknown)
-        if lengths is None or np.ndim(x) == 2:  # such as after a global pool
-            return self._applied(x, self._normalised)
 
         def normalised(x: Array) -> Array:
+            self._check(x.shape)
+            if lengths is None or x.ndim == 2:  # such as after a global pool
+                return self._normalised(x)
             real = self._blaming(real_steps, x, lengths)
             return self._normalised_within(np.where(real, x, 0), real)
 
-        return self._applied(x, normalised)
+        return self.act(_applied(x, self.gain, self.bias, normalised))
+
+    def _normalised(self, x: Array) -> Array:
+        raise NotImplementedError
 
     def _normalised_within(self, x: Array, real: Array) -> Array:
         raise NotImplementedError

@@ -163,6 +163,15 @@ def test_arrays_are_marked_alike():
             assert borrowing._marks(given, limit) == borrowing._marks.__wrapped__(given, limit)
 
 
+def test_a_full_mark_notices_one_element_a_shuffle_and_a_change_of_sign():
+    x = np.random.default_rng(0).normal(size=(2 * borrowing._ROW_WORDS + 1, 6))
+    marks = [borrowing._marks([x], borrowing._IN_FULL)]
+    for key, values in [((5, 1), 0), ((-1, -2), 0), ([1, 2], x[[2, 1]]), (..., None)]:
+        x[key] = -x if values is None else values
+        marks.append(borrowing._marks([x], borrowing._IN_FULL))
+        assert marks[-1] != marks[-2]
+
+
 def outcome(f, *args):
     try:
         result = f(*args)

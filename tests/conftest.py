@@ -62,6 +62,12 @@ def no_quiet_fallback(monkeypatch):
     monkeypatch.setattr(plan_cache, "interpret", must_raise)
 
 
+@pytest.fixture(autouse=True)
+def always_compiled(monkeypatch):
+    """A test may try many graphs through one function, and none of them may pass as eager code."""
+    monkeypatch.setattr("flux.core.budget.PRICE", 0)
+
+
 @pytest.fixture
 def native():
     require(native_backend(), "a C compiler")

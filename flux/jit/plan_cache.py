@@ -123,7 +123,7 @@ class PlanCache:
         from flux.compiler.passes.simplify import simplify  # not with flux, which must load quickly
 
         with without_collections():
-            sketch = self.budget and sketch_of(graph)
+            sketch = None if self.budget is None else sketch_of(graph)
             passes = builder.fork()
             graph = simplify(graph, passes)
             graph = graph if passes.device is None else passes.device.adapted(graph, passes)

@@ -47,7 +47,7 @@ def sketch_of(graph: Graph) -> Sketch:
     elements = sum(count * math.prod(shape) for shape, count in Counter(shapes.values()).items())
     operations = 1 + len(shapes)
     work = operations + elements // _ELEMENTS_AN_OPERATION
-    return Sketch(structure, operations, evaluator([work]))  # type: ignore[arg-type]
+    return Sketch(structure, operations, evaluator([work]))
 
 
 def _digest_of(primitive: Primitive) -> int:

@@ -75,9 +75,9 @@ class Pointwise(Primitive):
 
 def aligned(args: Operands, mapped: Sequence[bool]) -> list[Array]:
     """Pad each mapped operand with axes, so that broadcasting leaves the examples in front."""
-    pairs = list(zip(args, mapped, strict=True))
-    ndim = max(len(getattr(arg, "shape", ())) - is_mapped for arg, is_mapped in pairs)
-    return [padded_examples(a, ndim) if is_mapped else a for a, is_mapped in pairs]
+    ranks = [getattr(arg, "ndim", 0) - own for arg, own in zip(args, mapped, strict=True)]
+    ndim, each = max(ranks), zip(args, mapped, ranks, strict=True)
+    return [padded_examples(arg, ndim) if own and rank < ndim else arg for arg, own, rank in each]
 
 
 class Elementwise(Pointwise):

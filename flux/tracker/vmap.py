@@ -84,12 +84,15 @@ class Batch(Trace):
         return x.inner if self.owns(x) else repeated(x, self.size)
 
     def apply(self, primitive: Primitive, args: Operands) -> Array:
+        mapped = []
         for arg in args:
-            if isinstance(arg, Box) and arg.trace_.level > self.level:
-                return arg.trace_.apply(primitive, args)
+            trace = arg.trace_ if isinstance(arg, Box) else None
+            if trace is not None and trace.level > self.level:
+                return trace.apply(primitive, args)
+            mapped.append(trace is self)
         self.refuse_escape()
-        mapped = list(map(self.owns, args))
-        values = [arg.inner if self.owns(arg) else as_operand(unlabelled(arg)) for arg in args]
+        pairs = zip(args, mapped, strict=True)
+        values = [arg.inner if is_own else as_operand(unlabelled(arg)) for arg, is_own in pairs]
         if primitive.per_call:
             return self.box(_BatchedRule(primitive, self)(*map(self.stacked, args)))
         result = primitive.batched(values, mapped, self.size)

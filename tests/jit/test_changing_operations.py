@@ -17,6 +17,11 @@ from flux.core import budget
 from flux.jit import plan_cache
 
 
+@pytest.fixture(autouse=True)
+def always_compiled():
+    """Here plans have their price."""
+
+
 @pytest.fixture
 def plans(native, monkeypatch):
     """Lists the graphs that are planned. They run on NumPy, which spares the C compiler."""

@@ -547,7 +547,6 @@ def test_a_function_that_changes_without_end_keeps_few_plans_even_if_they_pay(
             x = np.sin(x)
         return x
 
-    monkeypatch.setattr("flux.core.budget.PRICE", 0)
     monkeypatch.setattr(plan_cache, "MANY_CALLS", 4)
     monkeypatch.setattr(plan_cache, "MOST_NODES", 10)
     compiled = flux.compile(f)

@@ -110,6 +110,8 @@ class Graph(NamedTuple):
     writes: Writes
     examples: int = 0
     """The size of the last ``vmap`` that was recorded, if any: a hint, which changes no value."""
+    allows_coarse: bool = False
+    """Whether a product may round its operands to bfloat16, where the device gains by that."""
 
     @staticmethod
     def of(

@@ -178,6 +178,8 @@ class Kernel(NamedTuple):
     """The operands that it addresses by an index, and so not by their strides alone."""
     is_unrolled: bool = False
     """Whether its one axis counts examples, each of which has many elements of an operand."""
+    is_coarse: bool = False
+    """Whether its product rounds both operands to bfloat16."""
 
     @property
     def has_checks(self) -> bool:

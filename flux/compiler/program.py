@@ -115,6 +115,8 @@ class MatrixProduct(NamedTuple):
     name: str
     refs: tuple[Ref, Ref, Ref]
     node: Node | None = None
+    is_coarse: bool = False
+    """Whether it may round both operands to bfloat16."""
 
 
 class LibraryCall(NamedTuple):

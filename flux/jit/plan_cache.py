@@ -16,6 +16,7 @@ from flux.compiler.varying import kept_for
 from flux.core.budget import Budgeted, PlanBudget
 from flux.core.sizes import evaluator, is_fixed
 from flux.jit.any_size import AnySize
+from flux.jit.precision import allows_coarse
 from flux.jit.sketches import Sketch, sketch_of
 from flux.system.allocator import keep_freed_memory
 from flux.system.garbage import without_collections
@@ -105,10 +106,11 @@ class PlanCache:
 
     def run(self, builder: GraphBuilder, outputs: tuple[Node, ...], writes: Writes) -> list[Array]:
         arrays, numbers = builder.arrays, builder.numbers
-        setting = len(arrays), len(numbers), builder.device, builder.examples
+        setting = len(arrays), len(numbers), builder.device, builder.examples, allows_coarse.get()
         key = outputs, writes, tuple(builder.checks), setting
         if (plan := self.plans.get(key)) is None:
-            plan = self.add(key, builder, builder.graph(outputs, writes), len(arrays), len(numbers))
+            graph = builder.graph(outputs, writes)._replace(allows_coarse=allows_coarse.get())
+            plan = self.add(key, builder, graph, len(arrays), len(numbers))
         if self.budget is not None and (sketch := plan.sketch) is not None:
             self.budget.note(sketch.structure, sketch.operations, sketch.work()[0])
         return self.execute(plan, arrays, numbers)

@@ -15,6 +15,7 @@ from flux.data.views import mapobs
 from flux.errors import ShapeError
 from flux.habits import knows_habits
 from flux.inspection.building import build_from
+from flux.jit.precision import Precision
 from flux.losses.weights import checked_weights
 from flux.optim.adams import Adam
 from flux.optim.rules import Rule
@@ -50,6 +51,7 @@ def fit(
     progress: bool | None = None,
     compile: bool = True,
     distributed: bool = False,
+    precision: Precision = "f32",
 ) -> History:
     """Train ``model`` to lower ``loss(model(x), y)``, in shuffled batches of 32 by default.
 
@@ -78,7 +80,7 @@ def fit(
     loader = _loader("x", data, size, shuffle=shuffle is None or shuffle)
     if validation is not None:
         validation = _loader("validation", _validation_set(validation), loader.batch_size)
-    options = epochs, validation, callbacks, progress, compile, distributed
+    options = epochs, validation, callbacks, progress, compile, distributed, precision
     in_its_order = matched(loader, columns_of(model), is_training=True)
     return train(objective.function(model, in_its_order), model, loader, opt, *options)
 

@@ -11,6 +11,7 @@ from flux.core.randomness import claim_stream
 from flux.data.columns import columns_in, columns_of, matched, remember
 from flux.errors import require_count
 from flux.habits import knows_habits
+from flux.jit.precision import Precision, in_precision
 from flux.optim.rules import Rule
 from flux.optim.states import OptimiserState, setup
 from flux.optim.updating import apply_remainder
@@ -39,6 +40,7 @@ def train(
     progress: bool | None = None,
     compile: bool = True,
     distributed: bool = False,
+    precision: Precision = "f32",
 ) -> History:
     """Take a ``train_step`` on each batch of ``data``, ``epochs`` times over.
 
@@ -46,7 +48,8 @@ def train(
     same with ``"val_"`` in front for ``validation``. A callback is a function, called after each
     step, or an object with ``on_step`` and ``on_epoch``. It is given one object, with ``.model``,
     ``.opt``, ``.epoch``, ``.step``, ``.loss``, ``.history`` and ``.stop()``. ``progress`` shows a
-    bar; by default it does so on a terminal.
+    bar; by default it does so on a terminal. ``precision`` is that of ``train_step``, and
+    does not apply to validation.
 
     After ``flux.load(path, model, opt)``, the first epoch is the rest of the one that was saved.
 
@@ -61,10 +64,10 @@ def train(
         data, validation = _by_name(model, data, validation)
         job = loss, model, data, state, epochs, validation, compile
         if world is None:
-            return _run(Worker(*job), callbacks, progress)
+            return _run(Worker(*job), callbacks, progress, precision)
         from flux.training.distributed.worker import Rank
 
-        return _run(Rank(*job, world), callbacks, progress)
+        return _run(Rank(*job, world), callbacks, progress, precision)
 
 
 def _world(distributed: bool) -> AbstractContextManager[Any]:
@@ -83,9 +86,10 @@ def _say_that_ranks_train_alone() -> None:
     notify(f"each of {process_count()} processes trains alone. distributed=True would join them.")
 
 
-def _run(worker: Worker, callbacks: Any, progress: bool | None) -> History:
+def _run(worker: Worker, callbacks: Any, progress: bool | None, precision: Precision) -> History:
     from tqdm import tqdm
 
+    step = in_precision(precision, worker.step)
     at_start, on_step, on_epoch = hooks(callbacks)
     claim_stream()
     worker.begin()
@@ -127,7 +131,7 @@ def _run(worker: Worker, callbacks: Any, progress: bool | None) -> History:
             bar.update(epoch.done)
             with closing(worker.batches(epoch)) as batches:
                 for batch in batches:
-                    run.loss = worker.step(batch, epoch)
+                    run.loss = step(batch, epoch)
                     run.step += 1
                     if is_shown:
                         bar.set_postfix_str(_summary(epoch.means.values()), refresh=False)

@@ -14,6 +14,7 @@ from flux.core.randomness import claim_stream
 from flux.data.columns import matched_for_step
 from flux.jit.compile import call_borrowing
 from flux.jit.plan_cache import PlanCache, cache_of
+from flux.jit.precision import Precision, in_precision
 from flux.losses.denominators import Weighed, Weighing
 from flux.optim.pending import Update
 from flux.optim.states import OptimiserState, require_state
@@ -36,7 +37,12 @@ allow_interrupts(PlanCache.build, presses=1)
 
 
 def train_step(
-    loss: Function, model: Tree, batch: Any, opt: OptimiserState, compile: bool = True
+    loss: Function,
+    model: Tree,
+    batch: Any,
+    opt: OptimiserState,
+    compile: bool = True,
+    precision: Precision = "f32",
 ) -> Any:
     """Call ``loss(model, *batch)``, update ``model`` by its gradient, and return what it returned.
 
@@ -44,9 +50,14 @@ def train_step(
     passed as one argument. The batch is read-only during the call. If the step fails, as on a
     loss or gradient that is not finite, the model, its buffers, ``opt`` and the random stream stay
     as they were. Ctrl-C takes effect when the step is whole; pressed again, it abandons a slow one.
+
+    ``precision="bf16"`` lets a compiled step round the operands of its large products to bfloat16,
+    on hardware where that is faster. Weights, sums and all else stay as they are.
     """
     batch = matched_for_step(model, unpacked(batch))
-    return _returned(uninterrupted(take_step, loss, model, batch, opt, compile))
+    return _returned(
+        uninterrupted(in_precision(precision, take_step), loss, model, batch, opt, compile)
+    )
 
 
 def take_step(

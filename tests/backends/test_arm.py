@@ -29,7 +29,7 @@ def check_on(processor, *checks):
         FLUX_CFLAGS=f"-mcpu={processor}",
     )
     assert done.stderr == ""  # else it fell back on NumPy
-    assert done.stdout.strip() == "Target(vector_bytes=16, registers=32)"
+    assert done.stdout.startswith("Target(vector_bytes=16, registers=32,")
 
 
 @pytest.mark.parametrize(

@@ -299,6 +299,25 @@ def test_tf32_is_an_option(reopened, monkeypatch, setting, errors, stack):
     assert errors[0] < error < errors[1]
 
 
+@pytest.mark.parametrize(("precision", "errors"), [("f32", (0, 1e-6)), ("bf16", (1e-3, 1e-2))])
+def test_a_step_may_have_cublas_multiply_in_bfloat16(stand_in, precision, errors):
+    x, g = rng.standard_normal((2, 384, 384), np.float32)
+    weight = cuda(np.zeros_like(x))
+    opt = flux.setup(flux.Descent(1.0), weight)
+    batch = cuda(x), cuda(g)
+    flux.train_step(lambda w, x, g: np.sum(x @ w * g), weight, batch, opt, precision=precision)
+    exact = x.T.astype(float) @ g
+    assert errors[0] < np.linalg.norm(flux.cpu(weight) + exact) / np.linalg.norm(exact) < errors[1]
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_many_rows_widen_a_weight_for_cublas(stand_in, is_transposed):
+    x, weight = rng.integers(-4, 5, (2, 384, 384)).astype(np.float32)
+    halves = cuda(flux.bf16(weight))
+    found = cuda(x) @ (halves.T if is_transposed else halves)
+    np.testing.assert_array_equal(flux.cpu(found), x @ (weight.T if is_transposed else weight))
+
+
 def test_a_bad_setting_of_tf32_is_refused(reopened, monkeypatch):
     monkeypatch.setenv("FLUX_TF32", "yes")
     with pytest.raises(ValueError, match="FLUX_TF32 must be 0 or 1"):

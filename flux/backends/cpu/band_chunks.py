@@ -46,7 +46,7 @@ def finest_cut(launch: Launch) -> int:
     """Return the greatest number of chunks that it can be cut into. Any divisor will do too."""
     kernel = launch.kernel
     counts_rows = any(operand.dtype is None and operand.strides[0] for operand in kernel.operands)
-    if counts_rows or kernel.scatters:
+    if counts_rows or kernel.scatters or kernel.is_coarse:
         return 1
     if kernel.fold and 0 in kernel.folded_axes():  # a chunk must be whole parts
         parts, is_even = parts_of_fold(kernel), kernel.shape[1:] or kernel.shape[0] % VECTOR == 0

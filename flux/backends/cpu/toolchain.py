@@ -29,6 +29,8 @@ class Target(NamedTuple):
 
     vector_bytes: int = 16
     registers: int = 16
+    has_pairs: bool = False
+    """Whether it multiplies pairs of bfloat16 as quickly as single numbers of float32."""
 
 
 class Toolchain(NamedTuple):
@@ -112,8 +114,10 @@ def _run(command: list[str]) -> subprocess.CompletedProcess[str]:
 
 
 def _target(macros: str) -> Target:
+    # Only AMD has SSE4A. Intel's AVX512_BF16 issues too few instructions a cycle to gain.
+    has_pairs = " __AVX512BF16__ " in macros and " __SSE4A__ " in macros
     known = {
-        "__AVX512F__": Target(64, 32),
+        "__AVX512F__": Target(64, 32, has_pairs),
         "__AVX__": Target(32, 16),
         "__aarch64__": Target(16, 32),
     }

@@ -16,7 +16,7 @@ _WORKSPACE_BYTES = 32 * 2**20
 
 _AS_IS, _TRANSPOSED = 0, 1
 _SINGLE, _DOUBLE = 0, 1
-_IN_SINGLE, _IN_DOUBLE, _IN_TF32 = 68, 70, 77
+_IN_SINGLE, _IN_DOUBLE, _IN_BFLOAT16, _IN_TF32 = 68, 70, 75, 77
 _ANY_ALGORITHM = -1
 _ALLOCATION_FAILED = 3
 
@@ -61,6 +61,7 @@ class Gemm(NamedTuple):
     count: int  # type: ignore[assignment]
     kind: int
     matrices: tuple[Matrices, Matrices, Matrices]
+    is_coarse: bool
 
     @staticmethod
     def of(product: MatrixProduct) -> "Gemm | None":
@@ -73,7 +74,9 @@ class Gemm(NamedTuple):
             count, rows, columns = layouts[2].shape
             sizes = rows, columns, layouts[0].shape[2]
             if a and b and c and c.operation == _AS_IS and max(count, *sizes) < 2**31:
-                return Gemm(is_swapped, sizes, count, kind, (a, b, c))
+                return Gemm(
+                    is_swapped, sizes, count, kind, (a, b, c), product.is_coarse and kind == _SINGLE
+                )
         return None
 
 
@@ -108,7 +111,7 @@ class Cublas:
         one = ctypes.addressof(_ONE_AND_ZERO[kind])
         zero = one + (4 if kind == _SINGLE else 8)
         head = handle, a.operation, b.operation, *gemm.sizes, one
-        tail = self._precisions[kind], _ANY_ALGORITHM
+        tail = _IN_BFLOAT16 if gemm.is_coarse else self._precisions[kind], _ANY_ALGORITHM
         if gemm.count == 1:
             operands = first, kind, a.leading, second, kind, b.leading
             _check(library.cublasGemmEx(*head, *operands, zero, result, kind, c.leading, *tail))

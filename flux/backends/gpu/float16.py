@@ -27,7 +27,8 @@ def _neighbour(name: str, half: DType) -> str:
     x, y, nan = f"from_{half}({{0}})", f"from_{half}({{1}})", "0x7fc0"
     if name == "nextafter":
         step = f"{x} == 0 ? ({{1}} & 0x8000) + 1 : ({y} > {x}) == ({x} > 0) ? {{0}} + 1 : {{0}} - 1"
-        return f"({x} != {x}) | ({y} != {y}) ? {nan} : {x} == {y} ? {{0}} : {step}"
+        tie = "{1}" if is_bfloat16(half) else "{0}"
+        return f"({x} != {x}) | ({y} != {y}) ? {nan} : {x} == {y} ? {tie} : {step}"
     # NumPy's spacing of a float16 looks upwards, and that of any other float away from zero.
     beside = "{0} + 1" if is_bfloat16(half) else f"{x} == 0 ? 1 : {x} > 0 ? {{0}} + 1 : {{0}} - 1"
     return f"fabs({x}) < INFINITY ? to_{half}(from_{half}({beside}) - {x}) : {nan}"

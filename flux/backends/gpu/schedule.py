@@ -55,7 +55,9 @@ def _lowered(graph: Graph, device: Driver, most_nodes: int) -> tuple[list[Task],
         most_nodes,
         lambda body: spelt_out(without_halves(body)),
     )
-    steps = [each for step in program.steps for each in _expanded(step, device)]
+    steps = [
+        each for step in program.steps for each in _expanded(step, device, graph.allows_coarse)
+    ]
     checks = any(isinstance(step, Launch) and step.kernel.has_checks for step in steps)
     tasks: list[Task] = []
     for step in steps:
@@ -72,11 +74,11 @@ def _lowered(graph: Graph, device: Driver, most_nodes: int) -> tuple[list[Task],
     return _lowered(graph, device, most_nodes // 2) if too_long else (tasks, program.outputs)
 
 
-def _expanded(step: Step, device: Driver) -> list[Launch | Task]:
+def _expanded(step: Step, device: Driver, allows_coarse: bool) -> list[Launch | Task]:
     if isinstance(step, Loop | EndLoop):
         return [step]
     if isinstance(step, MatrixProduct):
-        return device.multiply(step)
+        return device.multiply(step._replace(is_coarse=allows_coarse))
     if isinstance(step, Launch):
         return [*(claim_kernels(step) or [step])]
     if 0 in step.refs[-1].layout.shape:

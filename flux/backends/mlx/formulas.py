@@ -33,12 +33,14 @@ def _nextafter(x: Value, y: Value) -> Value:
     """Floats of one sign are in the order of their bits."""
     start = mx.where(x == 0, mx.where(y < 0, -mx.abs(x), mx.abs(x)), x)
     step = mx.where((x == 0) | ((y > x) == (x > 0)), 1, -1).astype(_bits(x).dtype)
+    tie = x if x.dtype == mx.float16 else y  # as in NumPy, where the two zeros meet
     moved = (_bits(start) + step).view(x.dtype)
-    return mx.where(mx.isnan(x) | mx.isnan(y), nan_like(x), mx.where(x == y, y, moved))
+    return mx.where(mx.isnan(x) | mx.isnan(y), nan_like(x), mx.where(x == y, tie, moved))
 
 
 def _spacing(x: Value) -> Value:
-    is_down = (x < 0) & (x.dtype != mx.float16)  # NumPy's float16 always looks upwards
+    is_negative = _signbit(x) if x.dtype == mx.bfloat16 else x < 0
+    is_down = is_negative & (x.dtype != mx.float16)  # NumPy's float16 always looks upwards
     beyond = _nextafter(x, mx.where(is_down, -math.inf, math.inf).astype(x.dtype))
     return mx.where(mx.isinf(x), nan_like(x), beyond - x)
 

@@ -29,7 +29,8 @@ def rewrite(graph: Graph, rule: Rule, builder: GraphBuilder | None = None) -> Gr
     outputs = tuple(new[node] for node in graph.outputs)
     checks = tuple(node for node in order if node.primitive.is_check)
     writes = tuple(tuple(Write(new[t], new[value]) for t, value in ws) for ws in graph.writes)
-    return Graph.of(order, outputs, checks, writes, graph.examples)
+    rewritten = Graph.of(order, outputs, checks, writes, graph.examples)
+    return rewritten._replace(allows_coarse=graph.allows_coarse)
 
 
 def with_args(node: Node, args: tuple[Node, ...]) -> Node:

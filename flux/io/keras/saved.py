@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from flux.dtypes import kind_of
 from flux.io.keras.files import Config, Contents
 from flux.io.keras.graph import Address, Node, address_of, nodes_of, numbered, plain, settings_of
 from flux.io.keys import Key
@@ -126,7 +127,7 @@ def _labels(key: Key, names: dict[Key, str]) -> Iterator[str]:
 
 def _parts(layer: Saved) -> list[Saved]:
     """A separable convolution is two layers in flux."""
-    if any(array.dtype.kind != "f" for array in layer.arrays.values()):
+    if any(kind_of(array.dtype) != "f" for array in layer.arrays.values()):
         raise ValueError(f"The stored {layer} is quantised. Save the model before quantize().")
     if not layer.kind.startswith("separable"):
         return [layer]

@@ -176,7 +176,7 @@ def _is_float(x: Array) -> bool:
 
 
 def _values(cells: Array, where: str) -> list[Value]:
-    entries = cells.flat if cells.dtype.kind in "fmM" else cells.ravel().tolist()
+    entries = cells.flat if kind_of(cells.dtype) in "fmM" else cells.ravel().tolist()
     return [cell if type(cell) is str else _value(cell, where) for cell in entries]
 
 

@@ -4,13 +4,14 @@ import ctypes
 from ctypes import CFUNCTYPE, POINTER, c_double, c_float, c_int, c_longlong, c_size_t, c_void_p
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 
 from support.cuda_stand_in.driver import insist
 
 _TYPES = {0: (np.float32, c_float), 1: (np.float64, c_double)}
-_COMPUTE_TYPES = {0: (68, 77), 1: (70,)}
-TF32 = 77
+_COMPUTE_TYPES = {0: (68, 75, 77), 1: (70,)}
+BFLOAT16, TF32 = 75, 77
 _INVALID_VALUE = 7
 
 _HEAD = c_void_p, c_int, c_int, c_int, c_int, c_int, c_void_p
@@ -95,6 +96,8 @@ class Library:
             insist(not any(np.shares_memory(x, result) for x in (left, right)), "an overlap")
             if compute == TF32:
                 left, right = _with_ten_bits(left), _with_ten_bits(right)
+            if compute == BFLOAT16:
+                left, right = (x.astype(ml_dtypes.bfloat16).astype(dtype) for x in (left, right))
             with np.errstate(all="ignore"):
                 result[...] = alpha * (left @ right) + (beta * result if beta else 0)
 

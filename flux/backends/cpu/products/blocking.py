@@ -147,12 +147,16 @@ def parts_of(stacks: int, m: int, n: int, k: int) -> int:
     return 1 << max(parts, 1).bit_length() - 1  # to share evenly
 
 
-def blocking(product: Product, n: int, tile: Tile, most_tasks: int) -> Blocking:
+def blocking(
+    product: Product, n: int, tile: Tile, most_tasks: int, is_coarse: bool = False
+) -> Blocking:
     """Lay out the work. One task is a band's chunk, and no product that is cut joins a band."""
     (a, b), stacks, m, k = product, product.stacks, product.rows, product.depth
     part_k = ceil_div(k, parts_of(stacks, m, n, k)) if most_tasks > 1 else k
     cut, size = _Cut(stacks, m, n, k, part_k, min(part_k, _SEGMENT)), tile.dtype.itemsize
     tasks = max(1, min(most_tasks, _ENOUGH_TASKS, stacks * _work(m, n, k) // _TASK_WORK))
+    if is_coarse:
+        return _in_pairs(tile, cut, tasks)
     is_long = k >= _SHORTEST_CUT and max(m, n) * k * size > _STREAM_BYTES
     streams = is_long and min(m, n) <= _SHORT_SIDE and _lies_along(a.rows, a.columns)
     may_turn = m > MOST_UNTILED and not is_half(tile.stored)
@@ -276,6 +280,21 @@ def _in_blocks(product: Product, tile: Tile, cut: _Cut, tasks: int) -> Blocking:
             break
     packing = packs_a, 0 if packs_b else n
     return cut.blocked((block_m, block_n, block_k), width, panel_m or block_m, packing, ahead)
+
+
+def _in_pairs(tile: Tile, cut: _Cut, tasks: int) -> Blocking:
+    """Each block packs both operands, so blocks stay square, and are cut only for a few threads."""
+    m, n, rows, width = cut.m, cut.n, tile.rows, tile.width
+    block_m, block_n = _even(m, _BLOCK_M, rows), _even(n, 2 * _BLOCK_N, width)
+    while cut.pieces * ceil_div(m, block_m) * ceil_div(n, block_n) < min(tasks, _ENOUGH_TASKS // 2):
+        if block_n >= block_m and block_n > 2 * width:
+            block_n = _even(n, block_n // 2, width)
+        elif block_m > 2 * width:
+            block_m = _even(m, block_m // 2, rows)
+        else:
+            break
+    block = block_m, block_n, 2 * tile.depth
+    return cut.blocked(block, width, block_m, (True, 0), (Way.THROUGH_A, 0, 0))
 
 
 def _lies_along(axis: Axis, other: Axis) -> bool:

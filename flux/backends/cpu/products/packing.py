@@ -72,7 +72,7 @@ def with_packing(steps: list[Step], target: Target) -> list[Step | Pack]:
 def _key(step: Step, target: Target) -> _Key | None:
     if not (isinstance(step, Launch) and (product := step.kernel.product)):
         return None
-    if sizes_in((product.b.rows, product.b.columns)):
+    if step.kernel.is_coarse or sizes_in((product.b.rows, product.b.columns)):
         return None
     tile, b = tile_for(step.kernel, target), product.b
     is_small = product.depth * product.columns * tile.dtype.itemsize <= _MOST_BYTES

@@ -32,17 +32,19 @@ def tile_for(kernel: Kernel, target: Target) -> Tile:
 def render_product(kernel: Kernel, target: Target, most_tasks: int) -> Routine:
     product, dtype = kernel.product, kernel.operands[1].dtype
     assert product is not None and dtype is not None
-    given = product, kernel.shape[-1], dtype, target, most_tasks
+    given = product, kernel.shape[-1], dtype, target, most_tasks, kernel.is_coarse
     multiplying, adding, partials, *g = computed_each(3 + len(Blocking._fields), _work, *given)
     phases = (multiplying,) if is_same(adding, 0) else (multiplying, adding)
     workspace, geometry = partials * wide_dtype(dtype).itemsize, _geometry(Blocking(*g), product)
-    driver = _driver(dtype, target, untiled_rows(product))
+    driver = _driver(dtype, target, untiled_rows(product), kernel.is_coarse)
     return Routine(*epilogue_of(kernel), phases, workspace, driver, geometry)
 
 
-def _work(product: Product, n: int, dtype: DType, target: Target, most_tasks: int) -> Shape:
+def _work(
+    product: Product, n: int, dtype: DType, target: Target, most_tasks: int, is_coarse: bool
+) -> Shape:
     """Return all that depends on the sizes: the tasks of two phases, the workspace, the blocks."""
-    g = blocking(product, n, Tile.of(n, dtype, target), most_tasks)
+    g = blocking(product, n, Tile.of(n, dtype, target), most_tasks, is_coarse)
     return *(*g.phases, 0)[:2], g.partials, *g
 
 
@@ -57,7 +59,7 @@ def render_packing(product: Product, tile: Tile) -> Routine:
 
 
 @functools.cache
-def _driver(stored: DType, target: Target, rows: int | None) -> Function:
+def _driver(stored: DType, target: Target, rows: int | None, is_coarse: bool = False) -> Function:
     """Return the driver for any number of ``rows``, or else for just so few."""
     dtype = wide_dtype(stored)
     lanes = target.vector_bytes // dtype.itemsize
@@ -69,13 +71,18 @@ def _driver(stored: DType, target: Target, rows: int | None) -> Function:
     )
     if rows is None:
         definitions += f"#define ROWS {ROWS}\n#define THIN_ROWS {THIN_ROWS}\n"
-        definitions += f"#define VECTORS {most_vectors(target)}\n"
+        definitions += f"#define VECTORS {most_vectors(target)}\n" + "#define PAIRS\n" * is_coarse
+        names = ["tiles.c", "pairs.c" if is_coarse else "blocks.c"]
     else:
         definitions += f"#define HEIGHT {rows}\n"
-    names = ["vectors.h", "matmul.c", "tiles.c" if rows is None else "few_rows.c"]
+        names = ["few_rows.c"]
     if is_half(stored):
         definitions += f"#define {stored.name.upper()}\n"
-    source = prelude() + definitions + "".join(template(name, __file__) for name in names)
+    source = (
+        prelude()
+        + definitions
+        + "".join(template(name, __file__) for name in ("vectors.h", "matmul.c", *names))
+    )
     return Function(source, flags=("-ffp-contract=fast",))
 
 

@@ -1,4 +1,4 @@
-/* For matmul.c: a block of a product, in tiles of sums that stay in registers.
+/* For blocks.c and pairs.c: tiles of sums that stay in registers, and the strips that they read.
  *
  * The largest tile is ROWS rows by VECTORS vectors. One half as wide has THIN_ROWS. Halves are
  * widened as their strip is packed. A block that ends inside a segment leaves its sums for the next.
@@ -22,6 +22,16 @@ struct tile {
     const char *ahead;
     i64 ahead_step;
 };
+
+INLINE vector with_term(vector sum, real left, vector right) {
+#ifdef PAIRS
+#define SAME(lane, x) x
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"((vector){EACH_LANE(SAME, left)}), "v"(right));
+    return sum;
+#else
+    return sum + left * right;
+#endif
+}
 
 INLINE void sum_tile(const int height, const int vectors, struct tile *t, const struct stretch *s,
                      const real *b) {
@@ -47,7 +57,7 @@ INLINE void sum_tile(const int height, const int vectors, struct tile *t, const 
         UNROLLED for (int v = 0; v < vectors; v++) right[v] = ((const vector *)b)[v];
         UNROLLED for (int r = 0; r < height; r++) {
             const real left = row[r][*step];
-            UNROLLED for (int v = 0; v < vectors; v++) sum[r][v] += left * right[v];
+            UNROLLED for (int v = 0; v < vectors; v++) sum[r][v] = with_term(sum[r][v], left, right[v]);
         }
     }
     t->ahead = ahead;
@@ -132,23 +142,6 @@ SEPARATE void pack_b(real *to, const struct geometry *g, const struct matrix *b,
             for (i64 k = 0; k < depth; k++) to[k * width + j] = widened(data[columns[j] + rows[k]]);
 }
 
-/* Copies a block of a transposed a, tile by tile, if in place it would thrash the cache. It takes
-   eight steps at a time, so that neither what it reads nor what it writes does so. */
-SEPARATE void pack_a(real *to, const real *a, const i64 *rows, i64 count, i64 *steps, i64 depth) {
-    for (i64 first = 0; first < depth; first += 8)
-        for (i64 i = 0, stop = least(first + 8, depth); i < count; i += ROWS) {
-            real *const tile = to + i * depth;
-            if (i + ROWS <= count && rows[i + ROWS - 1] - rows[i] == ROWS - 1)
-                for (i64 k = first, row = rows[i]; k < stop; k++)
-                    __builtin_memcpy(tile + k * ROWS, a + row + steps[k], ROWS * sizeof(real));
-            else
-                for (i64 r = 0; r < least(ROWS, count - i); r++)
-                    for (i64 k = first; k < stop; k++)
-                        tile[k * ROWS + r] = a[rows[i + r] + steps[k]];
-        }
-    for (i64 k = 0; k < depth; k++) steps[k] = k * ROWS;
-}
-
 /* The result is strip after strip. */
 static void pack_ahead(const struct args *args, i64 task) {
     const struct geometry *g = args->geometry;
@@ -161,7 +154,7 @@ static void pack_ahead(const struct args *args, i64 task) {
     pack_b((real *)args->factors[0] + j * g->k + k * g->width, g, &b, rows, depth, j, &idle);
 }
 
-/* Blocks */
+/* Segments */
 
 /* Cuts the steps from `first` to `stop` of a part at its segments, and returns the list's end.
    The first segment is summed in c. Each other is summed in `spare`, and then added to c. */
@@ -176,55 +169,4 @@ INLINE struct stretch *cut(struct stretch *to, const i64 *steps, i64 first, i64 
                                  adds ? c : sums, adds};
     }
     return to;
-}
-
-SEPARATE void multiply(const struct geometry *g, const struct matrix *a, const struct matrix *b,
-                       real *c, i64 m0, i64 n0, i64 k0, i64 k1, real *spare) {
-    const i64 count = least(g->block_m, g->m - m0), n1 = least(n0 + g->block_n, g->n);
-    const i64 width = g->width, height = 2 * width <= VECTORS * LANES ? THIN_ROWS : ROWS;
-    real *const packed_b = spare + g->block_m * g->block_n;
-    real *const packed_a = packed_b + g->block_k * width;
-    i64 rows[count], in_tile[ROWS], steps[g->block_k], b_rows[g->block_k];
-    i64 strips[blocks(n1 - n0, width)];
-    struct stretch stretches[quotient(g->block_k, g->segment_k) + 2];
-    const real *const left = a->data;
-    const stored *const data = b->data;
-    struct tile t = {left, in_tile, .c_row = g->block_n, .ahead_step = g->ahead.step};
-    locate(rows, a->rows, m0, count);
-    for (i64 j = n0, i = 0; j < n1; j += width) strips[i++] = offset(b->columns, j);
-    for (int r = 0; r < ROWS; r++) in_tile[r] = r;
-    for (i64 k = k0; k < k1; k += g->block_k) {
-        const i64 depth = least(g->block_k, k1 - k);
-        const struct stretch *const last =
-            cut(stretches, steps, k - k0, k - k0 + depth, g->segment_k, k1 - k0, c, spare);
-        locate(steps, a->columns, k, depth);
-        locate(b_rows, b->rows, k, g->packs_b_from < n1 ? depth : 1);
-        t.ahead = g->ahead.way == THROUGH_A
-                      ? (const char *)(left + rows[0] + steps[0] + g->ahead.distance)
-                      : (const char *)(data + b_rows[0] + strips[0] + g->ahead.distance);
-        if (g->packs_a) pack_a(packed_a, left, rows, count, steps, depth);
-        for (i64 top = 0; top < count; top += g->panel_m)
-            for (i64 j = n0, *at = strips; j < n1; j += width) {
-                const i64 vectors = (least(width, n1 - j) + LANES - 1) / LANES;
-                const i64 packs = j >= g->packs_b_from;
-                const stored *const source = data + b_rows[0] + *at++;
-                const real *const strip = packs ? packed_b : (const real *)source;
-                if (packs) pack_b(packed_b, g, b, b_rows, depth, j, &t);
-                t.b_row = packs ? width : b->rows.runs->stride;
-                const i64 bottom = least(top + g->panel_m, count);
-                for (i64 i = top, line = 0; i < bottom; i += height, line += LINE) {
-                    if (g->packs_a) t.a = packed_a + i * depth;
-                    else t.rows = rows + i;
-                    t.count = least(height, bottom - i), t.at = i * g->block_n + j - n0;
-                    if (g->ahead.way == DOWN_B) {
-                        t.ahead = (const char *)(source + g->ahead.distance) + line;
-                        t.ahead_step = line <= width * (i64)sizeof(stored) ? g->ahead.step : 0;
-                    }
-                    for (const struct stretch *s = stretches; s != last; s++) {
-                        const real *const right = strip + (s->steps - steps) * t.b_row;
-                        tiles[vectors - 1][(t.count - 1) / 2](&t, s, right);
-                    }
-                }
-            }
-    }
 }

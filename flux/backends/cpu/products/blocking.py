@@ -17,8 +17,6 @@ from flux.dtypes import is_half, wide_dtype
 
 ROWS, THIN_ROWS = 6, 8
 """Of a tile, and of one that is at most half as wide, which needs more to keep the adders busy."""
-MOST_UNTILED = 4
-"""Rows that ``few_rows.c`` takes."""
 _FEW_ROWS = 8
 """With no more, a product takes as long as its right operand takes to come from memory."""
 _SEGMENT = 512
@@ -159,8 +157,7 @@ def blocking(
         return _in_pairs(tile, cut, tasks)
     is_long = k >= _SHORTEST_CUT and max(m, n) * k * size > _STREAM_BYTES
     streams = is_long and min(m, n) <= _SHORT_SIDE and _lies_along(a.rows, a.columns)
-    may_turn = m > MOST_UNTILED and not is_half(tile.stored)
-    if streams and m > n and may_turn:  # vectors along the long side waste no lanes
+    if streams and m > n and not is_half(tile.stored):  # vectors along the long side waste no lanes
         turned = Product(*(Matrix(x.stack, x.columns, x.rows) for x in (b, a)))
         tile = Tile.of(m, tile.dtype, tile.target)
         return _along_rows(turned, tile, cut._replace(m=n, n=m), tasks)._replace(is_turned=True)
@@ -174,13 +171,14 @@ def blocking(
     return _in_blocks(product, tile, cut, tasks)
 
 
-def untiled_rows(product: Product) -> int | None:
+def untiled_rows(product: Product, stored: DType) -> int | None:
     """Return the product's rows if ``few_rows.c`` can take it, at whatever size varies."""
     (a, b), rows = product, product.rows
     is_even = all(len(axis) == 1 for axis in (a.rows, a.columns, b.rows, b.columns))
     if not (is_even and (is_same(b.rows[0].stride, 1) or is_same(b.columns[0].stride, 1))):
         return None
-    is_few = rows <= MOST_UNTILED if is_fixed(rows) else rows == 1
+    # Tiles keep up with memory from two rows on, unless they have to widen what they read.
+    is_few = rows <= _FEW_ROWS if is_fixed(rows) and is_half(stored) else rows == 1
     return int(rows) if is_few else None
 
 

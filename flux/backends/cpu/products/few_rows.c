@@ -4,11 +4,26 @@
  * where it lies and in that order.
  */
 
-#define STEPS (HEIGHT <= 2 ? 8 : 4)  /* rows of b that are read side by side */
-#define GROUPS (HEIGHT <= 2 ? 2 : 1) /* of columns, so that a sum need not wait for its last term */
-#define LEAD 1024                    /* bytes, by which prefetching runs further ahead */
+#define STEPS 8   /* rows of b that are read side by side */
+#define GROUPS (HEIGHT <= 2 ? 4 : HEIGHT <= 4 ? 2 : 1) /* of columns, or each sum would be waiting */
+#define LEAD 1024 /* bytes, by which prefetching runs further ahead */
 #define EACH_ROW UNROLLED for (int r = 0; r < HEIGHT; r++)
+#define EACH_GROUP UNROLLED for (int v = 0; v < GROUPS; v++)
 #define AT(c, j) (*(vector *)((c) + r * s.c_row + (j)))
+
+/* A square of bfloat16 is turned with two terms in each lane, which halves the shuffles. */
+#ifdef BFLOAT16
+#define SPAN (2 * LANES)
+INLINE vector lanes_at(const stored *from) { return *(const vector *)from; }
+INLINE vector row_of(const vector *square, int i) {
+    const indices both = (indices)square[i / 2];
+    return (vector)(i % 2 ? both & -0x10000 : both << 16);
+}
+#else
+#define SPAN LANES
+INLINE vector lanes_at(const stored *from) { return load(from); }
+INLINE vector row_of(const vector *square, int i) { return square[i]; }
+#endif
 
 struct strides { i64 a_row, a_step, b_row, b_column, c_row; };
 
@@ -55,51 +70,45 @@ SEPARATE void along_rows(const struct strides s, const real *a, const stored *b,
     for (; k < depth; k++) add_rows(1, s, a + k * s.a_step, b + k * s.b_row, c, count);
 }
 
-/* Sums all segments for the GROUPS vectors of columns from `left` on, turning squares of b in
-   registers. The last square, and the last vector, step back to fit. */
+/* Copies SPAN steps of LANES columns that each lie along memory, turning them in registers. */
+INLINE void turn(vector (*to)[GROUPS], int group, const stored *column, i64 b_column,
+                 const stored *ahead, i64 ahead_step) {
+    vector square[LANES];
+    UNROLLED for (int i = 0; i < LANES; i++, column += b_column, ahead += ahead_step) {
+        __builtin_prefetch(ahead, 0, 2);
+        square[i] = lanes_at(column);
+        OPAQUE(column);
+        OPAQUE(ahead);
+    }
+    transpose(square);
+    UNROLLED for (int i = 0; i < SPAN; i++) to[i][group] = row_of(square, i);
+}
+
+/* Sums all segments for up to GROUPS vectors of columns, from `left` on. The last vector, and the
+   last span of steps, move back to fit. */
 SEPARATE void along_columns(const struct strides s, const real *a, const stored *b, real *c,
                             i64 depth, i64 segment, i64 left, i64 count) {
-    vector sum[GROUPS][HEIGHT];
-    i64 starts[GROUPS], ends[GROUPS];
-    UNROLLED for (int v = 0; v < GROUPS; v++) {
-        starts[v] = least(left + v * LANES, count - LANES), ends[v] = least(segment, depth);
-        EACH_ROW sum[v][r] = (vector){0};
-    }
-    vector total[GROUPS][HEIGHT];
-    UNROLLED for (int v = 0; v < GROUPS; v++) EACH_ROW total[v][r] = -(vector){0};
-    const i64 is_whole = s.b_column < depth + LANES, down = is_whole ? LANES : s.b_column;
-    const stored *const next = b + (left + GROUPS * LANES) * s.b_column;
-    for (i64 first = 0; first < depth; first += LANES) {
-        const i64 k = least(first, depth - LANES);
-        const stored *ahead = next + (is_whole ? GROUPS * LANES * first : first);
-        UNROLLED for (int v = 0; v < GROUPS; v++) {
-            const stored *column = b + starts[v] * s.b_column + k;
-            vector square[LANES];
-            UNROLLED for (int i = 0; i < LANES; i++, ahead += down, column += s.b_column) {
-                __builtin_prefetch(ahead, 0, 2);
-                square[i] = load(column);
-                OPAQUE(column);
-                OPAQUE(ahead);
-            }
-            transpose(square);
-            const real *term = a + k * s.a_step;
-            if (k == first && k + LANES < ends[v]) {
-                UNROLLED for (int i = 0; i < LANES; i++, term += s.a_step) {
-                    EACH_ROW sum[v][r] += term[r * s.a_row] * square[i];
-                    OPAQUE(term);
-                }
-                continue;
-            }
-            UNROLLED for (int i = 0; i < LANES; i++, term += s.a_step) {
-                if (k + i < first) continue;
-                EACH_ROW sum[v][r] += term[r * s.a_row] * square[i];
-                if (k + i + 1 < ends[v]) continue;
-                EACH_ROW total[v][r] += sum[v][r], sum[v][r] = (vector){0};
-                ends[v] = least(ends[v] + segment, depth);
-            }
+    const i64 groups = least(GROUPS, blocks(count - left, LANES)), last = count - LANES;
+    const i64 is_whole = s.b_column < depth + LANES, down = is_whole ? SPAN : s.b_column;
+    const stored *const next = b + (left + groups * LANES) * s.b_column;
+    vector turned[SPAN][GROUPS], sum[GROUPS][HEIGHT], total[GROUPS][HEIGHT];
+    if (groups < GROUPS) __builtin_memset(turned, 0, sizeof(turned));
+    EACH_GROUP EACH_ROW sum[v][r] = (vector){0}, total[v][r] = -(vector){0};
+    for (i64 k = 0, end = least(segment, depth); k < depth;) {
+        const i64 first = least(k, depth - SPAN), stop = first + SPAN;
+        const stored *const ahead = next + (is_whole ? groups * LANES * k : k);
+        for (int v = 0; v < groups; v++)
+            turn(turned, v, b + least(left + v * LANES, last) * s.b_column + first, s.b_column,
+                 ahead + v * LANES * down, down);
+        while (k < stop) {
+            for (const i64 pause = least(stop, end); k < pause; k++)
+                EACH_GROUP EACH_ROW sum[v][r] += a[r * s.a_row + k * s.a_step] * turned[k - first][v];
+            if (k < end) break;
+            EACH_GROUP EACH_ROW total[v][r] += sum[v][r], sum[v][r] = (vector){0};
+            end = least(end + segment, depth);
         }
     }
-    UNROLLED for (int v = 0; v < GROUPS; v++) EACH_ROW AT(c, starts[v]) = total[v][r];
+    EACH_GROUP if (v < groups) EACH_ROW AT(c, least(left + v * LANES, last)) = total[v][r];
 }
 
 SEPARATE void multiply(const struct geometry *g, const struct matrix *a, const struct matrix *b,
@@ -109,7 +118,7 @@ SEPARATE void multiply(const struct geometry *g, const struct matrix *a, const s
     const i64 count = least(g->block_n, g->n - n0), whole = count / LANES * LANES;
     const real *left = (const real *)a->data + k0 * s.a_step;
     const stored *right = (const stored *)b->data + k0 * s.b_row + n0 * s.b_column;
-    if (s.b_row == 1 && whole && k1 - k0 >= LANES) {
+    if (s.b_row == 1 && whole && k1 - k0 >= SPAN) {
         for (i64 j = 0; j < count; j += GROUPS * LANES)
             along_columns(s, left, right, c, k1 - k0, g->segment_k, j, count);
         return;

@@ -36,7 +36,7 @@ def render_product(kernel: Kernel, target: Target, most_tasks: int) -> Routine:
     multiplying, adding, partials, *g = computed_each(3 + len(Blocking._fields), _work, *given)
     phases = (multiplying,) if is_same(adding, 0) else (multiplying, adding)
     workspace, geometry = partials * wide_dtype(dtype).itemsize, _geometry(Blocking(*g), product)
-    driver = _driver(dtype, target, untiled_rows(product), kernel.is_coarse)
+    driver = _driver(dtype, target, untiled_rows(product, dtype), kernel.is_coarse)
     return Routine(*epilogue_of(kernel), phases, workspace, driver, geometry)
 
 

@@ -1,6 +1,9 @@
 """Checks of a function's settings, whose complaints name the function."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -64,6 +67,19 @@ def checked_shape(caller: str, shape: tuple[Any, ...]) -> Shape:
     return tuple(map(int, shape))
 
 
+_trusts_lengths = ContextVar("trusts_lengths", default=False)
+
+
+@contextmanager
+def trusting_lengths() -> Iterator[None]:
+    """Leave lengths unread, for a look at a graph in which any read would count as a use."""
+    token = _trusts_lengths.set(True)
+    try:
+        yield
+    finally:
+        _trusts_lengths.reset(token)
+
+
 def checked_lengths(
     caller: str, lengths: Any, batch: Shape, most: int, name: str = "lengths", context: str = ""
 ) -> Array:
@@ -77,6 +93,8 @@ def checked_lengths(
     if is_exporting():
         complaint = f"{caller} needs {name} from 0 to the padded length."
         Require(ShapeError, complaint)((lengths >= 0) & (lengths <= most))
+        return lengths
+    if _trusts_lengths.get():
         return lengths
     counts = read(lengths)
     if (wrong := counts[(counts < 0) | (counts > most)]).size:

@@ -93,3 +93,14 @@ def test_so_must_be_what_it_writes_to_a_buffer_in_training(start, write, is_shar
     opt = flux.setup(flux.Adam(), model)
     assert is_mean_over_rows(loss, model, opt, X.__getitem__, len(X)) == is_shared
     assert model.seen.value == start
+
+
+def test_checking_lengths_is_no_use_of_them():
+    model = flux.Chain(flux.MultiHeadAttention(1, 4, 4, nheads=2), flux.GlobalMeanPool())
+    lengths = np.arange(16) % 3 + 1
+
+    def loss(model, x, lengths, y):
+        return flux.mse(model(x[..., None], lengths=lengths), y)
+
+    opt = flux.setup(flux.Adam(), model)
+    assert is_mean_over_rows(loss, model, opt, lambda at: (X[at], lengths[at], Y[at]), 16)

@@ -17,6 +17,7 @@ from flux.compiler.graph import Node, ancestors
 from flux.compiler.recording import Recording
 from flux.core.box import Box, fetched
 from flux.dtypes import kind_of
+from flux.functional.arguments import trusting_lengths
 from flux.jit.arguments import Mirror
 from flux.jit.plan_cache import PlanCache
 from flux.layers.norms import BatchNorm
@@ -130,7 +131,7 @@ class _Whole(Recording):
 
 def _depends_on_totals(loss: Function, model: Tree, batch: Tree, rows: int) -> bool:
     """Tell whether the loss does more with a total over the rows than to scale it and add it up."""
-    with _Whole({}, PlanCache().run, is_read_only=True) as recording:
+    with _Whole({}, PlanCache().run, is_read_only=True) as recording, trusting_lengths():
         model, batch = Mirror(recording, (model, batch)).arguments
         inputs = [getattr(x, "indices", x).node for _, x, _ in walk(batch) if isinstance(x, Box)]
         result = loss_in(call_clearly(loss, model, *unpacked(batch)))

@@ -68,7 +68,8 @@ class Weighing(Trace):
 
     def __exit__(self, *_: Any) -> None:
         weighing.reset(self._token)
-        self.close()
+        if self.denominators:  # or else it has no boxes
+            self.close()
 
     def reaches(self, x: Array) -> bool:
         """Tell whether ``x`` is outside any inner transformation, which would not know its box."""

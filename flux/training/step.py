@@ -24,7 +24,7 @@ from flux.tracker.backward import backpropagate
 from flux.tracker.gradients import Function, call_clearly, loss_in, unreached
 from flux.tracker.tape import Tape
 from flux.tracker.watching import Watched
-from flux.training.accumulation import Balance, examples_to_weigh
+from flux.training.accumulation import Balance, examples_to_weigh, has_one_window
 from flux.training.batches import count_examples, lent, unpacked
 from flux.training.metrics.tallies import Deferred
 from flux.tree.leaves import Array, Tree
@@ -55,9 +55,8 @@ def train_step(
     on hardware where that is faster. Weights, sums and all else stay as they are.
     """
     batch = matched_for_step(model, unpacked(batch))
-    return _returned(
-        uninterrupted(in_precision(precision, take_step), loss, model, batch, opt, compile)
-    )
+    result = uninterrupted(in_precision(precision, take_step), loss, model, batch, opt, compile)
+    return _returned(result) if opt.windows else result
 
 
 def take_step(
@@ -66,26 +65,26 @@ def take_step(
     batch: Any,
     opt: OptimiserState,
     compile: bool,
-    can_look_ahead: bool = False,
+    in_loop: bool = False,
 ) -> Any:
-    """Return the loss's result, which may be ``Weighed``."""
+    """Return the loss's result, which may be ``Weighed``. A loop averages it, and reads ahead."""
 
     def step(recording: Recording | None) -> Any:
         found = differentiate(
-            loss, model, unpacked(batch), opt, recording, balance, keeps_rows=True
+            loss, model, unpacked(batch), opt, recording, balance, weighs, keeps_rows=True
         )
-        pending = Update(
-            opt, found.parameters.positions, examples, balance.weight if balance else 1
-        )
+        weight = balance.weight if balance else 1
+        pending = Update(opt, found.parameters.positions, examples, weight)
         apply_gradients(pending, found.parameters, found.grads, found.loss)
         return found.result
 
     require_state(opt)
     claim_stream()
-    examples, balance = 0, None
+    examples, balance, weighs = 0, None, in_loop
     if opt.windows:
-        balance = Balance((loss, model, unpacked(batch), opt), can_look_ahead)
-        examples = examples_to_weigh(loss, model, unpacked(batch), opt, count_examples(batch))
+        job = loss, model, unpacked(batch), opt
+        balance, weighs = Balance(job, in_loop and has_one_window(opt)), True
+        examples = examples_to_weigh(*job, count_examples(batch))
     with Transaction():
         return call_borrowing(cache_of(opt, "train") if compile else None, step)
 
@@ -106,6 +105,7 @@ def differentiate(
     opt: OptimiserState,
     recording: Recording | None = None,
     balance: Balance | None = None,
+    weighs: bool = True,
     keeps_rows: bool = False,
 ) -> Differentiated:
     """As ``withgradient``, but with no tree of gradients. A ``recording`` borrows the arrays."""
@@ -118,8 +118,12 @@ def differentiate(
         if not watched.sources:
             raise ValueError("Every parameter of the model is frozen. Call flux.thaw on some part.")
         inputs = lent(loan, batch)
-        with loan.guarding(loss, model), Weighing(tape) as call:
-            result = call.weighed(call_clearly(loss, watched.copy, *inputs))
+        with loan.guarding(loss, model):
+            if weighs:
+                with Weighing(tape) as call:
+                    result = call.weighed(call_clearly(loss, watched.copy, *inputs))
+            else:
+                result = call_clearly(loss, watched.copy, *inputs)
         watched.refuse_writes()
         is_weighed = type(result) is Weighed
         value = tape.settled(loss_in(result.result if is_weighed else result))

@@ -81,8 +81,7 @@ class Worker:
         return epoch.batches()
 
     def _step(self, batch: Any, epoch: Epoch) -> float:
-        job = self.loss, self.model, batch, self.opt
-        result = take_step(*job, self.compile, has_one_window(self.opt))
+        result = take_step(self.loss, self.model, batch, self.opt, self.compile, in_loop=True)
         epoch.advance()
         return epoch.means.add(result, batch)
 

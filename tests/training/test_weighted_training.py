@@ -112,6 +112,14 @@ def test_train_step_weighs_a_window_or_says_that_it_cannot(name):
     assert flat(model) == pytest.approx(trained(name, 12, epochs=1), rel=1e-11)
 
 
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_train_step_returns_plain_figures(compiled):
+    expected = with_entries(model := dense(), X, Y, PADDED, W)
+    opt = flux.setup(Descent(), model)
+    loss, entries = flux.train_step(with_entries, model, (X, Y, PADDED, W), opt, compiled)
+    assert loss == pytest.approx(expected[0]) and entries == pytest.approx(expected[1])
+
+
 def test_a_window_in_which_nothing_counts_follows_its_penalty():
     def run(size, *rules):
         data, model = DataLoader((X, Y, 0 * LABELS - 100, W), size), dense()

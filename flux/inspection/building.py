@@ -2,7 +2,7 @@
 
 import contextvars
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -69,7 +69,7 @@ def build_from(model: Any, data: Any) -> None:
 
 
 @contextmanager
-def _all_or_nothing(layers: list[Any]) -> Iterator[None]:
+def all_or_nothing(layers: list[Any]) -> Iterator[None]:
     before = [(layer, type(layer), dict(vars(layer))) for layer in layers]
     try:
         with Transaction():  # which takes back the draws of initial weights
@@ -79,6 +79,16 @@ def _all_or_nothing(layers: list[Any]) -> Iterator[None]:
             object.__setattr__(layer, "__class__", kind)
             object.__setattr__(layer, "__dict__", attributes)
         raise
+
+
+def construct_in_place(layer: Any, construct: Callable[[], None]) -> None:
+    """Give what ``construct`` makes the flags, the dtype and the device of the unbuilt layer."""
+    like, given = layer._like, Flattened(layer)
+    construct()
+    for part in layers_of(layer):
+        if all(part is not old for old in given.inner):
+            vars(part).update({flag: vars(layer)[flag] for flag in FLAGS & vars(layer).keys()})
+    _place_new_arrays(layer, like, given.leaves)
 
 
 class _StartAgain(BaseException):
@@ -97,7 +107,7 @@ class _Builder:
                 f"build calls the model, but this is a {type(self._model).__name__}. Build each "
                 "of its layers from the batch that it takes."
             )
-        with _all_or_nothing(list(unbuilt_layers(self._model).values())):
+        with all_or_nothing(list(unbuilt_layers(self._model).values())):
             self._reach_all()
 
     def _reach_all(self) -> None:
@@ -123,17 +133,12 @@ class _Builder:
 
     def _build(self, called: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         layer = self._original_of(called)
-        shown, like, construct = repr(layer), layer._like, constructor_for(layer, args, kwargs)
-        given = Flattened(layer)
+        shown, construct = repr(layer), constructor_for(layer, args, kwargs)
         try:
-            self._outside.run(construct)
+            self._outside.run(construct_in_place, layer, construct)
         except Exception as error:
             error.add_note(f"flux.build met this while giving {shown} its size.")
             raise
-        for part in layers_of(layer):
-            if all(part is not old for old in given.inner):
-                vars(part).update({flag: vars(layer)[flag] for flag in FLAGS & vars(layer).keys()})
-        self._outside.run(_place_new_arrays, layer, like, given.leaves)
         if layer is not called:
             raise _StartAgain
 

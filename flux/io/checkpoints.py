@@ -3,12 +3,14 @@
 import json
 import os
 import re
+from contextlib import ExitStack
 from pathlib import Path
 
 from flux.data.columns import columns_of
 from flux.io import migrations, safetensors, shards
 from flux.io.keys import Place, array_places, dotted, refuse_sealed_arrays
 from flux.io.matching import Loading
+from flux.io.sizing import sized_by
 from flux.io.state_dicts import is_torch, named, stage_columns, stage_named
 from flux.optim.states import OptimiserState, require_state
 from flux.system.atomic import replacing
@@ -99,7 +101,7 @@ def load(
 
 
 def _stage_safetensors(loading: Loading, path: Path, model: Tree, layout: str | None) -> None:
-    with safetensors.opened(path, layout) as (stored, metadata):
+    with safetensors.opened(path, layout) as (stored, metadata), sized_by(model, stored):
         if metadata in ({"format": "flux"}, {"format": "pt"}):  # with no checksums
             migrations.expect_version_1(loading, model, is_ours=metadata["format"] == "flux")
         stage_named(loading, model, stored, layout or "flux")
@@ -111,11 +113,12 @@ def _stage_checkpoint(
 ) -> None:
     from flux.io import hdf5, training_state
 
-    with hdf5.opened(path) as (stored, version):
+    with hdf5.opened(path) as (stored, version), ExitStack() as stack:
+        weights = {key[1:]: entry for key, entry in stored.items() if key[0] == "model"}
+        stack.enter_context(sized_by(model, {dotted(key): x for key, x in weights.items()}))
         if version == 1:
             migrations.expect_version_1(loading, model)
         wanted = array_places(model)
-        weights = {key[1:]: entry for key, entry in stored.items() if key[0] == "model"}
         readers = loading.match(wanted, weights)
         loading.settle(readers)
         noted = stored.get(_COLUMNS)

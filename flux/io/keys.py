@@ -16,7 +16,7 @@ from flux.numpy_api.one_hot import OneHotArray
 from flux.tree.buffer import Buffer
 from flux.tree.containers import CONTAINERS, DICT, LIST, METHOD, RECORD, Container
 from flux.tree.leaves import Array, Tree, device_name, is_array
-from flux.tree.unbuilt import refuse_unbuilt
+from flux.tree.unbuilt import is_unbuilt, refuse_unbuilt
 from flux.tree.walking import walk
 
 Key = tuple[str, ...]
@@ -73,7 +73,8 @@ def folded(
     stop: Callable[[Any], bool] = lambda node: False,
 ) -> _T:
     """Combine results from the leaves up. A branch gets each child's name, label and result."""
-    refuse_unbuilt(tree)
+    if stop is not is_unbuilt:
+        refuse_unbuilt(tree)
     ancestors: set[int] = set()
     met: set[int] = set()  # objects within objects may be a dense web, so each is entered once
 

@@ -9,6 +9,7 @@ from flux.io import torch_layout
 from flux.io.arrays import is_tensor
 from flux.io.keys import Place, array_at, array_places, dotted, folded, holds_array, is_absent_bias
 from flux.io.matching import Damaged, Loading, Stored
+from flux.io.sizing import sized_by
 from flux.tree.leaves import Shape, Tree
 from flux.tree.walking import layers_of
 
@@ -57,7 +58,8 @@ def loadmodel(model: Tree, source: Any, strict: bool = True, layout: str | None 
         raise ValueError("These are PyTorch's tensors. Load them with layout='torch', or 'flux'.")
     stored = {name: Stored.of(array_at(place)) for name, place in found.items()}
     loading = Loading("The source", strict)
-    stage_named(loading, model, stored, layout or "flux")
+    with sized_by(model, stored):
+        stage_named(loading, model, stored, layout or "flux")
     if "columns" in notes or layers_of(source):
         stage_columns(loading, model, lambda: notes.get("columns") or columns_of(source))
     loading.commit()

@@ -83,6 +83,25 @@ def constructor_for(
             call.arguments[constructor.inferred] = _filled(given, constructor.size, named.args[1:])
         except _NoAxis as error:
             raise LayerShapeError(str(error), layer) from None
+    return _constructing(layer, call)
+
+
+def sized_constructor(layer: Any, size: int) -> Callable[[], None]:
+    """Return what constructs ``layer``, and any that it wraps, with ``size`` for each ``None``."""
+    name, call = layer._unbuilt.owner.__init__.inferred, _bound(layer)
+    given = call.arguments[name]
+    if isinstance(given, Layer):
+        for inner in reversed(unbuilt_layers(given).values()):
+            sized_constructor(inner, size)()
+    elif given is None:
+        call.arguments[name] = size
+    else:
+        call.arguments[name] = tuple(size if n is None else n for n in given)
+    return _constructing(layer, call)
+
+
+def _constructing(layer: Any, call: inspect.BoundArguments) -> Callable[[], None]:
+    constructor = layer._unbuilt.owner.__init__
 
     def construct() -> None:
         object.__setattr__(layer, "__class__", own_class(layer))

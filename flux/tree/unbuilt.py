@@ -28,11 +28,11 @@ builder: ContextVar[Callable[[Any, Any, Any], None] | None] = ContextVar("builde
 
 def unbuilt_layers(model: Tree) -> dict[str, Any]:
     """Return the unbuilt layers by path, each before those that it wraps."""
-    return {
-        path: node
-        for path, node, _ in walk(model)
-        if type(getattr(node, "__dict__", {}).get("_unbuilt")) is Unbuilt
-    }
+    return {path: node for path, node, _ in walk(model) if is_unbuilt(node)}
+
+
+def is_unbuilt(node: Any) -> bool:
+    return type(getattr(node, "__dict__", {}).get("_unbuilt")) is Unbuilt
 
 
 def refuse_unbuilt(model: Tree) -> None:

@@ -152,7 +152,7 @@ def test_a_frame_of_numbers_comes_in_the_order_that_was_adapted_to(houses):
 
 @pytest.mark.parametrize("way", ["model.h5", "model.safetensors", "state", "model"])
 def test_what_was_learned_loads_into_a_fresh_model(houses, tmp_path, way):
-    model, fresh = Chain(encoder(houses), Dense(10, 1)), Chain(encoder(), Dense(10, 1))
+    model, fresh = Chain(encoder(houses), Dense(10, 1)), Chain(encoder(), Dense(None, 1))
     other = flux.f32(fresh)
     if "." in way:
         flux.save(tmp_path / way, model)
@@ -162,6 +162,22 @@ def test_what_was_learned_loads_into_a_fresh_model(houses, tmp_path, way):
     assert_array_equal(fresh(houses), model(houses))
     with pytest.raises(ValueError, match=r"learned nothing yet. Call its \.adapt"):
         other(houses)
+
+
+def test_a_model_that_cannot_be_built_yet_takes_its_sizes_from_the_file(tmp_path):
+    def network(outputs=2):
+        wrapped = flux.Bidirectional(flux.GRU(None, 3)), flux.WeightNorm(Dense(None, 5))
+        head = flux.BatchNorm(None), Dense(None, outputs)
+        return Chain(Standardise(), flux.Conv((3,), None, 4), *wrapped, *head)
+
+    x, model, wrong = flux.randn32(2, 6, 7), network(), network(3)
+    model[0].adapt(x)
+    flux.save(tmp_path / "model.h5", flux.build(model, x))
+    fresh = flux.load(tmp_path / "model.h5", flux.f64(network()))
+    assert_allclose(fresh(x), np.float64(model(x)), atol=1e-6, strict=True)
+    with pytest.raises(flux.ShapeError, match=r"Dense\(None, 3\) .*flux.build"):
+        flux.load(tmp_path / "model.h5", wrong)
+    assert repr(wrong) == repr(network(3))
 
 
 def test_what_was_learned_follows_into_copies(houses):

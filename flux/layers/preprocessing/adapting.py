@@ -66,6 +66,11 @@ class Adaptive(Builtin, Generic[T]):
         self._keep(layout, self._learn(parts(), layout))
         return self
 
+    @property
+    def is_adapted(self) -> bool:
+        """Whether it has learned from data, or been given or loaded what it would learn."""
+        return self.learned.parsed(self._parsed) is not None
+
     def frame_columns(self) -> list[str]:
         """Return the columns of the frame that it was adapted to, which training then expects."""
         known = self.learned.parsed(self._parsed)

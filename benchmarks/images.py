@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -136,12 +137,15 @@ class WithTorch:
 
 
 def require_agreement(ours: WithFlux, theirs: WithTorch) -> None:
-    """With the same weights and no random changes, the same files must give the same logits."""
+    """With no random changes, they must read the same pixels and make the same logits of them."""
     flux.loadmodel(ours.network, theirs.network.state_dict(), layout="torch")
-    wanted = np.concatenate([theirs.logits(theirs.plain[i][0][None]).detach() for i in range(8)])
-    found = ours.model(ours.data[:8][0])
-    if np.abs(found - wanted).max() > 0.1 * wanted.std(axis=0).mean():
-        sys.exit("error: flux and PyTorch give different logits for the same files.")
+    for i in range(8):
+        image = theirs.plain[i][0][None]
+        pixels = np.float32(image.numpy().transpose(0, 2, 3, 1) / 255)
+        if np.abs(ours.model[0](ours.data.images[[i]]) - pixels).mean() > 0.01:
+            sys.exit("error: flux and PyTorch read different pixels from the same file.")
+        if not np.allclose(ours.model(pixels), theirs.logits(image).detach().numpy(), atol=1e-5):
+            sys.exit("error: flux and PyTorch give different logits for the same pixels.")
 
 
 def seconds(epochs: dict[str, Callable[[], None]], rounds: int) -> dict[str, list[float]]:
@@ -186,9 +190,11 @@ def compare_memory(name: str, root: Path) -> Comparison:
         (larger / file.parent.name).mkdir(parents=True, exist_ok=True)
         for i in range(10):
             os.link(file, larger / file.parent.name / f"{i}-{file.name}")
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as fresh:
-        # The first may have to compile.
-        _, few, many = (fresh.apply(peak_mebibytes, (at, folder)) for at in (root, root, larger))
+    peaks = []
+    for each in root, root, larger:  # the first may have to compile
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            peaks.append(fresh.submit(peak_mebibytes, each, folder).result())
+    _, few, many = peaks
     print(f"\nflux's peak memory is {few:.0f} MiB, and {many:.0f} with ten times as many {name}.")
     return Comparison(many / few, MEMORY_TARGET)
 

@@ -28,6 +28,8 @@ nav:
       - pretrained.md
   - Data:
       - data.md
+      - images.md
+      - tables.md
       - mnist.md
       - datasets.md
   - Speed:

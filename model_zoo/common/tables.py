@@ -59,8 +59,9 @@ def describe(cells, written, is_target=False):
         fate = "whose rows are left out" if is_target else "which the network is told of"
         print(f"{name}: {len(marks)} gap(s), written {sorted(set(marks))} (see --gaps), {fate}")
     if cells.dtype != float:
-        if len(alike := values[values.str.lower().duplicated(keep=False)]):
-            warn(f"{name}: values that differ only in case stay apart: {sorted(alike)[:6]}")
+        for how, same in ("case", values.str.lower()), ("a last dot", values.str.rstrip(".")):
+            if len(alike := values[same.duplicated(keep=False)]):
+                warn(f"{name}: values that differ only in {how} stay apart: {sorted(alike)[:6]}")
     elif not is_target and (cells - cells.index).nunique(dropna=False) == 1 < len(values):
         warn(f"{name}: it counts the rows, so may give the answer away. See --drop.")
 

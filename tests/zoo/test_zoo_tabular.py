@@ -157,6 +157,8 @@ def test_classes_that_may_be_slips_are_pointed_out(untrained):
     warned = untrained.run(*flags_for(with_first("Aix,50,2010,Small"), "size")).warned
     assert "differ only in case stay apart: ['Small', 'small']" in warned
     assert "'Small' occurs only in row 2" in warned
+    warned = untrained.run(*flags_for(with_first("Aix.,50,2010,small"))).warned
+    assert "differ only in a last dot stay apart: ['Aix', 'Aix.']" in warned
 
 
 def test_a_table_of_text_alone(untrained):

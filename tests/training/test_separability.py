@@ -20,6 +20,9 @@ MEANS = {
     "weighted rows": lambda p, y, labels: np.mean((p - y) ** 2 * (y > 0)),
     "weights": lambda p, y, labels: flux.mse(p, y, weights=labels) + np.mean(p**2),
     "ignored": lambda p, y, labels: 2 * flux.logitcrossentropy(p, labels, ignore_index=1),
+    "a loop along each row": lambda p, y, labels: np.mean(
+        flux.scan(lambda h, x: (np.tanh(h + x), None), y[:, 0], p.T)[0]
+    ),
     "noisy": lambda p, y, labels: flux.mse(p + flux.randn32(*p.shape), y),
     "with a figure": lambda p, y, labels: (flux.mse(p, y), {"a": flux.accuracy(p, labels)}),
 }
@@ -43,6 +46,9 @@ OTHERS = {
         np.float32(1),
         length=1,
     )[0],
+    "count in a loop": lambda p, y, labels: np.mean(
+        flux.scan(lambda h, x: (h + x * len(y) / np.sum(y[:, 0] < 9), None), y[:, 0], p.T)[0]
+    ),
     "nanmean": lambda p, y, labels: np.nanmean((p - y) ** 2),
 }
 
@@ -104,3 +110,17 @@ def test_checking_lengths_is_no_use_of_them():
 
     opt = flux.setup(flux.Adam(), model)
     assert is_mean_over_rows(loss, model, opt, lambda at: (X[at], lengths[at], Y[at]), 16)
+
+
+@pytest.mark.parametrize("layer", [flux.LSTM, flux.GRU, flux.RNN])
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_a_recurrent_model_is_shared(layer, is_padded):
+    model = flux.Chain(flux.Bidirectional(layer(1, 2)), flux.GlobalMeanPool())
+
+    def loss(model, x, lengths, y):
+        return flux.mse(model(x[..., None], lengths=lengths if is_padded else None), y)
+
+    def read(part):
+        return X[part], (LABELS % 3 + 1)[part], Y[part]
+
+    assert is_mean_over_rows(loss, model, flux.setup(flux.Adam(), model), read, len(X))

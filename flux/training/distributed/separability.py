@@ -16,11 +16,13 @@ import numpy as np
 from flux.compiler.graph import Node, ancestors
 from flux.compiler.recording import Recording
 from flux.core.box import Box, fetched
+from flux.core.primitive import Operands, Primitive
 from flux.dtypes import kind_of
 from flux.functional.arguments import trusting_lengths
 from flux.jit.arguments import Mirror
 from flux.jit.plan_cache import PlanCache
 from flux.layers.norms import BatchNorm
+from flux.loops.primitive import Scan
 from flux.losses.denominators import Weighing, is_linear, weighed_call
 from flux.ops.shapes import Slice, View
 from flux.optim.states import OptimiserState
@@ -39,6 +41,8 @@ _ROWS = 11
 """How many rows are tried. A prime, so that a size tells whether an array has an entry for each."""
 
 _TRIALS = 12
+_LONGEST = 2**17
+"""In operations, of the loops that are looked into. A longer one is taken to mix its rows."""
 
 
 def is_mean_over_rows(
@@ -124,9 +128,14 @@ def _value_and_gradient(measurement: list[Array]) -> Array:
 
 
 class _Whole(Recording):
-    """A recording that no read cuts."""
+    """A recording that no read cuts, and whose loops are written out to show what they mix."""
 
     value_of = Recording.peek
+
+    def apply(self, primitive: Primitive, args: Operands) -> Array:
+        if type(scan := primitive) is Scan and scan.laps(args) * len(scan.body.steps) <= _LONGEST:
+            return scan.unrolled(*args)
+        return super().apply(primitive, args)
 
 
 def _depends_on_totals(loss: Function, model: Tree, batch: Tree, rows: int) -> bool:

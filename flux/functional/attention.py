@@ -19,6 +19,7 @@ from flux.loops.blocks import scan_blocks
 from flux.ops.checks import Require
 from flux.ops.elementwise import cast
 from flux.ops.normalising import Softmax
+from flux.ops.products import weighted
 from flux.ops.shapes import counted
 from flux.tree.leaves import Array, Shape, briefly
 
@@ -309,8 +310,8 @@ def _by_group(heads: Array, shared: Array) -> Array:
     """Multiply each head by its group's matrix. A group is one product, so none is repeated."""
     (*batch, nheads, rows, inner), groups = heads.shape, shared.shape[-3]
     if groups == nheads:
-        return heads @ shared
-    product = heads.reshape(*batch, groups, nheads // groups * rows, inner) @ shared
+        return weighted(heads, shared)
+    product = weighted(heads.reshape(*batch, groups, nheads // groups * rows, inner), shared)
     return product.reshape(*product.shape[:-3], nheads, rows, shared.shape[-1])
 
 

@@ -9,7 +9,7 @@ from flux.errors import ShapeError
 from flux.functional.arguments import checked_lengths
 from flux.functional.geometry import Geometry
 from flux.functional.pooling import first_max
-from flux.numpy_api.reductions_and_products import squared_modulus
+from flux.numpy_api.reductions_and_products import mean_, squared_modulus
 from flux.ops.elementwise import cast
 from flux.ops.windows import FirstMax
 from flux.tree.leaves import Array, Shape
@@ -32,8 +32,8 @@ def max_within(x: Array, real: Array, axes: Shape) -> Array:
 def mean_within(x: Array, real: Array, axes: Shape, keepdims: bool = False) -> Array:
     """The mean of the ``real`` entries, or zero if there are none."""
     # A share, and not a count, which float16 could not hold.
-    share = np.mean(cast(real, x.dtype), axes, keepdims=keepdims)
-    return np.mean(np.where(real, x, 0), axes, keepdims=keepdims) / np.where(share > 0, share, 1)
+    share = mean_(cast(real, x.dtype), axes, keepdims=keepdims)
+    return mean_(np.where(real, x, 0), axes, keepdims=keepdims) / np.where(share > 0, share, 1)
 
 
 def moments_within(x: Array, real: Array, axes: Shape) -> tuple[Array, Array]:

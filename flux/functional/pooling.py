@@ -12,6 +12,7 @@ from flux.errors import ShapeError
 from flux.functional.activations.common import as_floats
 from flux.functional.fusing import fused
 from flux.functional.geometry import Geometry, per_axis, require_batch
+from flux.numpy_api.reductions_and_products import mean_
 from flux.ops.windows import FirstMax
 from flux.tree.leaves import Array, Shape
 
@@ -57,7 +58,7 @@ def window_mean(x: Array, geometry: Geometry, count_include_pad: bool) -> Array:
 
 @fused
 def _window_mean(x: Array, geometry: Geometry) -> Array:
-    return np.mean(geometry.windows("meanpool", x), _window_axes(x))
+    return mean_(geometry.windows("meanpool", x), _window_axes(x))
 
 
 def pool_geometry(

@@ -30,6 +30,7 @@ from flux.functional.pooling import (
     pool_geometry,
 )
 from flux.layers.common import Builtin, as_setting
+from flux.numpy_api.reductions_and_products import mean_
 from flux.tree.leaves import Array
 from flux.tree.shape_errors import LayerShapeError
 
@@ -132,7 +133,7 @@ class AdaptiveMeanPool(_AdaptivePool):
     """Mean pooling to a given spatial ``size``, whatever the input's, with PyTorch's windows."""
 
     def __call__(self, x: Array, *, lengths: None = None) -> Array:
-        return self._pooled(np.mean, as_floats(x), lengths)
+        return self._pooled(mean_, as_floats(x), lengths)
 
 
 class _GlobalPool(Builtin):
@@ -165,4 +166,4 @@ class GlobalMeanPool(_GlobalPool):
         """With ``lengths``, take only each sequence's real steps. An empty one gives zeros."""
         if lengths is not None:
             return self._within(mean_within, as_floats(x), lengths)
-        return self._blaming(global_pool, np.mean, as_floats(x), self.keepdims)
+        return self._blaming(global_pool, mean_, as_floats(x), self.keepdims)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from flux.dtypes import working_dtype
 from flux.functional.norms import widened
 from flux.layers.common import Builtin
 from flux.layers.inferring import infers, is_built
@@ -50,7 +51,7 @@ class WeightNorm(Builtin):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         v = getattr(self.layer, self.which)
-        weight = cast(v * (self.gain / self._norm(widened(v))), v.dtype)
+        weight = cast(v * (self.gain / self._norm(widened(v))), working_dtype(v.dtype))
         twin = object.__new__(type(self.layer))  # copy.copy would drop the layer's mode
         vars(twin).update(vars(self.layer), **{self.which: weight})
         try:

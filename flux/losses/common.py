@@ -7,6 +7,7 @@ import numpy as np
 
 from flux.core.box import Box
 from flux.core.operands import as_array
+from flux.dtypes import SINGLE, is_bfloat16
 from flux.errors import ShapeError
 from flux.functional.activations.common import as_floats
 from flux.functional.arguments import number
@@ -69,6 +70,8 @@ def folded(loss: str, agg: Aggregate, losses: Array, weights: Array | None = Non
             f"{loss} needs a function for agg, such as np.sum or flux.identity, "
             f"but got {briefly(agg)}."
         )
+    if is_bfloat16(losses.dtype):  # which NumPy would round after each term of a sum
+        return cast(as_array(agg(cast(losses, SINGLE))), losses.dtype)
     return agg(losses)
 
 

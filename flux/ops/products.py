@@ -116,7 +116,8 @@ def _of_halves(a: Array, b: Array) -> Array:
     """NumPy would widen a whole weight first, or else take its loops for float16."""
     if max(a.size, b.size) < _LARGE:
         return _widening(a, b)
-    return services.native_call(_widening, (..., ...), (), b.shape).value(a, b)
+    site = b.shape[-1] if b.ndim == 2 else None  # a layer's width, where other sizes may vary
+    return services.native_call(_widening, (..., ...), (), site).value(a, b)
 
 
 def _widening(a: Array, b: Array) -> Array:

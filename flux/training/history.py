@@ -186,7 +186,7 @@ allow_interrupts(Means.add, Means.settle, presses=2)  # a metric may hang
 def _number(name: str, figure: Any) -> float:
     try:
         figure = fetched(figure)
-        return float(np.mean(figure) if np.ndim(figure) else figure)
+        return float(np.mean(figure, dtype=float) if np.ndim(figure) else figure)
     except (TypeError, ValueError):
         raise TypeError(
             f"train averages the entries that the loss returns, but {name!r} is a "

@@ -16,6 +16,7 @@ from flux.layers.padded import call_with
 from flux.losses.common import weighted_mean
 from flux.losses.denominators import WeightedMean
 from flux.losses.domains import require
+from flux.numpy_api.reductions_and_products import mean_
 from flux.tracker.gradients import Function, call_clearly, loss_in
 from flux.tracker.vmap import vmap
 from flux.training.batches import Output, count_examples, unpacked
@@ -73,7 +74,7 @@ class _Head:
                 return self._weighed_apart(loss, prediction, target, as_array(weights)), *extras
             return weighted_mean(loss, weights), *extras
         if getattr(loss, "ndim", 0):
-            loss = np.mean(loss)
+            loss = mean_(loss)
         elif weights is not None and self.may_divide and not isinstance(loss, WeightedMean):
             loss = weighted_mean(np.reshape(loss, 1), np.reshape(np.sum(weights), 1))
         return loss, *extras

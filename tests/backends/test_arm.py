@@ -34,7 +34,11 @@ def check_on(processor, *checks):
 
 @pytest.mark.parametrize(
     "checks",
-    ["mlp convnet attention", "bands products one_kernel", "programs curves integers indices"],
+    [
+        "mlp convnet attention",
+        "bands products halves one_kernel",
+        "programs curves integers indices",
+    ],
 )
 def test_code_for_apple_silicon(checks):
     check_on("apple_m1", *checks.split())

@@ -12,12 +12,13 @@ from flux.backends.cpu.toolchain import find_toolchain
 
 KERNELS = """
 from support.random_programs import *
-from support import optimising, kernel_checks
+from support import halves, optimising, kernel_checks
 from flux.backends.cpu.toolchain import find_toolchain
 
 check_values([random_program(seed) for seed in range(0, len(OPERATIONS), 4)])
 kernel_checks.check_products(kernel_checks.PRODUCTS[-29:], np.float32)
 kernel_checks.check_elementary_functions()
+halves.check_kernels()
 optimising.check_compiled("convolutions")
 toolchain = find_toolchain()
 print(*toolchain.command[:3], toolchain.target)

@@ -1,18 +1,25 @@
 """Matrix products on the CPU: their results, their order of summation, and what they copy."""
 
 import itertools
+import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
+from support.halves import HALVES
 from support.kernel_checks import LAYOUTS, PRODUCTS, assert_identical, check_products, normal
 
 import flux
 from flux.backends.cpu import schedule
+from flux.backends.cpu.products import coarse
 from flux.backends.cpu.products.blocking import Tile, blocking, parts_of
 from flux.backends.cpu.source import MOST_TASKS, SCRATCH_BYTES, VECTOR
-from flux.backends.cpu.toolchain import Target
+from flux.backends.cpu.toolchain import Target, find_toolchain
 from flux.compiler.kernels import Product
 from flux.compiler.matrix_operands import Matrix, Run
+from flux.dtypes import bfloat16
+from flux.jit.precision import in_precision
+from flux.ops import products
 
 pytestmark = pytest.mark.usefixtures("native")
 
@@ -129,6 +136,92 @@ def test_a_plan_for_any_size_gives_the_bits_of_a_plan_for_one(right):
     for m, k, n in [(40, 50, 60), (41, 52, 63), (3, 900, 333), (2, 7, 5), (300, 2100, 17)]:
         a, b = normal(m, k), LAYOUTS[right](normal(k, n))
         assert_identical(any_size(a, b), flux.compile(lambda a, b: a @ b)(a, b))
+
+
+# Half precision
+
+
+def check_against_float32(dtype, cases):
+    """Each case has the sizes m, k and n. A product with tiles, in float32, is the measure."""
+    layouts = LAYOUTS["dense"], LAYOUTS["transposed"]
+    pairs = [(normal(m, k), lay(normal(k, n, dtype=dtype))) for m, k, n in cases for lay in layouts]
+    wide = [(a, LAYOUTS["spaced"](b.astype(np.float32))) for a, b in pairs]
+    found, wanted = flux.compile(lambda *lists: [[a @ b for a, b in each] for each in lists])(
+        pairs, wide
+    )
+    for got, want in zip(found, wanted, strict=True):
+        assert_identical(got, want)
+
+
+@pytest.mark.parametrize("dtype", [*HALVES, np.float32], ids=str)
+def test_one_row_gives_the_bits_that_tiles_do_in_float32(dtype):
+    check_against_float32(dtype, [(1, 577, 270), (1, 5000, 33), (1, 40, 33)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_any_product_with_halves_gives_the_bits_of_float32(dtype):
+    check_against_float32(dtype, [(2, 9, 3), (2, 1100, 70), (8, 600, 99), (20, 700, 150)])
+    check_against_float32(dtype, [(1200, 70, 99)])  # packed ahead
+    check_products(PRODUCTS, dtype)
+
+
+@pytest.mark.parametrize("run", [flux.compile, flux.identity], ids=["compiled", "eager"])
+def test_a_few_rows_make_no_wider_copy_of_a_weight(run):
+    def f(dense, tied, x):
+        return tied(dense(x))
+
+    weight = normal(577, 2048, dtype=bfloat16())
+    args, f = (*(flux.Dense(w, bias=False) for w in (weight, weight.T)), normal(1, 577)), run(f)
+    f(*args)
+    tracemalloc.start()
+    try:
+        f(*args)
+        assert tracemalloc.get_traced_memory()[1] < weight.nbytes / 10
+    finally:
+        tracemalloc.stop()
+    assert all(name.startswith("matmul") for name in kernel_names(f, *args))
+
+
+def test_with_no_compiler_a_weight_is_widened_in_blocks(monkeypatch):
+    monkeypatch.setattr(products, "_WIDENED_AT_ONCE", 50)
+    a, b = normal(3, 2, 7), normal(3, 7, 9, dtype=bfloat16())
+    np.testing.assert_allclose(products.product(a, b), a @ b, 1e-5, 1e-6, strict=True)
+
+
+@pytest.fixture
+def pairs():
+    if not find_toolchain().target.has_pairs:
+        pytest.skip("this processor gains nothing from bfloat16")
+
+
+@pytest.mark.slow
+def test_coarse_products_are_exact_for_small_whole_numbers(pairs, monkeypatch):
+    monkeypatch.setattr(coarse, "_SHORTEST_SIDE", 5)
+    in_precision("bf16", check_products)(PRODUCTS, np.float32)
+    x, kernel = (np.rint(2 * normal(*shape)) for shape in [(5, 9, 11, 21), (3, 3, 21, 70)])
+    f = partial(
+        flux.gradient, lambda x, kernel: np.sum(flux.conv(x, kernel, 2, 1) * kernel[0, 0, 0])
+    )
+    for got, want in zip(
+        in_precision("bf16", flux.compile(f))(x, kernel), f(x, kernel), strict=True
+    ):
+        assert_identical(got, want)
+
+
+def test_a_step_in_bfloat16_rounds_the_operands_of_products_and_nothing_else(pairs):
+    x, g = normal(2, 130, 130)
+    weight = np.zeros_like(x)
+    opt = flux.setup(flux.Descent(1.0), weight)
+    for precision, narrowed in ("bf16", flux.bf16), ("f32", flux.f32):
+        weight[:] = 0
+        flux.train(lambda w, x, g: np.sum(x @ w * g), weight, [(x, g)], opt, precision=precision)
+        np.testing.assert_allclose(-weight, narrowed(x).T @ narrowed(g), 0, 1e-4, strict=True)
+
+
+def test_an_unknown_precision_is_refused():
+    with pytest.raises(ValueError, match="precision must be 'f32' or 'bf16', not 'f16'"):
+        flux.fit(flux.Dense(2, 2), np.eye(2), np.eye(2), flux.mse, precision="f16")
 
 
 # Inference

@@ -34,7 +34,7 @@ def test_products_with_a_weight(dtype, device):
     def f(few, many, weight):
         return few @ weight, many @ weight, few @ weight.T, weight @ few.T, few[0] @ weight
 
-    args = normal(3, 70), normal(80, 70), normal(70, 70, dtype=dtype)
+    args = normal(2, 70), normal(80, 70), normal(70, 70, dtype=dtype)
     assert_agrees(device, flux.compile, with_gradients(f), *args)
 
 

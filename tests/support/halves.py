@@ -4,6 +4,8 @@ import numpy as np
 
 import flux
 from flux.dtypes import bfloat16
+from flux.jit.precision import in_precision
+from support.kernel_checks import check_products
 
 HALVES = [np.dtype(np.float16), bfloat16()]
 
@@ -63,3 +65,13 @@ def check_sums(dtype, run=compiled):
 
     for total in run(f, np.ones((4096, 2), dtype)):
         assert_same_numbers(total, np.full(2, 4096, dtype))
+
+
+def check_kernels():
+    """All that a compiler or a processor has instructions of its own for."""
+    layouts = "dense", "transposed"
+    cases = [((m, 70), (70, 99), "dense", right) for m in (1, 65) for right in layouts]
+    for dtype in HALVES:
+        check_conversions(dtype)
+        check_products(cases, dtype)
+    in_precision("bf16", check_products)([((65, 71), (71, 99), a, a) for a in layouts], np.float32)

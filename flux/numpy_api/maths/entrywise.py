@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from flux.core.operands import as_array
-from flux.dtypes import working_dtype
+from flux.core.operands import as_array, as_operand
+from flux.dtypes import is_bfloat16, working_dtype
 from flux.indexing.views import as_any_array
 from flux.numpy_api.table import UFUNC_CALLS, implements, in_numpy
 from flux.ops.elementwise import cast, conjugate, power
@@ -67,9 +67,9 @@ def divmod_(x: Array, y: Array) -> tuple[Array, Array]:
 
 
 def float_power(x: Array, y: Array) -> Array:
-    x, y = as_array(x), as_array(y)
-    dtype = np.result_type(x.dtype, y.dtype, np.float64)
-    return power(cast(x, dtype), cast(y, dtype))
+    dtype = np.result_type(as_operand(x), as_operand(y))
+    dtype = dtype if is_bfloat16(dtype) else np.promote_types(dtype, np.float64)
+    return power(cast(as_array(x), dtype), cast(as_array(y), dtype))
 
 
 def vecdot(a: Array, b: Array, axis: int = -1, keepdims: bool = False) -> Array:

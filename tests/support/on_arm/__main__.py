@@ -7,7 +7,7 @@ import numpy as np
 import flux
 from flux import Chain, Conv, Dense, relu
 from flux.backends.cpu.toolchain import find_toolchain
-from support import kernel_checks, optimising, random_programs, small_functions
+from support import halves, kernel_checks, optimising, random_programs, small_functions
 from support.on_arm import THREADS, emulated
 
 
@@ -96,6 +96,7 @@ def one_kernel():
 CHECKS = {f.__name__: f for f in (mlp, convnet, attention, bands, products, programs)}
 CHECKS |= {"integers": integers, "one_kernel": one_kernel}
 CHECKS |= {"curves": kernel_checks.check_elementary_functions}
+CHECKS |= {"halves": halves.check_kernels}
 CHECKS |= {"indices": kernel_checks.check_bad_indices}
 
 with emulated() as guest:

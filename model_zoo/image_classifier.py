@@ -18,7 +18,7 @@ parser = Parser(__doc__)
 parser.add_argument("--data", type=Path, help="such as pets/cat/1.jpg, ...; by default, digits")
 parser.add_argument("--flip", action="store_true", help="if a mirror image is of the same class")
 parser.add_count("--size", 32, "the side to resize images to")
-parser.add_count("--epochs", 10)
+parser.add_count("--epochs", 6)
 parser.add_count("--batch-size", 32)
 parser.add_out("image_classifier.h5", "the checkpoint; the other files go beside it")
 parser.least["--size"] = 8

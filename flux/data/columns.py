@@ -18,6 +18,8 @@ Columns = dict[str, list[str]]
 
 _CLASSES = "the classes"
 """The place of the names of the labels, if those came from a folder of images."""
+_ADAPTED = "adapted to"
+"""Begins the place of each frame that a layer was adapted to. The layer itself keeps those."""
 
 
 def columns_in(data: Any) -> Columns:
@@ -44,7 +46,7 @@ def columns_of(model: Tree) -> Columns:
     adapted: Columns = {}
     for layer in layers:
         if names := hasattr(type(layer), "frame_columns") and layer.frame_columns():
-            first = adapted.setdefault(f"adapted to {sorted(names)}", names)
+            first = adapted.setdefault(f"{_ADAPTED} {sorted(names)}", names)
             if first != names:
                 raise ValueError(
                     f"One layer was adapted to the columns {first}, and another to {names}. "
@@ -59,6 +61,7 @@ def remember(model: Tree, columns: Columns) -> None:
     Only the model, and the first entry of a chain, are sure to be given those frames. The other
     layers have them under paths that no data has, so that they refuse no frame.
     """
+    columns = {path: names for path, names in columns.items() if not path.startswith(_ADAPTED)}
     inner = {
         path if path == _CLASSES else f"the whole model's {path}": names
         for path, names in columns.items()
@@ -82,12 +85,20 @@ def matched(data: Any, columns: Columns, is_training: bool = False) -> Any:
     """
     classes = columns.get(_CLASSES)
     frames = [names for path, names in columns.items() if path != _CLASSES]
+    adapted = [names for path, names in columns.items() if path.startswith(_ADAPTED)]
 
     def order(path: str, names: list[str]) -> list[str]:
         wanted = columns.get(path, [])
         for known in wanted, *frames:
             if sorted(known) == sorted(names):
                 return known
+        for known in filter(_are_named, adapted) if _are_named(names) else ():
+            # A batch of numbers has no names, so the layer itself can check only its width.
+            if len(known) == len(names) and (path == "data[0]" or set(known) & set(names)):
+                raise ValueError(
+                    f"A layer was adapted to the columns {known}, but this frame has {names}. "
+                    "Select or rename its columns, or adapt the layer to it."
+                )
         if not (_are_named(names) and _are_named(wanted)):
             return names
         if not is_training:

@@ -30,19 +30,20 @@ def read_image(path: str, out: Array, crop: bool) -> int:
 
     Return the pixels of the file and of ``out`` together, as a measure of the work.
     """
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
+    height, width, channels = out.shape
     try:
         # Given a path, Pillow would map a raw TIFF into memory, and scramble one that is turned.
         with Path(path).open("rb") as file, Image.open(file, formats=pillow_formats()) as image:
-            work = image.height * image.width + out.shape[0] * out.shape[1]
-            pixels, white = _decoded(image, *out.shape, crop=crop)
+            work = image.height * image.width + height * width
+            pixels, white = _decoded(image, height, width, channels, crop)
     except MemoryError:
         raise
     except Exception as error:  # a damaged file makes Pillow raise errors of many kinds
         is_heic = path.lower().endswith((".heic", ".heif"))
         fix = "Convert it to JPEG" if is_heic else "Remove or replace it"
-        cause = "no known format" if isinstance(error, Image.UnidentifiedImageError) else error
+        cause = "no known format" if isinstance(error, UnidentifiedImageError) else error
         raise ValueError(f"{path} is not a readable image ({cause}). {fix}.") from error
     np.divide(np.atleast_3d(pixels), np.float32(white), out=out)
     return int(work)

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from flux.core.frames import is_frame
-from flux.core.operands import as_array
+from flux.core.frames import frame_rows, is_frame
 from flux.errors import ShapeError
 from flux.functional.arguments import is_count
 from flux.jit.arguments import Mirror
@@ -66,7 +65,7 @@ def _example(shape: Any, dtype: Any) -> Any:
     if is_array(shape):
         return shape
     if is_frame(shape):
-        return as_array(shape)
+        return frame_rows(shape)
     if isinstance(shape, Mapping):
         return {name: _example(part, dtype) for name, part in shape.items()}
     if isinstance(shape, Padded):

@@ -9,7 +9,7 @@ from flux.layers.containers import Holder
 from flux.layers.recurrent.sequences import Recurrence
 from flux.layers.transformer.attention import MultiHeadAttention
 from flux.layers.weight_norm import WeightNorm
-from flux.tree.buffer import Buffer
+from flux.tree.buffer import Buffer, Facts
 from flux.tree.containers import CONTAINERS
 from flux.tree.flattening import map_leaves
 from flux.tree.layer import Layer, Wrapped
@@ -130,7 +130,8 @@ def _is_inside(path: str, parent: str) -> bool:
 
 def _totals(model: Tree) -> str:
     parameters = Parameters(model)
-    buffers = {id(node): node.value for _, node, _ in walk(model) if isinstance(node, Buffer)}
+    held = (node for _, node, _ in walk(model) if not isinstance(node, Facts))  # those are text
+    buffers = {id(node): node.value for node in held if isinstance(node, Buffer)}
     frozen = sum(array.size for array in parameters.frozen)
     kept = sum(array.size for array in buffers.values())
     nbytes = sum(array.nbytes for array in (*parameters.arrays, *buffers.values()))

@@ -9,6 +9,7 @@ import numpy as np
 from flux.core.frames import is_frame
 from flux.core.operands import as_array
 from flux.data.columns import columns_of, matched
+from flux.data.image_folders import ImageFolder
 from flux.data.loader import DataLoader
 from flux.data.observations import as_dataset, count_observations, map_sources, sources
 from flux.data.views import mapobs
@@ -118,6 +119,8 @@ def _paired(x: Any, y: Any, weights: Any = None) -> Any:
             "x is a loader, so it must give the targets too, and y must be None. So must "
             "sample_weight: let the loader give (input, target, weight)."
         )
+    if isinstance(x, ImageFolder) and x.classes and y is not None:
+        raise TypeError("x is a folder with labels, so y must be None. For others, pass x.images.")
     data = x if y is None else (x, y)
     if weights is None:
         return data

@@ -200,6 +200,8 @@ def test_fit_predict_and_evaluate_take_it_as_it_is(written):
     options = {"epochs": 5, "validation": 0.2, "metrics": right, **EAGER}
     history = flux.fit(model, folder, None, flux.logitcrossentropy, flux.Adam(0.3), **options)
     assert (history["val_right"][-1], seen[-1]) == (1, [0, 1, 2])
+    with pytest.raises(TypeError, match="y must be None"):
+        flux.fit(model, folder, folder.labels, flux.logitcrossentropy)
     assert_array_equal(flux.predict(model, folder, 4, **EAGER).argmax(1), folder.labels)
 
 

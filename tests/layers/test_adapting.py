@@ -132,6 +132,10 @@ def test_a_table_with_text_trains_and_predicts(houses, compiled):
     for form in houses[["zone", "town", "garden", "area"]], dict(houses):
         assert_allclose(model(form), y, atol=0.05)
         assert_allclose(flux.predict(model, form, 7, **EAGER), y, atol=0.05)
+    assert_allclose(model(houses.to_numpy()), y, atol=0.05)
+    row = {"area": [None], "garden": [True], "town": [None], "zone": [13]}
+    assert_allclose(model(row), model(row | {"area": [houses.area.mean()]}), atol=1e-6)
+    assert flux.outputsize(model, houses) == (60, 1)
     townless = houses.assign(town=np.nan)[:2]  # all numbers, so its batches have no names
     assert_allclose(flux.predict(model, townless, compile=compiled), prices(townless), atol=0.05)
 
@@ -141,6 +145,8 @@ def test_a_frame_of_numbers_comes_in_the_order_that_was_adapted_to(houses):
     model[0].adapt(numbers)
     turned = numbers[["zone", "area"]]
     assert_allclose(flux.predict(model, turned, **EAGER), model(numbers), atol=1e-6)
+    with pytest.raises(ValueError, match=r"adapted to the columns \['area', 'zone'\], but"):
+        flux.fit(model, houses[["garden", "area"]], np.zeros((60, 1)), flux.mse)
     assert flux.fit(model, turned, np.zeros((60, 1)), flux.mse, **EAGER)["loss"][0] < 5
     wanted = model(numbers)
     model[0].adapt(turned)

@@ -88,7 +88,7 @@ class Adaptive(Builtin, Generic[T]):
         self.learned = Facts(layout._asdict() | facts)
 
     def _parsed(self, facts: Any) -> tuple[Layout, T] | None:
-        return facts and (Layout(facts["frame"], facts["columns"]), self._ready(facts))  # type: ignore[no-any-return]
+        return facts and (Layout(facts["frame"], facts["columns"]), self._ready(facts))
 
     def _known(self) -> tuple[Layout, T]:
         if (known := self.learned.parsed(self._parsed)) is None:

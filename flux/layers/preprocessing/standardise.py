@@ -1,6 +1,7 @@
 """Scaling inputs by the mean and the spread of the training data."""
 
 from collections.abc import Iterator
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -139,5 +140,11 @@ def _has_names(x: Any) -> bool:
 
 
 def _joined(parts: list[Array], layout: Layout) -> Array:
-    numbers = list(map(as_array, parts))
+    numbers = list(map(_as_numbers, parts))
     return np.stack(numbers, axis=-1) if isinstance(layout.columns, list) else numbers[0]
+
+
+def _as_numbers(x: Array) -> Array:
+    """Also take Python's own numbers, with ``None`` for a gap, as in a row that came as JSON."""
+    is_plain = x.dtype.hasobject and all(isinstance(n, Real | None) for n in x.flat)
+    return np.asarray(x, np.float64) if is_plain else as_array(x)

@@ -141,9 +141,9 @@ def test_a_plan_for_any_size_gives_the_bits_of_a_plan_for_one(right):
 # Half precision
 
 
-def check_against_float32(dtype, cases):
+def check_against_float32(dtype, cases, layouts=("dense", "transposed")):
     """Each case has the sizes m, k and n. A product with tiles, in float32, is the measure."""
-    layouts = LAYOUTS["dense"], LAYOUTS["transposed"]
+    layouts = [LAYOUTS[name] for name in layouts]
     pairs = [(normal(m, k), lay(normal(k, n, dtype=dtype))) for m, k, n in cases for lay in layouts]
     wide = [(a, LAYOUTS["spaced"](b.astype(np.float32))) for a, b in pairs]
     found, wanted = flux.compile(lambda *lists: [[a @ b for a, b in each] for each in lists])(
@@ -153,9 +153,21 @@ def check_against_float32(dtype, cases):
         assert_identical(got, want)
 
 
-@pytest.mark.parametrize("dtype", [*HALVES, np.float32], ids=str)
-def test_one_row_gives_the_bits_that_tiles_do_in_float32(dtype):
-    check_against_float32(dtype, [(1, 577, 270), (1, 5000, 33), (1, 40, 33)])
+ONE_ROW = [(1, 577, 270), (1, 5000, 33), (1, 40, 33)]
+
+
+def test_one_row_gives_the_bits_that_tiles_do():
+    check_against_float32(np.float32, ONE_ROW)
+    check_against_float32(bfloat16(), ONE_ROW, ["dense"])
+
+
+def test_one_row_meets_a_tied_weight_alike_in_every_plan():
+    cases = [((m, k), (k, n), "dense", "transposed") for m, k, n in ONE_ROW]
+    check_products([*cases, ((3, 1, 70), (3, 70, 5), "dense", "transposed")], bfloat16())
+    any_size = flux.compile(lambda x, table: x @ table.T)
+    for m, k, n in ONE_ROW:
+        args = normal(m, k), normal(n, k, dtype=bfloat16())
+        assert_identical(any_size(*args), flux.compile(lambda x, table: x @ table.T)(*args))
 
 
 @pytest.mark.slow

@@ -12,12 +12,11 @@ from flux.compiler.codegen.source import ceil_div, round_up
 from flux.compiler.kernels import Product
 from flux.compiler.matrix_operands import Axis, Matrix
 from flux.core.primitive import DType
-from flux.core.sizes import is_fixed, is_same
 from flux.dtypes import is_half, wide_dtype
 
 ROWS, THIN_ROWS = 6, 8
 """Of a tile, and of one that is at most half as wide, which needs more to keep the adders busy."""
-_FEW_ROWS = 8
+FEW_ROWS = 8
 """With no more, a product takes as long as its right operand takes to come from memory."""
 _SEGMENT = 512
 """Terms that are added one by one: few enough to keep rounding errors as small as BLAS's."""
@@ -133,7 +132,7 @@ def parts_of(stacks: int, m: int, n: int, k: int) -> int:
     Nothing else bears on the order of summation, so this may depend on nothing but the sizes. A
     long axis is cut where the result is small, since smaller blocks would each read all of it.
     """
-    if stacks == 1 and m <= _FEW_ROWS:  # so that each task reads whole rows of a weight
+    if stacks == 1 and m <= FEW_ROWS:  # so that each task reads whole rows of a weight
         parts = min(_work(m, n, k) // _TASK_WORK, k // 64, max(8, k // _LONG_PART), MOST_TASKS)
     elif k < _SHORTEST_CUT or k < 2 * m or k < 2 * n:
         return 1
@@ -161,25 +160,14 @@ def blocking(
         turned = Product(*(Matrix(x.stack, x.columns, x.rows) for x in (b, a)))
         tile = Tile.of(m, tile.dtype, tile.target)
         return _along_rows(turned, tile, cut._replace(m=n, n=m), tasks)._replace(is_turned=True)
-    if (streams or m <= _FEW_ROWS) and _lies_along(b.columns, b.rows):
+    if (streams or m <= FEW_ROWS) and _lies_along(b.columns, b.rows):
         return _along_rows(product, tile, cut, tasks)
-    if m <= _FEW_ROWS and part_k <= _SEGMENT and n >= tasks * VECTOR:
+    if m <= FEW_ROWS and part_k <= _SEGMENT and n >= tasks * VECTOR:
         cut = cut._replace(part_k=k)  # short parts add up as segments do, with no second phase
-    most_rows = 4 * _FEW_ROWS if k * n * size > _CACHED_BYTES else _FEW_ROWS
+    most_rows = 4 * FEW_ROWS if k * n * size > _CACHED_BYTES else FEW_ROWS
     if m <= most_rows and _lies_along(b.rows, b.columns):
         return _along_columns(product, tile, cut, tasks)
     return _in_blocks(product, tile, cut, tasks)
-
-
-def untiled_rows(product: Product, stored: DType) -> int | None:
-    """Return the product's rows if ``few_rows.c`` can take it, at whatever size varies."""
-    (a, b), rows = product, product.rows
-    is_even = all(len(axis) == 1 for axis in (a.rows, a.columns, b.rows, b.columns))
-    if not (is_even and (is_same(b.rows[0].stride, 1) or is_same(b.columns[0].stride, 1))):
-        return None
-    # Tiles keep up with memory from two rows on, unless they have to widen what they read.
-    is_few = rows <= _FEW_ROWS if is_fixed(rows) and is_half(stored) else rows == 1
-    return int(rows) if is_few else None
 
 
 def reads_in_place(b: Matrix, tile: Tile) -> bool:
@@ -223,14 +211,14 @@ def _along_rows(product: Product, tile: Tile, cut: _Cut, tasks: int) -> Blocking
     m, n, size, width = round_up(cut.m, 2), cut.n, tile.stored.itemsize, tile.width
     stride, strips = product.b.rows[0].stride, ceil_div(n, width)
     shares = ceil_div(tasks, cut.pieces)
-    if m <= _FEW_ROWS:  # memory sets the pace, and short pieces of rows are slower to come
+    if m <= FEW_ROWS:  # memory sets the pace, and short pieces of rows are slower to come
         shares = min(shares, max(n * size // _PAGE_BYTES, 2 // cut.pieces, 1))
     widest = min(4096, 2 * _CACHED_BYTES // (m * tile.dtype.itemsize))
     block_n = _even(n, min(ceil_div(strips, shares) * width, widest), width)
     fewest = 8 if cut.k * n * size > _CACHED_BYTES else 32
     block_k = min(max(4 * m, fewest), 64) if strips > 1 else tile.depth
     distance, packs_from = block_k * stride, n - n % width if n % tile.lanes else n
-    if is_half(tile.stored) or (m > 2 * _FEW_ROWS and _collides(stride * size)):
+    if is_half(tile.stored) or (m > 2 * FEW_ROWS and _collides(stride * size)):
         packs_from = 0
     if block_n >= stride:
         ahead = Way.THROUGH_B, distance, ceil_div(stride * size, strips * ceil_div(m, tile.rows))
@@ -302,7 +290,7 @@ def _lies_along(axis: Axis, other: Axis) -> bool:
 
 def _work(m: int, n: int, k: int) -> int:
     """Count multiply-adds, with those that the idle rows and lanes of a tile could have done."""
-    return max(m, _FEW_ROWS) * max(n, VECTOR) * k
+    return max(m, FEW_ROWS) * max(n, VECTOR) * k
 
 
 def _collides(stride_bytes: int) -> bool:

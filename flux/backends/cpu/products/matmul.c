@@ -1,8 +1,8 @@
 /* The matrix product, for any shapes and strides. A generated epilogue finishes each block.
  *
  * Rows and columns may each span several axes, so the windows of a convolution are a matrix
- * where they lie. vectors.h comes before this file. After it, blocks.c, pairs.c or few_rows.c
- * multiplies a block.
+ * where they lie. vectors.h comes before this file. After it comes one that multiplies a block:
+ * blocks.c, pairs.c, few_rows.c or dots.c.
  *
  * Every element is summed in one order, whatever the tile and the blocks. The inner axis is cut
  * into parts, and each part into segments. A segment's terms are added one by one, then a part's

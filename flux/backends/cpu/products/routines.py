@@ -1,16 +1,17 @@
 """A matrix product as a routine: the driver in ``matmul.c``, its geometry, and an epilogue."""
 
 import functools
+from typing import NamedTuple
 
 from flux.backends.cpu.building import Function, prelude
 from flux.backends.cpu.products.blocking import (
+    FEW_ROWS,
     ROWS,
     THIN_ROWS,
     Blocking,
     Tile,
     blocking,
     most_vectors,
-    untiled_rows,
 )
 from flux.backends.cpu.products.epilogues import epilogue_of
 from flux.backends.cpu.source import Routine
@@ -18,7 +19,7 @@ from flux.backends.cpu.toolchain import Target
 from flux.compiler.codegen.source import ceil_div, template
 from flux.compiler.kernels import Kernel, Product
 from flux.core.primitive import DType
-from flux.core.sizes import computed_each, is_same
+from flux.core.sizes import computed_each, is_fixed, is_same
 from flux.dtypes import is_half, wide_dtype
 from flux.tree.leaves import Shape
 
@@ -36,7 +37,7 @@ def render_product(kernel: Kernel, target: Target, most_tasks: int) -> Routine:
     multiplying, adding, partials, *g = computed_each(3 + len(Blocking._fields), _work, *given)
     phases = (multiplying,) if is_same(adding, 0) else (multiplying, adding)
     workspace, geometry = partials * wide_dtype(dtype).itemsize, _geometry(Blocking(*g), product)
-    driver = _driver(dtype, target, untiled_rows(product, dtype), kernel.is_coarse)
+    driver = _driver(dtype, target, _IN_PAIRS if kernel.is_coarse else _method_for(product, dtype))
     return Routine(*epilogue_of(kernel), phases, workspace, driver, geometry)
 
 
@@ -54,36 +55,46 @@ def render_packing(product: Product, tile: Tile) -> Routine:
     g = Blocking(1, 1, n, k, k, k, 1, width, tile.depth, width, 1, False, 0)
     tasks = ceil_div(n, width) * ceil_div(k, g.block_k)
     return Routine(
-        None, (), (tasks,), 0, _driver(tile.stored, tile.target, None), _geometry(g, product)
+        None, (), (tasks,), 0, _driver(tile.stored, tile.target, _IN_TILES), _geometry(g, product)
     )
+
+
+class _Method(NamedTuple):
+    """The files that multiply a block for ``matmul.c``, and a macro that they heed."""
+
+    files: tuple[str, ...]
+    macro: str = ""
+
+
+_IN_TILES, _IN_PAIRS = _Method(("tiles.c", "blocks.c")), _Method(("tiles.c", "pairs.c"), "PAIRS")
+
+
+def _method_for(product: Product, stored: DType) -> _Method:
+    """Choose what is right for all values of the sizes that vary."""
+    (a, b), rows = product, product.rows
+    # Tiles keep up with memory from two rows on, unless they have to widen what they read.
+    is_few = rows <= FEW_ROWS if is_fixed(rows) and is_half(stored) else rows == 1
+    if not is_few or any(len(axis) > 1 for axis in (a.rows, a.columns, b.rows, b.columns)):
+        return _IN_TILES
+    # This choice changes the result, so it must look at the sizes, and so leave its conditions.
+    if is_half(stored) and rows == 1 == a.columns[0].stride == b.rows[0].stride:
+        return _Method(("dots.c",))
+    is_along_memory = is_same(b.rows[0].stride, 1) or is_same(b.columns[0].stride, 1)
+    return _Method(("few_rows.c",), f"HEIGHT {int(rows)}") if is_along_memory else _IN_TILES
 
 
 @functools.cache
-def _driver(stored: DType, target: Target, rows: int | None, is_coarse: bool = False) -> Function:
-    """Return the driver for any number of ``rows``, or else for just so few."""
-    dtype = wide_dtype(stored)
-    lanes = target.vector_bytes // dtype.itemsize
-    real, integer = ("float", "int") if dtype.itemsize == 4 else ("double", "long long")
+def _driver(stored: DType, target: Target, method: _Method) -> Function:
+    size = wide_dtype(stored).itemsize
+    lanes = target.vector_bytes // size
+    real, integer = ("float", "int") if size == 4 else ("double", "long long")
     each_lane = ", ".join(f"f({lane}, x)" for lane in range(lanes))
-    definitions = (
-        f"typedef {real} real;\ntypedef {integer} integer;\n"
-        f"#define LANES {lanes}\n#define EACH_LANE(f, x) {each_lane}\n"
-    )
-    if rows is None:
-        definitions += f"#define ROWS {ROWS}\n#define THIN_ROWS {THIN_ROWS}\n"
-        definitions += f"#define VECTORS {most_vectors(target)}\n" + "#define PAIRS\n" * is_coarse
-        names = ["tiles.c", "pairs.c" if is_coarse else "blocks.c"]
-    else:
-        definitions += f"#define HEIGHT {rows}\n"
-        names = ["few_rows.c"]
-    if is_half(stored):
-        definitions += f"#define {stored.name.upper()}\n"
-    source = (
-        prelude()
-        + definitions
-        + "".join(template(name, __file__) for name in ("vectors.h", "matmul.c", *names))
-    )
-    return Function(source, flags=("-ffp-contract=fast",))
+    macros = [f"LANES {lanes}", f"EACH_LANE(f, x) {each_lane}", stored.name.upper(), method.macro]
+    macros += f"ROWS {ROWS}", f"THIN_ROWS {THIN_ROWS}", f"VECTORS {most_vectors(target)}"
+    lines = [prelude(), f"typedef {real} real;", f"typedef {integer} integer;"]
+    lines += (f"#define {macro}" for macro in macros if macro)
+    lines += (template(name, __file__) for name in ("vectors.h", "matmul.c", *method.files))
+    return Function("\n".join(lines), flags=("-ffp-contract=fast",))
 
 
 def _geometry(g: Blocking, product: Product) -> tuple[int, ...]:

@@ -14,6 +14,7 @@ nav:
   - Differentiating:
       - gradients.md
       - loops.md
+      - solvers.md
       - numpy.md
   - Building models:
       - models.md

@@ -23,6 +23,10 @@ class ExportError(RuntimeError):
     """A model does something that a file for another runtime cannot hold."""
 
 
+class SolverError(RuntimeError):
+    """A solver diverged, or did not reach its tolerance in the steps that it may take."""
+
+
 class NeedsOneValue(TypeError):
     """Python asked for a value that differs between the examples of a ``vmap``."""
 

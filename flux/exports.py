@@ -11,7 +11,14 @@ from flux.data.one_hot_labels import onecold, onehot, onehotbatch
 from flux.data.splits import kfolds, splitobs
 from flux.data.views import mapobs
 from flux.devices.placement import cpu, device_of, gpu
-from flux.errors import DeviceError, ExportError, LostGradientError, NonFiniteError, ShapeError
+from flux.errors import (
+    DeviceError,
+    ExportError,
+    LostGradientError,
+    NonFiniteError,
+    ShapeError,
+    SolverError,
+)
 from flux.functional.activations.common import (
     identity,
     logsoftmax,

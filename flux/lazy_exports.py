@@ -25,6 +25,7 @@ from flux.layers.transformer.block import FeedForward, TransformerBlock
 from flux.layers.transformer.cache import KVCache
 from flux.layers.transformer.rotary import Rotary
 from flux.loops.scan import scan
+from flux.loops.while_loop import while_loop
 from flux.losses.common import weighted_mean
 from flux.losses.ctc import ctc_loss
 from flux.onnx.export import export_onnx

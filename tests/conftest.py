@@ -74,6 +74,12 @@ def native():
 
 
 @pytest.fixture
+def loops_on_numpy(monkeypatch):
+    """Spares the C compiler, where a test is about the rules of eager loops."""
+    monkeypatch.setattr("flux.jit.eager_loops._MANY_CALLS", 2**62)
+
+
+@pytest.fixture
 def builds(native, monkeypatch):
     """Lists the graphs that get built."""
     graphs, build = [], plan_cache.PlanCache.build

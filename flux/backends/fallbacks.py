@@ -50,7 +50,7 @@ def with_fallbacks(graph: Graph, builder: GraphBuilder, device: Device) -> Graph
 
     while True:
         on_host = left_to_host(graph, device)
-        scans = (node for node in graph.nodes if isinstance(node.primitive, Scan))
+        scans = (node for node in graph.nodes if type(node.primitive) is Scan)  # not a While
         if loops := [node for node in scans if not (node in on_host or device.runs(node))]:
             graph = simplify(with_unrolled(graph, builder, loops), builder)
             continue

@@ -143,13 +143,15 @@ class Cursor(NamedTuple):
 
 
 class Loop(NamedTuple):
-    """Repeats the steps up to its ``EndLoop``, at least once. Loops may nest."""
+    """Repeats the steps up to its ``EndLoop``. Loops may nest."""
 
     name: str
     laps: int
     cursors: tuple[Cursor, ...]
     """Their ordinals follow those of the loops around it."""
     node: Node
+    is_conditional: bool = False
+    """Whether it ends once its first cursor shows false. Then 0 ``laps`` stands for no limit."""
 
     @property
     def refs(self) -> tuple[Ref, ...]:

@@ -4,13 +4,17 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from flux.backends.backend import Backend
 from flux.backends.device import Device, Resident
-from flux.backends.host_prologue import hoist
-from flux.compiler.graph import Graph, Input, written_ordinals
-from flux.compiler.interpreter import interpret
+from flux.backends.host_prologue import hoist, left_to_host
+from flux.compiler.graph import Graph, Input, Node, written_ordinals
+from flux.compiler.interpreter import evaluate, interpret
+from flux.core.sizes import present
 from flux.errors import DeviceError
 from flux.indexing.views import writable
+from flux.loops.conditional import While
 from flux.tree.leaves import Array, OnDevice
 
 Wrap = Callable[[Resident], Array]
@@ -22,8 +26,46 @@ class DeviceBackend(Backend):
         self.device, self.wrap, self.own = device, wrap, device.backend()
         self.takes_sizes = device.takes_sizes
 
-    def build(self, graph: Graph) -> "DevicePlan":
+    def build(self, graph: Graph) -> "DevicePlan | StepByStep":
+        loops = {
+            n for n in graph.nodes if isinstance(n.primitive, While) and not self.device.runs(n)
+        }
+        if loops and loops - left_to_host(graph, self.device):
+            return StepByStep(self, graph)
         return DevicePlan(self, graph)
+
+
+class StepByStep:
+    """Runs a graph eagerly, for a device that can neither repeat a loop nor know its length."""
+
+    def __init__(self, backend: DeviceBackend, graph: Graph) -> None:
+        self._backend, self._graph = backend, graph
+
+    def run(self, arrays: Sequence[Array], numbers: Sequence[float]) -> list[Array]:
+        graph, values = self._graph, dict[Node, Any]()
+        for node in graph.nodes:
+            if isinstance(node.primitive, While):
+                values[node] = present(node.primitive).unrolled(*map(values.get, node.args))
+            else:
+                evaluate([node], values, arrays, numbers)
+        outputs = [self._owned(values[node]) for node in graph.outputs]
+        staged = [
+            (values[w.target], self._owned(values[w.value])) for ws in graph.writes for w in ws
+        ]
+        for target, value in staged:
+            target[...] = value
+        return outputs
+
+    def time_steps(self, arrays: Sequence[Array], numbers: Sequence[float]) -> list[Any]:
+        raise DeviceError(
+            f"On {self._backend.device.name} this while_loop runs an operation at a time, so it "
+            "has no plan to time. Profile the same call on flux.cpu of its arguments."
+        )
+
+    def _owned(self, x: Array) -> Array:
+        if not isinstance(x, OnDevice):
+            x = self._backend.wrap(self._backend.device.upload(np.asarray(x)))
+        return writable(np.copy(x))
 
 
 class DevicePlan:

@@ -42,9 +42,9 @@ def _steadied(
         before, after = types[k], types[body.outputs[k]]
         if before.shape != after.shape:
             raise ShapeError(
-                f"The carry of a scan must keep its shape, but {path} starts with {before.shape} "
+                f"The carry of a loop must keep its shape, but {path} starts with {before.shape} "
                 f"and the body returns {after.shape}. Start with an array of that shape. To "
-                "collect a value from each lap, return it as an output."
+                "collect a value from each lap, return it as an output of flux.scan."
             )
         if before.dtype != after.dtype:
             raise _other_dtype(path, before, after)
@@ -104,6 +104,6 @@ def _without_numbers(
 
 def _other_dtype(path: str, before: Type, after: Type) -> TypeError:
     return TypeError(
-        f"The carry of a scan must keep its dtype, but {path} starts as {before.dtype} and the "
+        f"The carry of a loop must keep its dtype, but {path} starts as {before.dtype} and the "
         f"body returns {after.dtype}. Start with {after.dtype}, or convert the result with .astype."
     )

@@ -136,7 +136,8 @@ class _Derivation:
         self.stacked: dict[Any, Array] = {}
         self.sums: list[tuple[int, Array]] = []
         # A product after a loop of loops would keep what every inner lap had computed.
-        self.defers = not any(isinstance(step.primitive, Joint) for step in body.steps)
+        is_flat = not any(isinstance(step.primitive, Joint) for step in body.steps)
+        self.defers = is_flat and body.scanned > 0  # with no rows, the laps are not known
 
     def run(
         self, wanted: tuple[int, ...], seeded: tuple[int, ...], kept: tuple[int, ...]
@@ -186,7 +187,7 @@ class _Derivation:
             if slot in kept:
                 values.append(trace.input(Role.SCANNED, self.types[slot], Source("stack", slot)))
             else:
-                values.append(applied(primitive, args, values[body.carried]))
+                values.append(applied(primitive, args, values[0]))
             if is_active:
                 nodes[slot] = Node(primitive if parents else None, values[slot], args, parents)
         trace.forget_checks()

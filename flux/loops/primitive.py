@@ -1,6 +1,6 @@
 """The primitive of a loop, and its rules. Each of them is a loop again."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -11,7 +11,7 @@ from flux.core.box import Box, create
 from flux.core.joint import Joint, Results
 from flux.core.primitive import Operands, Tangents, Typed, repeated, total
 from flux.core.services import services
-from flux.loops.body import Type
+from flux.loops.body import Body, Type
 from flux.loops.custom import RecordedRule
 from flux.loops.derivative import (
     Source,
@@ -21,6 +21,7 @@ from flux.loops.derivative import (
     worth_keeping,
 )
 from flux.loops.outlines import WithBody
+from flux.loops.staging import staged
 from flux.loops.tracing import BodyTrace
 from flux.ops.elementwise import Cast
 from flux.ops.gathering import Rows, ScatterAdd
@@ -65,6 +66,12 @@ class Scan(Joint, WithBody):
     def laps(self, args: Sequence[Typed]) -> int:
         return args[self.body.carried].shape[0]
 
+    def with_body(self, body: Body) -> "Scan":
+        return Scan.of(body, self.reverse)
+
+    def pruned(self, results: Collection[int]) -> tuple[Body, list[int], list[int]]:
+        return self.body.pruned(results)
+
     def lap_types(self, args: Sequence[Typed]) -> tuple[Type, ...]:
         """Return the types of the body's inputs."""
         types = [x if type(x) is Type else Type(x.shape, x.dtype, x.weak) for x in args]
@@ -100,6 +107,8 @@ class Scan(Joint, WithBody):
         carries, scanned, fixed = body.parted(args)
         stacks = [np.empty(x.shape, x.dtype) for x in self.infer_all(*types)[body.carried :]]
         for lap in self._order(types):
+            if not self._goes_on(carries):
+                break
             outputs = body.evaluate([*carries, *[x[lap] for x in scanned], *fixed])
             carries = outputs[: body.carried]
             for stack, row in zip(stacks, outputs[body.carried :], strict=True):
@@ -112,16 +121,22 @@ class Scan(Joint, WithBody):
         carries, scanned, fixed = body.parted(args)
         like, laps = next((x for x in args if isinstance(x, Box)), None), []
         for lap in self._order(types):
+            if not self._goes_on(carries):
+                break
             rows = [Slice(along(x.shape, 0, lap))(x) for x in scanned]
             outputs = body.replay([*carries, *rows, *fixed], like)
             carries = outputs[: body.carried]
             laps.append(outputs[body.carried :])
+        laps += laps[-1:] * (self.laps(types) - len(laps))  # if it stopped early
         columns = zip(*(laps[::-1] if self.reverse else laps), strict=True)
-        empty = (_zeros(x, like) for x in self.infer_all(*types)[body.carried :])
+        empty = (zeros_of(x, like) for x in self.infer_all(*types)[body.carried :])
         return Results([*carries, *(map(np.stack, columns) if laps else empty)])
 
-    def _order(self, types: Sequence[Type]) -> range:
+    def _order(self, types: Sequence[Type]) -> Iterable[int]:
         return range(self.laps(types))[:: -1 if self.reverse else 1]
+
+    def _goes_on(self, carries: Operands) -> bool:
+        return True
 
     def keeping(self, wanted: tuple[int, ...], args: Operands) -> "Scan":
         """Return the loop that also stacks what the gradients of ``wanted`` operands will read."""
@@ -156,7 +171,7 @@ class Scan(Joint, WithBody):
         def found(x: Any) -> Array:
             if type(x) is Source:
                 return arrays[x.kind][x.position]
-            return _zeros(x, like) if type(x) is Type else x
+            return zeros_of(x, like) if type(x) is Type else x
 
         results = Scan.of(backward.body, not self.reverse)(*map(found, backward.operands)).parts
         arrays |= {"carry": results, "stacked": results[backward.body.carried :]}
@@ -197,23 +212,29 @@ class Scan(Joint, WithBody):
             inputs = [*own[: body.carried], *rows[: body.scanned], *fixed]
             changes = [*own[body.carried :], *rows[body.scanned :], *map(tangents.get, fixed_moved)]
             given = dict(zip([*carried, *rows_moved, *fixed_moved], changes, strict=True))
-            values, found = with_tangents(partial(body.replay, like=rows[0]), inputs, given)
+            like = (rows or own)[0]
+            values, found = with_tangents(partial(body.replay, like=like), inputs, given)
             found = [
-                _zeros(Type.of(values[k]), rows[0]) if found[k] is None else found[k] for k in moved
+                zeros_of(Type.of(values[k]), like) if found[k] is None else found[k] for k in moved
             ]
             return (
                 [*values[: body.carried], *found[: len(carried)]],
                 [*values[body.carried :], *found[len(carried) :]],
             )
 
-        firsts = [tangents[k] if k in tangents else _zeros(Type.of(args[k]), like) for k in carried]
+        firsts = [
+            tangents[k] if k in tangents else zeros_of(Type.of(args[k]), like) for k in carried
+        ]
         stacks = [*scanned, *map(tangents.get, rows_moved)]
-        lasts, stacks = loop(lap, [*carries, *firsts], stacks, self.reverse)
+        lasts, stacks = loop(lap, [*carries, *firsts], stacks, self.with_body)
         count = len(body.stacked)
         changes = dict(zip(moved, [*lasts[body.carried :], *stacks[count:]], strict=True))
         return [*lasts[: body.carried], *stacks[:count]], [*map(changes.get, range(self.count))]
 
     def batched(self, args: Operands, mapped: Sequence[bool], size: int) -> Results:
+        return Results(staged(type(self)._batched, (self, tuple(mapped), size), args))
+
+    def _batched(self, mapped: Sequence[bool], size: int, args: Operands) -> Sequence[Array]:
         body = self.body
         varying = body.influenced(i for i in range(len(args)) if mapped[i])
         carries, scanned, fixed = body.parted(args)
@@ -226,27 +247,28 @@ class Scan(Joint, WithBody):
 
         def lap(carries: list[Array], rows: list[Array]) -> tuple[list[Array], list[Array]]:
             batch, inputs = Batch(size), enumerate([*carries, *rows, *fixed])
-            outputs = body.replay([batch.box(x) if i in varying else x for i, x in inputs], rows[0])
+            boxes = [batch.box(x) if i in varying else x for i, x in inputs]
+            outputs = body.replay(boxes, (rows or carries)[0])
             pairs = zip(slots, outputs, strict=True)
             outputs = [batch.stacked(x) if slot in varying else x for slot, x in pairs]
             return outputs[: body.carried], outputs[body.carried :]
 
-        carries, stacks = loop(lap, carries, scanned, self.reverse)
+        carries, stacks = loop(lap, carries, scanned, self.with_body)
         stacks = [
             _swapped(x) if s in varying else x for s, x in zip(body.stacked, stacks, strict=True)
         ]
         pairs = zip(slots, [*carries, *stacks], strict=True)
-        return Results([x if slot in varying else repeated(x, size) for slot, x in pairs])
+        return [x if slot in varying else repeated(x, size) for slot, x in pairs]
 
 
 def loop(
-    lap: Lap, carries: Operands, scanned: Operands, reverse: bool = False
+    lap: Lap, carries: Operands, scanned: Operands, kind: Callable[[Body], Scan] = Scan.of
 ) -> tuple[list[Array], list[Array]]:
     """Scan a function of the library's own, whose carried arrays keep their types."""
     with BodyTrace() as trace:
         new, outputs = lap([*map(trace.carry, carries)], [*map(trace.row, scanned)])
         body, operands = trace.finish([*new, *outputs])
-    results = Scan.of(body, reverse)(*operands).parts
+    results = kind(body)(*operands).parts
     return [*results[: body.carried]], [*results[body.carried :]]
 
 
@@ -254,7 +276,7 @@ def _types_of(args: Operands) -> list[Type]:
     return [*map(Type.of, args)]
 
 
-def _zeros(kind: Typed, like: Array) -> Array:
+def zeros_of(kind: Typed, like: Array) -> Array:
     return broadcast(create(like, Cast(kind.dtype), 0), kind.shape)
 
 

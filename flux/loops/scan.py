@@ -3,7 +3,7 @@
 import operator
 import pickle
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Never
 
 import numpy as np
 
@@ -54,11 +54,11 @@ def scan(
         carry, y = _call_once(f, given, row, trace, laps)
         lasts, outputs = leaves_of(carry, "carry"), leaves_of(y, "y")
         if firsts.keys() != lasts.keys():
-            raise _other_structure(firsts, lasts)
+            raise other_structure(firsts, lasts)
         body, operands = trace.finish([*map(lasts.get, firsts), *outputs.values()])
     body, operands = steadied(body, operands, [*firsts])
     results = _in_stretches(body, operands) if checkpoint else Scan.of(body)(*operands).parts
-    results = _handed_out(results)
+    results = handed_out(results)
     return (
         with_leaves(carry, "carry", dict(zip(firsts, results, strict=False))),
         with_leaves(y, "y", dict(zip(outputs, results[len(firsts) :], strict=True))),
@@ -66,30 +66,39 @@ def scan(
 
 
 def _call_once(f: Any, carry: Tree, x: Tree, trace: BodyTrace, laps: int) -> tuple[Tree, Tree]:
-    """Call the user's function, and refuse what should have happened on every lap."""
-    watched = {rng: pickle.dumps(rng) for rng in generators_of(f, carry)}
-    token = draws.set((*draws.get(), Draws(laps, trace.row, watched)))
-    try:
-        with buffers_locked(buffer_error):
-            result = call_clearly(f, carry, x)
-    except ValueError as error:
-        if "read-only" in str(error):
-            error.add_note(f"If that array is the value of a Buffer: {buffer_error()}")
-        raise
-    finally:
-        draws.reset(token)
-    if any(pickle.dumps(rng) != state for rng, state in watched.items()):
-        raise NeedsOneValue(
-            "Inside scan a generator drew once, so all laps would share its numbers. Use "
-            "flux.rand32 or flux.randn32, or draw outside: pass the numbers in xs for each lap to "
-            "have its own, or close over them for all to share."
-        )
+    result = called_once(f, (carry, x), Draws(laps, trace.row, {}), _refuse_generator)
     if not (isinstance(result, tuple) and len(result) == 2):
         raise TypeError(
             "The body of a scan must return a pair (carry, y), with None for y if there is nothing "
             f"to stack, but returned {_outline(result)}."
         )
     return result
+
+
+def called_once(f: Any, args: tuple[Tree, ...], laps: Draws, refuse: Callable[[], Never]) -> Tree:
+    """Call the user's function, and refuse what should have happened on every lap."""
+    laps.watched.update({rng: pickle.dumps(rng) for rng in generators_of(f, args)})
+    token = draws.set((*draws.get(), laps))
+    try:
+        with buffers_locked(buffer_error):
+            result = call_clearly(f, *args)
+    except ValueError as error:
+        if "read-only" in str(error):
+            error.add_note(f"If that array is the value of a Buffer: {buffer_error()}")
+        raise
+    finally:
+        draws.reset(token)
+    if any(pickle.dumps(rng) != state for rng, state in laps.watched.items()):
+        refuse()
+    return result
+
+
+def _refuse_generator() -> Never:
+    raise NeedsOneValue(
+        "Inside scan a generator drew once, so all laps would share its numbers. Use "
+        "flux.rand32 or flux.randn32, or draw outside: pass the numbers in xs for each lap to "
+        "have its own, or close over them for all to share."
+    )
 
 
 def _in_stretches(body: Body, operands: list[Array]) -> list[Array]:
@@ -112,7 +121,7 @@ def _in_stretches(body: Body, operands: list[Array]) -> list[Array]:
     return [*lasts, *map(np.concatenate, zip(flat, tails, strict=True))]
 
 
-def _handed_out(results: Operands) -> list[Array]:
+def handed_out(results: Operands) -> list[Array]:
     """A tape may read the plain results again, so the user gets copies of those."""
     is_traced = any(isinstance(x, Box) for x in results)
     return [x if isinstance(x, Box) else (np.array(x) if is_traced else x)[()] for x in results]
@@ -144,10 +153,10 @@ def _count_laps(stacks: dict[str, Array], length: int | None) -> int:
     return lengths.pop()  # type: ignore[no-any-return]
 
 
-def _other_structure(firsts: dict[str, Any], lasts: dict[str, Any]) -> TypeError:
+def other_structure(firsts: dict[str, Any], lasts: dict[str, Any]) -> TypeError:
     before, after = (", ".join(paths) or "no arrays" for paths in (firsts, lasts))
     return TypeError(
-        f"The carry of a scan must keep its structure, but it starts with {before}, and the body "
+        f"The carry of a loop must keep its structure, but it starts with {before}, and the body "
         f"returns {after}. Start with zeros for what the first lap has no value for."
     )
 

@@ -85,10 +85,11 @@ class LapArray(NumpySurface):
     def unwrapped(self) -> Never:
         self.trace_.refuse_escape()
         raise NeedsOneValue(
-            "Inside scan this array has a value for each lap, and the Python runs only once. So it "
-            "cannot decide an `if` or a shape, become a plain array or number, or pass to a "
-            "function that flux does not know. Use np.where for a branch, flux.gather(table, i) "
-            "for table[i], and np.zeros_like(carry) for an array to write into. To see a value, "
+            "Inside scan, while_loop or a solver this array has a value for each lap, and the "
+            "Python runs only once. So it cannot decide an `if` or a shape, become a plain array "
+            "or number, or pass to a function that flux does not know. Use np.where for a branch, "
+            "& and | for `and` and `or`, np.stack for np.array([a, b]), flux.gather(table, i) for "
+            "table[i], and np.zeros_like(carry) for an array to write into. To see a value, "
             "return it among the outputs. Or else write a Python loop."
         )
 

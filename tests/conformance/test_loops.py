@@ -1,10 +1,10 @@
-"""``scan`` on a device: repeated launches, or else its laps written out."""
+"""Loops on a device: repeated launches, or else its laps written out."""
 
 from functools import partial
 
 import numpy as np
 import pytest
-from support.loops import PROGRAMS, check_random_program, operands, recurrent
+from support.loops import PROGRAMS, check_random_program, operands, recurrent, settling
 
 import flux
 from conformance.comparing import assert_agrees, lacks
@@ -55,3 +55,18 @@ def test_a_check_inside_raises_its_error(move, staged):
 def test_a_random_loop_whose_sizes_change(device, move, seed):
     if not lacks(device, np.float64):
         check_random_program(seed, move=move)
+
+
+def test_while_loop(device, staged):
+    def total(xs, w):
+        return np.sum(flux.vmap(lambda x: settling(flux.while_loop, x, w))(xs))
+
+    xs, w = np.float32([[1, -2], [0, 0], [9, 5]]), np.float32([[0.5, -1], [0.3, 0.2]])
+    assert_agrees(device, staged, partial(flux.withgradient, total), xs, w, looser=4)
+
+
+def test_while_loop_with_a_step_that_has_no_kernel(device, staged):
+    def f(x):
+        return flux.while_loop(lambda x: x[0] < 9, lambda x: np.cumsum(np.sort(x))[::-1], x)
+
+    assert_agrees(device, staged, f, np.float32([1, 0.5, 2]))

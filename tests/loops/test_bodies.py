@@ -255,7 +255,7 @@ READS = [bool, float, np.asarray, lambda x: x.item(), lambda x: X[x.astype(int)]
 
 @pytest.mark.parametrize("read", READS)
 def test_reading_a_value_is_refused(read, staged):
-    with pytest.raises(TypeError, match="Inside scan this array has a value for each lap"):
+    with pytest.raises(TypeError, match="this array has a value for each lap"):
         staged(partial(repeated, lambda x: [read(x.sum()), x][1]))(X)
 
 

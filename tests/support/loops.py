@@ -193,3 +193,20 @@ def check_random_program(seed, sizes=((5, 3), (2, 4), (8, 12), (1, 1)), move=lam
         wanted = flux.withgradient(partial(program, python_scan), *args)
         for ours, theirs in zip(arrays_in(found), arrays_in(wanted), strict=True):
             np.testing.assert_allclose(ours, theirs, 1e-8, 1e-10, err_msg=f"seed {seed}")
+
+
+def python_while(condition, body, state):
+    while condition(state):
+        state = body(state)
+    return state
+
+
+def settling(while_loop, x, w):
+    """It takes more laps for a larger ``x``."""
+
+    def lap(state):
+        x, total = state
+        return 0.4 * x + 0.2 * np.tanh(x @ w), total + np.sum(np.sin(x))
+
+    x, total = while_loop(lambda state: np.sum(state[0] ** 2) > 0.01, lap, (x, 0.0))
+    return total + np.sum(x)

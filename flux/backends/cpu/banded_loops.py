@@ -36,7 +36,11 @@ def with_banded_loops(steps: Sequence[CpuStep], threads: int) -> list[CpuStep]:
 
 
 def _band(loop: Loop, launches: list[Any], threads: int) -> Band | None:
-    if not launches or (count := _count_chunks(loop, launches, threads)) == 1:
+    if (
+        loop.is_conditional
+        or not launches
+        or (count := _count_chunks(loop, launches, threads)) == 1
+    ):
         return None
     if (spans := _written_spans(loop, launches, count)) is None:
         return None

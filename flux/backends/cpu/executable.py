@@ -29,7 +29,7 @@ from flux.tree.leaves import Array
 _RUNTIME = Function(template("c/runtime.c", __file__), flags=("-O1", "-pthread"))
 _BAND = Function(template("c/band.c", __file__))
 _RUN = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_char_p)
-_END_LOOP, _LOOP = 1, 2
+_END_LOOP, _LOOP, _WHILE = 1, 2, 3
 """As ``enum mark`` in runtime.c."""
 
 
@@ -197,7 +197,8 @@ class _Linker:
         args: list[Argument] = []
         for _, start, stride, alternates in loop.cursors:
             args += self._frame.argument(start), Argument.at(stride), Argument.at(alternates)
-        return _Phase(_LOOP, loop.cursors[0].storage.ordinal, loop.laps, args)
+        mark, laps = (_WHILE, loop.laps or 2**62) if loop.is_conditional else (_LOOP, loop.laps)
+        return _Phase(mark, loop.cursors[0].storage.ordinal, laps, args)
 
     def _band(self, band: Band, routines: list[Routine]) -> _Phase:
         """band.c takes a table of the members, the laps, and then the arguments of them all."""

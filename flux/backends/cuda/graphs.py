@@ -75,7 +75,10 @@ class CudaPlan(Plan):
         self._written = [i for i, ordinal in enumerate(self.inputs) if ordinal in written]
         has_loop = any(isinstance(step.task, Loop) for step in self.steps)
         is_long = has_loop or len(self.steps) >= FEWEST_STEPS
-        self._is_replayed = is_long and self.resized is None  # a graph freezes sizes too
+        is_decided = any(
+            map(_reads_condition, self.steps)
+        )  # a graph freezes the laps, and sizes too
+        self._is_replayed = is_long and self.resized is None and not is_decided
 
     def function_for(self, task: Task) -> Any:
         return Gemm.of(task) if isinstance(task, MatrixProduct) else super().function_for(task)
@@ -215,6 +218,13 @@ class Replay:
     def _bases(self, inputs: list[Place]) -> list[Place]:
         given = [self._stages.get(i, place) for i, place in enumerate(inputs)]
         return [*self._frame_and_arena, *given, *self._outputs]
+
+
+def _reads_condition(step: Bound) -> bool:
+    task = step.task
+    return isinstance(task, Loop) and (
+        task.is_conditional or any(map(_reads_condition, step.function))
+    )
 
 
 def _calls_library(step: Bound) -> bool:

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Sequence
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -117,7 +118,9 @@ class Plan:
         if not isinstance(loop := step.task, Loop):
             return self.launch(step, bases)
         starts = list(zip(places(step, bases), loop.cursors, strict=True))
-        for lap in range(loop.laps):
+        for lap in count() if loop.is_conditional and not loop.laps else range(loop.laps):
+            if loop.is_conditional and not self._goes_on(starts[0][0], bases):
+                break
             cursors = [
                 (memory, at + cursor.stride * ((loop.laps - lap) % 2 if cursor.alternates else lap))
                 for (memory, at), cursor in starts
@@ -125,6 +128,12 @@ class Plan:
             if not all(self.perform(each, bases + cursors) for each in step.function):
                 return False
         return True
+
+    def _goes_on(self, condition: Place, bases: list[Place]) -> bool:
+        """Wait for a loop's condition. After a failed check it might hold for ever."""
+        flag = np.empty((), np.uint8)
+        self.device.fetch(condition, flag)
+        return bool(flag) and self.has_passed(bases)
 
     def launch(self, step: Bound, bases: list[Place]) -> bool:
         assert isinstance(step.task, Call)

@@ -5,9 +5,11 @@ from itertools import pairwise
 from typing import Any
 
 from flux.compiler.graph import Graph, Input, Node, Number
-from flux.compiler.program import Cursor, Home, Ref, Storage
+from flux.compiler.laps import outermost
+from flux.compiler.program import Cursor, Home, Loop, Ref, Step, Storage
 from flux.core.joint import Result
 from flux.core.primitive import Primitive
+from flux.loops.conditional import While
 from flux.loops.primitive import Scan
 from flux.ops.shapes import Layout
 
@@ -32,7 +34,7 @@ class LoopLayout:
 
     A carried array moves along a stack that has one more row than there are laps, if its values
     are wanted anyway. Otherwise it goes back and forth between two rows, or if it is ``staying``,
-    is changed where it lies.
+    is changed where it lies. That of a ``While`` must stay, so a lap's outputs are moved there.
     """
 
     def __init__(
@@ -64,6 +66,10 @@ class LoopLayout:
             k: j for j, k in passed_on if k < body.carried and k in stacks and j not in stacks
         }
         for k, start in enumerate(carries):
+            if isinstance(scan, While):
+                self._stay(k, start)
+                self.outputs[k] = Ref.fresh(Home.TEMPORARY, start.layout.shape, start.dtype)
+                continue
             before = stacks.pop(k, None)
             after = stacks.pop(body.outputs[k], None) if body.outputs[k] >= body.inputs else None
             if k in staying:
@@ -123,6 +129,33 @@ class LoopLayout:
         storage = Storage(Home.LAP, self._first + len(self.cursors), start.storage.nbytes)
         self.cursors.append(Cursor(storage, start, step * start.dtype.itemsize, alternates))
         return Ref(storage, start.dtype, start.layout._replace(offset=0))
+
+
+def in_place(steps: list[Step], old: Ref, new: Ref, copy: list[Step]) -> list[Step] | None:
+    """Return a lap that stores a carry over its ``old`` value, unless that is read too late.
+
+    ``copy`` is what would copy the old to the new.
+    """
+    units = [*outermost(steps)]
+    uses = [{ref.storage for i in unit for ref in steps[i].refs} for unit in units]
+    last = max((i for i, own in enumerate(uses) if old.storage in own), default=0)
+    if any(new.storage in own for own in uses[:last]):
+        return None
+    if uses and {old.storage, new.storage} <= uses[last]:
+        found = steps[at := units[last].start]
+        if not any(type(found) is type(x) and found[1:-1] == x[1:-1] for x in copy):
+            return None
+        steps = [*steps[:at], *steps[at + 1 :]]
+
+    def moved(ref: Ref) -> Ref:
+        return ref._replace(storage=old.storage) if ref.storage is new.storage else ref
+
+    return [
+        step._replace(cursors=tuple(c._replace(start=moved(c.start)) for c in step.cursors))
+        if isinstance(step, Loop)
+        else step._replace(refs=tuple(map(moved, step.refs)))  # type: ignore[arg-type]
+        for step in steps
+    ]
 
 
 def _row(stack: Ref, i: int) -> Ref:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from flux.compiler.codegen.loops import LoopLayout, body_graph
+from flux.compiler.codegen.loops import LoopLayout, body_graph, in_place
 from flux.compiler.codegen.rows import RowWriter, set_rows_call
 from flux.compiler.codegen.unrolling import unroll
 from flux.compiler.codegen.writer import KernelWriter, Value
@@ -29,6 +29,7 @@ from flux.compiler.program import (
 from flux.core.joint import Result
 from flux.core.primitive import Primitive
 from flux.core.sizes import present, sizes_in
+from flux.loops.conditional import While
 from flux.loops.primitive import Scan
 from flux.ops.gathering import Gather
 from flux.ops.products import MatMul
@@ -212,15 +213,19 @@ class _Lowering:
         homes = {n.primitive: ref for n, ref in self.output_of.items() if n.args == (node,)}
         operands = [*map(self.locate, node.args)]
         layout = LoopLayout(node, operands, homes, self.cursors)
-        steps = [] if layout.laps == 0 else self.lap(node, layout)
-        if staying := {k for k in layout.alternating if self.is_copied_last(steps, layout, k)}:
+        is_conditional = isinstance(node.primitive, While)
+        steps = self.lap(node, layout) if is_conditional or layout.laps != 0 else []
+        if is_conditional:
+            steps = self.with_carries_kept(steps, layout, node.primitive.body.carried)  # type: ignore[attr-defined]
+        elif staying := {k for k in layout.alternating if self.is_copied_last(steps, layout, k)}:
             layout = LoopLayout(node, operands, homes, self.cursors, staying)
             steps = self.lap(node, layout)
         self.loops[node] = layout
         for source, target in layout.copies:
             self.steps += self.copy(source, target)
-        if steps:
-            loop = Loop(f"loop of {layout.laps!r} laps", layout.laps, tuple(layout.cursors), node)
+        if steps or is_conditional:
+            name = "loop on a condition" if is_conditional else f"loop of {layout.laps!r} laps"
+            loop = Loop(name, layout.laps, tuple(layout.cursors), node, is_conditional)
             self.steps += [loop, *steps, EndLoop()]
 
     def lap(self, node: Node, layout: LoopLayout) -> list[Step]:
@@ -229,6 +234,14 @@ class _Lowering:
         body.cursors = self.cursors + len(layout.cursors)
         body.places |= {inputs[slot]: ref for slot, ref in layout.inputs.items()}
         return body.run().steps
+
+    def with_carries_kept(self, steps: list[Step], layout: LoopLayout, carried: int) -> list[Step]:
+        """Return a lap that leaves each carry where it found it."""
+        for k in range(carried):
+            old, new = layout.inputs[k], layout.outputs[k]
+            direct = in_place(steps, old, new, self.copy(old, new))
+            steps = [*steps, *self.copy(new, old)] if direct is None else direct
+        return steps
 
     def is_copied_last(self, steps: list[Step], layout: LoopLayout, k: int) -> bool:
         """Tell whether a carry's new value starts as a copy, after which the old is not read."""

@@ -55,7 +55,7 @@ def _liveness(graph: Graph) -> tuple[set[Node], dict[Node, set[int]]]:
         if isinstance(node.primitive, Result):
             read[node.args[0]].add(node.primitive.position)
         if isinstance(node.primitive, Scan):
-            live.update(node.args[i] for i in node.primitive.body.pruned(read[node])[1])
+            live.update(node.args[i] for i in node.primitive.pruned(read[node])[1])
         else:
             live.update(node.args)
     return live, read
@@ -65,11 +65,11 @@ def _simplified(
     scan: Scan, results: Collection[int], *args: Array, unrolls: bool = False
 ) -> Results:
     """Apply a loop with its steps decomposed. Only these ``results`` are sure to exist."""
-    body, inputs, kept = scan.body.pruned(results)
+    body, inputs, kept = scan.pruned(results)
     before, operands = None, [args[i] for i in inputs]
     while body != before:
         before, (body, operands) = body, _decomposed(body, operands)
-    simple = Scan.of(body, scan.reverse)
+    simple = scan.with_body(body)
     parts = dict(zip(kept, (simple.unrolled if unrolls else simple)(*operands).parts, strict=True))
     return Results([parts.get(position) for position in range(scan.count)])
 
@@ -90,6 +90,5 @@ def _decomposed(body: Body, operands: Operands) -> tuple[Body, list[Array]]:
     carries, scanned, fixed = body.parted(operands)
     with BodyTrace() as trace:
         rows = [*map(trace.row, scanned)]
-        return trace.finish(
-            body.replay([*map(trace.carry, carries), *rows, *fixed], rows[0], simpler)
-        )
+        inputs = [*map(trace.carry, carries), *rows, *fixed]
+        return trace.finish(body.replay(inputs, inputs[0], simpler))

@@ -28,8 +28,8 @@ struct frame {
 
 enum base { ARRAY, NUMBER, ARENA, ADDRESS, CURSOR };
 
-/* In the place of a kernel: the end of a table or of a loop, and the start of a loop. */
-enum mark { END, END_LOOP, LOOP };
+/* In the place of a kernel: the end of a table or of a loop, and the start of either kind. */
+enum mark { END, END_LOOP, LOOP, WHILE };
 
 struct step {
     kernel_fn kernel;
@@ -202,8 +202,16 @@ static const struct step *after(const struct step *step) {
 
 static const struct step *run_steps(const struct step *, const struct frame *, char *const *);
 
+static const struct step *end_of(const struct step *loop) {
+    const struct step *step = after(loop);
+    for (; (uintptr_t)step->kernel != END_LOOP; step = after(step))
+        if ((uintptr_t)step->kernel <= WHILE) step = end_of(step);
+    return step;
+}
+
 /* Its tasks are the laps, and its first task counts the cursors of the loops around it. Each of its
-   own has three arguments: a start, a stride, and whether it alternates. */
+   own has three arguments: a start, a stride, and whether it alternates. A WHILE ends sooner, once
+   its first cursor shows false. */
 static const struct step *run_loop(const struct step *loop, const struct frame *frame,
                                    char *const *outer) {
     const int64_t first = loop->first_task, laps = loop->tasks, count = loop->count / 3;
@@ -212,6 +220,7 @@ static const struct step *run_loop(const struct step *loop, const struct frame *
     for (int64_t i = 0; i < first; i++) cursors[i] = outer[i];
     const struct step *end = loop;
     for (int64_t lap = 0; end && lap < laps; lap++) {
+        if ((uintptr_t)loop->kernel == WHILE && !*args[0]) return lap ? end : end_of(loop);
         for (int64_t i = 0; i < count; i++) {
             char *const *own = &args[3 * i];
             cursors[first + i] = own[0] + (intptr_t)own[1] * (own[2] ? (laps - lap) % 2 : lap);
@@ -225,7 +234,7 @@ static const struct step *run_loop(const struct step *loop, const struct frame *
 static const struct step *run_steps(const struct step *step, const struct frame *frame,
                                     char *const *cursors) {
     for (; (uintptr_t)step->kernel > END_LOOP; step = after(step)) {
-        if ((uintptr_t)step->kernel == LOOP) step = run_loop(step, frame, cursors);
+        if ((uintptr_t)step->kernel <= WHILE) step = run_loop(step, frame, cursors);
         else if (run_step(step, frame, cursors)) step = NULL;
         if (!step) break;
     }

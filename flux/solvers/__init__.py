@@ -1,0 +1,1 @@
+"""Solvers that gradients pass through."""

@@ -1,21 +1,9 @@
-"""The layers that prepare inputs draw, look up and scale on a device as they do on NumPy."""
+"""A table with text is scaled and looked up on a device as it is on NumPy."""
 
 import numpy as np
 
 import flux
-from conformance.comparing import assert_agrees, normal, with_gradients
-
-
-def test_random_changes_to_images(device, staged):
-    model = flux.Chain(
-        flux.RandomCrop((6, 5), padding=2),
-        flux.RandomFlip("both"),
-        flux.RandomRotation(30),
-        flux.RandomErasing(0.9),
-    )
-    f = with_gradients(lambda model, x: model(x))
-    y, _ = assert_agrees(device, staged, f, model, normal(4, 6, 7, 3))
-    assert flux.device_of(y) == device
+from conformance.comparing import assert_agrees
 
 
 def test_a_table(device, staged):

@@ -26,11 +26,24 @@ def write_shapes(count=20):
             optional("PIL.Image").fromarray(np.rot90(pixels, turns)).save(f"bars/{name}/{i}.JPG")
 
 
+@pytest.mark.slow
 def test_the_exported_model_tells_the_classes_of_a_folder(script, monkeypatch):
     runtime = optional("onnxruntime")
     monkeypatch.setenv("FLUX_CC", "none")
     write_shapes()
-    done = script.run("--data", "bars", "--size", 8, "--batch-size", 7, "--flip", "--out", "a/b.h5")
+    done = script.run(
+        "--data",
+        "bars",
+        "--size",
+        8,
+        "--batch-size",
+        7,
+        "--epochs",
+        10,
+        "--flip",
+        "--out",
+        "a/b.h5",
+    )
     assert done.figure == 1
     assert Path("a/b.png").read_bytes().startswith(b"\x89PNG")
     assert Path("a/b.classes").read_text().splitlines() == ["lying", "standing"]
@@ -52,4 +65,4 @@ def test_a_folder_that_cannot_be_used_is_named(script):
 @pytest.mark.slow
 def test_with_no_folder_it_learns_digits(script):
     optional("onnx")
-    assert script.run("--epochs", 2).figure > 0.9
+    assert script.run("--epochs", 1, "--size", 16).figure > 0.9

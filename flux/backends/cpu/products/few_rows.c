@@ -5,10 +5,8 @@
  */
 
 #define STEPS 8   /* rows of b that are read side by side */
-#define GROUPS (HEIGHT <= 2 ? 4 : HEIGHT <= 4 ? 2 : 1) /* of columns, or each sum would be waiting */
 #define LEAD 1024 /* bytes, by which prefetching runs further ahead */
 #define EACH_ROW UNROLLED for (int r = 0; r < HEIGHT; r++)
-#define EACH_GROUP UNROLLED for (int v = 0; v < GROUPS; v++)
 #define AT(c, j) (*(vector *)((c) + r * s.c_row + (j)))
 
 /* A square of bfloat16 is turned with two terms in each lane, which halves the shuffles. */
@@ -27,6 +25,14 @@ INLINE vector row_of(const vector *square, int i) { return square[i]; }
 
 struct strides { i64 a_row, a_step, b_row, b_column, c_row; };
 
+/* For some processors, GCC would not fuse the multiply with the add if it saw a loop's lone sum. */
+INLINE vector with_term(vector sum, real left, vector right) {
+#ifdef __x86_64__
+    __asm__("" : "+v"(sum));
+#endif
+    return sum + left * right;
+}
+
 /* Sums at most LANES columns, which it gathers an element at a time. */
 SEPARATE void ragged(const struct strides s, const real *a, const stored *b, real *c, i64 depth,
                      i64 count) {
@@ -35,8 +41,7 @@ SEPARATE void ragged(const struct strides s, const real *a, const stored *b, rea
     for (; depth--; a += s.a_step, b += s.b_row) {
         for (i64 j = 0; j < count; j++) some[j] = b[j * s.b_column];
         const vector right = load(some);
-        OPAQUE(c); /* GCC would not fuse the multiply with the add for a sum in a register */
-        EACH_ROW AT(c, 0) += a[r * s.a_row] * right;
+        EACH_ROW AT(c, 0) = with_term(AT(c, 0), a[r * s.a_row], right);
     }
 }
 
@@ -71,44 +76,38 @@ SEPARATE void along_rows(const struct strides s, const real *a, const stored *b,
 }
 
 /* Copies SPAN steps of LANES columns that each lie along memory, turning them in registers. */
-INLINE void turn(vector (*to)[GROUPS], int group, const stored *column, i64 b_column,
-                 const stored *ahead, i64 ahead_step) {
+INLINE void turn(vector *to, const stored *column, i64 b_column, const stored *ahead, i64 step) {
     vector square[LANES];
-    UNROLLED for (int i = 0; i < LANES; i++, column += b_column, ahead += ahead_step) {
+    UNROLLED for (int i = 0; i < LANES; i++, column += b_column, ahead += step) {
         __builtin_prefetch(ahead, 0, 2);
         square[i] = lanes_at(column);
         OPAQUE(column);
         OPAQUE(ahead);
     }
     transpose(square);
-    UNROLLED for (int i = 0; i < SPAN; i++) to[i][group] = row_of(square, i);
+    UNROLLED for (int i = 0; i < SPAN; i++) to[i] = row_of(square, i);
 }
 
-/* Sums all segments for up to GROUPS vectors of columns, from `left` on. The last vector, and the
-   last span of steps, move back to fit. */
+/* Sums all segments for one vector of columns. The last span of steps moves back to fit. */
 SEPARATE void along_columns(const struct strides s, const real *a, const stored *b, real *c,
-                            i64 depth, i64 segment, i64 left, i64 count) {
-    const i64 groups = least(GROUPS, blocks(count - left, LANES)), last = count - LANES;
-    const i64 is_whole = s.b_column < depth + LANES, down = is_whole ? SPAN : s.b_column;
-    const stored *const next = b + (left + groups * LANES) * s.b_column;
-    vector turned[SPAN][GROUPS], sum[GROUPS][HEIGHT], total[GROUPS][HEIGHT];
-    if (groups < GROUPS) __builtin_memset(turned, 0, sizeof(turned));
-    EACH_GROUP EACH_ROW sum[v][r] = (vector){0}, total[v][r] = -(vector){0};
+                            i64 depth, i64 segment) {
+    const i64 is_whole = s.b_column < depth + LANES;
+    const stored *const next = b + LANES * s.b_column;
+    const real *term = a;
+    vector turned[SPAN], sum[HEIGHT];
+    EACH_ROW sum[r] = (vector){0}, AT(c, 0) = -(vector){0};
     for (i64 k = 0, end = least(segment, depth); k < depth;) {
         const i64 first = least(k, depth - SPAN), stop = first + SPAN;
-        const stored *const ahead = next + (is_whole ? groups * LANES * k : k);
-        for (int v = 0; v < groups; v++)
-            turn(turned, v, b + least(left + v * LANES, last) * s.b_column + first, s.b_column,
-                 ahead + v * LANES * down, down);
+        turn(turned, b + first, s.b_column, next + (is_whole ? LANES * k : k),
+             is_whole ? SPAN : s.b_column);
         while (k < stop) {
-            for (const i64 pause = least(stop, end); k < pause; k++)
-                EACH_GROUP EACH_ROW sum[v][r] += a[r * s.a_row + k * s.a_step] * turned[k - first][v];
+            for (const i64 pause = least(stop, end); k < pause; k++, term += s.a_step)
+                EACH_ROW sum[r] = with_term(sum[r], term[r * s.a_row], turned[k - first]);
             if (k < end) break;
-            EACH_GROUP EACH_ROW total[v][r] += sum[v][r], sum[v][r] = (vector){0};
+            EACH_ROW AT(c, 0) += sum[r], sum[r] = (vector){0};
             end = least(end + segment, depth);
         }
     }
-    EACH_GROUP if (v < groups) EACH_ROW AT(c, least(left + v * LANES, last)) = total[v][r];
 }
 
 SEPARATE void multiply(const struct geometry *g, const struct matrix *a, const struct matrix *b,
@@ -116,15 +115,18 @@ SEPARATE void multiply(const struct geometry *g, const struct matrix *a, const s
     const struct strides s = {a->rows.runs->stride, a->columns.runs->stride, b->rows.runs->stride,
                               b->columns.runs->stride, g->block_n};
     const i64 count = least(g->block_n, g->n - n0), whole = count / LANES * LANES;
+    const i64 last = count - LANES; /* where the last vector moves back to */
     const real *left = (const real *)a->data + k0 * s.a_step;
     const stored *right = (const stored *)b->data + k0 * s.b_row + n0 * s.b_column;
     if (s.b_row == 1 && whole && k1 - k0 >= SPAN) {
-        for (i64 j = 0; j < count; j += GROUPS * LANES)
-            along_columns(s, left, right, c, k1 - k0, g->segment_k, j, count);
+        for (i64 j = 0; j < count; j += LANES) {
+            const i64 start = least(j, last);
+            along_columns(s, left, right + start * s.b_column, c + start, k1 - k0, g->segment_k);
+        }
         return;
     }
     for (i64 k = k0; k < k1; k += g->segment_k) {
-        const i64 depth = least(g->segment_k, k1 - k), last = count - LANES;
+        const i64 depth = least(g->segment_k, k1 - k);
         real *const sums = k == k0 ? c : spare;
         if (s.b_column == 1 && whole) {
             along_rows(s, left, right, sums, depth, whole);

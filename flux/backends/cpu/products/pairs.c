@@ -1,7 +1,7 @@
 /* For matmul.c, after tiles.c: a block of a product whose operands are rounded to bfloat16.
  *
- * Each two neighbours along the inner axis are packed into one word. One instruction multiplies both
- * and adds them to a float32 sum, so to a tile the inner axis is half as long.
+ * Each two neighbours along the inner axis are packed into one word. One instruction multiplies
+ * both and adds them to a float32 sum, so to a tile the inner axis is half as long.
  */
 
 #define STAGED 32 /* rows of b that are packed as float32 at a time, to stay in the cache */
@@ -18,7 +18,7 @@ INLINE vector rounded(vector low, vector high) {
 INLINE vector paired(vector even, vector odd) {
 #define BOTH(lane, x) lane, LANES + lane
     const halves apart = (halves)rounded(even, odd);
-    return (vector)__builtin_shufflevector(apart, apart, EACH_LANE(BOTH, 0));
+    return (vector)SHUFFLE(halves, apart, apart, EACH_LANE(BOTH, 0));
 }
 
 /* Returns `count` elements of `from`, which lie at `places`, and then zeros. */
@@ -40,21 +40,24 @@ INLINE vector fetched(const real *from, const i64 *places, i64 count, int is_adj
     return is_adjacent ? *(const vector *)(from + *places) : gathered(from, places, count);
 }
 
-/* Packs a block of a as it lies, by rows or else by columns. Then `rows` and `steps` are the copy's. */
-SEPARATE void pair_a(real *to, const struct matrix *a, i64 *rows, i64 count, i64 *steps, i64 depth) {
+/* Packs a block of a by rows or by columns, as it lies. `rows` and `steps` become the copy's. */
+SEPARATE void pair_a(real *to, const struct matrix *a, i64 *rows, i64 count, i64 *steps,
+                     i64 depth) {
     const real *const data = a->data;
+    const vector zeros = {0};
     const i64 pairs = (depth + 1) / 2, is_transposed = a->columns.runs->stride != 1;
     const i64 length = is_transposed ? count : pairs;
     const i64 pitch = (blocks(length, LANES) | 1) * LANES; /* odd, to use every set of the cache */
     char adjacent[blocks(is_transposed ? count : depth, LANES) + 1];
     if (is_transposed) {
-        for (i64 i = 0; i < count; i += LANES) adjacent[i / LANES] = are_adjacent(rows + i, count - i);
+        for (i64 i = 0; i < count; i += LANES)
+            adjacent[i / LANES] = are_adjacent(rows + i, count - i);
         for (i64 k = 0; k < depth; k += 2)
             for (i64 i = 0; i < count; i += LANES) {
                 const i64 left = count - i, is_run = adjacent[i / LANES];
                 const vector even = fetched(data + steps[k], rows + i, left, is_run);
-                const vector odd = k + 1 < depth ? fetched(data + steps[k + 1], rows + i, left, is_run)
-                                                 : (vector){0};
+                const vector odd =
+                    k + 1 < depth ? fetched(data + steps[k + 1], rows + i, left, is_run) : zeros;
                 *(vector *)(to + k / 2 * pitch + i) = paired(even, odd);
             }
     } else {
@@ -111,8 +114,10 @@ SEPARATE void multiply(const struct geometry *g, const struct matrix *a, const s
             for (i64 i = 0; i < count; i += height) {
                 t.rows = rows + i, t.ahead = (const char *)packed_b;
                 t.count = least(height, count - i), t.at = i * g->block_n + j - n0;
-                for (const struct stretch *s = stretches; s != last; s++)
-                    tiles[vectors - 1][(t.count - 1) / 2](&t, s, packed_b + (s->steps - steps) * width);
+                for (const struct stretch *s = stretches; s != last; s++) {
+                    const real *const right = packed_b + (s->steps - steps) * width;
+                    tiles[vectors - 1][(t.count - 1) / 2](&t, s, right);
+                }
             }
         }
     }

@@ -1,7 +1,8 @@
 /* For blocks.c and pairs.c: tiles of sums that stay in registers, and the strips that they read.
  *
  * The largest tile is ROWS rows by VECTORS vectors. One half as wide has THIN_ROWS. Halves are
- * widened as their strip is packed. A block that ends inside a segment leaves its sums for the next.
+ * widened as their strip is packed. A block that ends inside a segment leaves its sums for the
+ * next.
  */
 
 /* Tiles */
@@ -57,7 +58,8 @@ INLINE void sum_tile(const int height, const int vectors, struct tile *t, const 
         UNROLLED for (int v = 0; v < vectors; v++) right[v] = ((const vector *)b)[v];
         UNROLLED for (int r = 0; r < height; r++) {
             const real left = row[r][*step];
-            UNROLLED for (int v = 0; v < vectors; v++) sum[r][v] = with_term(sum[r][v], left, right[v]);
+            UNROLLED for (int v = 0; v < vectors; v++)
+                sum[r][v] = with_term(sum[r][v], left, right[v]);
         }
     }
     t->ahead = ahead;

@@ -28,7 +28,7 @@ typedef real stored;
 /* Returns LANES neighbours in the right operand. Compilers know the instructions that widen halves
    by different names, or not at all. */
 INLINE vector load(const stored *from) {
-    typedef stored some __attribute__((vector_size(LANES * sizeof(stored)), aligned(sizeof(stored))));
+    typedef stored some __attribute__((vector_size(LANES * sizeof(stored)), aligned(2)));
     const some *const source = (const some *)from;
     vector wide;
 #if defined(BFLOAT16) && defined(__AVX2__)
@@ -49,9 +49,9 @@ INLINE vector load(const stored *from) {
 }
 
 #ifdef __clang__
-#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#define SHUFFLE(mask, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (indices){__VA_ARGS__})
+#define SHUFFLE(mask, a, b, ...) __builtin_shuffle(a, b, (mask){__VA_ARGS__})
 #endif
 #define UPPER(lane, side) (lane & side ? LANES + lane - side : lane)
 #define LOWER(lane, side) (lane & side ? LANES + lane : (lane + side) % LANES)
@@ -60,8 +60,8 @@ INLINE vector load(const stored *from) {
     UNROLLED for (int i = 0; i + side < LANES; i++)                                                \
         if (!(i & side)) {                                                                         \
             const vector upper = rows[i], lower = rows[i + side];                                  \
-            rows[i] = SHUFFLE(upper, lower, EACH_LANE(UPPER, side));                               \
-            rows[i + side] = SHUFFLE(upper, lower, EACH_LANE(LOWER, side));                        \
+            rows[i] = SHUFFLE(indices, upper, lower, EACH_LANE(UPPER, side));                      \
+            rows[i + side] = SHUFFLE(indices, upper, lower, EACH_LANE(LOWER, side));               \
         }
 
 INLINE void transpose(vector *square) {

@@ -229,6 +229,18 @@ SPREADS = {
         lambda x, n: np.linalg.cholesky(gram(x)) + np.linalg.slogdet(gram(x))[1],
         lambda n: normal(n, 3, dtype=float),
     ),
+    "eigenvectors": (
+        lambda x, n: np.linalg.eigh(gram(x) + np.diag(np.cumsum(x[:, 0] ** 2)))[1][:, -1] ** 2,
+        lambda n: normal(n, 3, dtype=float),
+    ),
+    "singular vectors": (
+        lambda x, n: np.linalg.svd(x, full_matrices=False)[0] ** 2,
+        lambda n: normal(n, 3, dtype=float),
+    ),
+    "least squares": (
+        lambda x, n: np.linalg.lstsq(x[:, :3], x[:, 3])[0],
+        lambda n: normal(n, 4, dtype=float),
+    ),
     "a transform": (
         lambda x, n: np.fft.irfft(np.fft.rfft(x) ** 2, n) / n,
         lambda n: normal(3, n, dtype=float),

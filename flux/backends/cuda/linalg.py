@@ -16,6 +16,7 @@ from flux.ops.linalg.solvers import (
     Pseudoinverse,
     SignAndLog,
     Solve,
+    cutoff,
 )
 from flux.tree.leaves import Array
 
@@ -60,10 +61,14 @@ def _in_double(primitive: Primitive) -> Callable[..., Array] | None:
         case SingularValues():
             return lambda a: linalg.svd(_finite(a), compute_uv=False)
         case Pseudoinverse():
-            return lambda a: linalg.pinv(_finite(a), primitive.rcond)
+            return lambda a: _pinv(a, primitive.rcond)
         case LeastSquares():
-            return lambda a, b: cupy.matmul(linalg.pinv(_finite(a), primitive.rcond), b)
+            return lambda a, b: cupy.matmul(_pinv(a, primitive.rcond), b)
     return None
+
+
+def _pinv(a: Array, rcond: float | None) -> Array:
+    return cupy.linalg.pinv(_finite(a), cutoff(rcond, a.shape))
 
 
 def _adjoint(a: Array) -> Array:

@@ -15,11 +15,10 @@ from flux.numpy_api.reductions_and_products import squared_modulus
 from flux.numpy_api.table import Unsupported, implements
 from flux.ops.elementwise import cast, real
 from flux.ops.linalg import solvers
-from flux.ops.linalg.factorisations import mirrored, real_dtype
+from flux.ops.linalg.factorisations import EPS, mirrored, real_dtype
 from flux.ops.shapes import Slice, along, broadcast, move_axes, reshape
 from flux.tree.leaves import Array, Shape
 
-_EPS = float(np.finfo(float).eps)
 _NOT_GIVEN: Any = object()
 SlogdetResult = type(np.linalg.slogdet(np.eye(1)))
 
@@ -140,10 +139,10 @@ def lstsq(a: Array, b: Array, rcond: float | None = None) -> tuple[Array, Array,
         raise np.linalg.LinAlgError(f"Incompatible dimensions: {a.shape} and {b.shape}")
     dtype, (rows, columns) = lapack_dtype(a, b), a.shape
     a, targets = cast(a, dtype), cast(b[:, None] if b.ndim == 1 else b, dtype)
-    cutoff = _EPS * max(rows, columns) if rcond is None else float(rcond)
-    cutoff = cutoff if 0 < cutoff < 1 else _EPS / 2  # as LAPACK does
-    x, s = solvers.LeastSquares(cutoff)(a, targets), np.linalg.svdvals(a)
-    rank = np.sum(solvers.above_cutoff(s, cutoff), dtype=np.int32)
+    if rcond is not None:
+        rcond = float(rcond) if 0 < rcond < 1 else EPS / 2  # as LAPACK does
+    x, s = solvers.LeastSquares(rcond)(a, targets), np.linalg.svdvals(a)
+    rank = np.sum(s > solvers.cutoff(rcond, a.shape) * s[:1], dtype=np.int32)
     if rows > columns and _may_be_true(rank == columns):
         residuals = np.sum(squared_modulus(targets - a @ x), 0)
     else:

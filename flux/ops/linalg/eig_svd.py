@@ -10,8 +10,11 @@ from typing import ClassVar
 import numpy as np
 
 from flux.core.primitive import DType, Operands, Stackable, Typed
+from flux.core.sizes import most
+from flux.core.spans import Span, span
 from flux.ops.elementwise import conjugate, real, stop_gradient
 from flux.ops.linalg.factorisations import (
+    EPS,
     Factorisation,
     Refusal,
     adjoint,
@@ -24,6 +27,7 @@ from flux.ops.linalg.factorisations import (
     skew,
 )
 from flux.ops.linalg.spectral import Spectral
+from flux.ops.shapes import counted
 from flux.tree.leaves import Array, Shape
 
 _ARBITRARY_VECTORS = Refusal(
@@ -49,8 +53,8 @@ Turn = tuple[Array, Callable[[Array], Array]]
 
 def _is_tied(gaps: Array, values: Array) -> Array:
     # LAPACK works in float64, so a narrower dtype adds only the rounding of input and output.
-    noise = max(4 * np.finfo(values.dtype).eps, 8 * values.shape[-1] * np.finfo(float).eps)
-    return np.abs(gaps) <= float(noise) * largest(values[..., None])
+    noise = most(4 * float(np.finfo(values.dtype).eps), 8 * values.shape[-1] * EPS)
+    return np.abs(gaps) <= noise * largest(values[..., None])
 
 
 def _differences(values: Array) -> Array:
@@ -82,9 +86,9 @@ class _WithVectors(Factorisation, Spectral):
             quotients.append(np.where(is_tied, 0, turn / np.where(is_tied, 1, gaps)))
         return quotients
 
-    def values_at(self, shape: Shape) -> range:
+    def values_at(self, shape: Shape) -> Span:
         sizes = self._sizes(shape)
-        return range(sum(sizes[: self.values]), sum(sizes[: self.values + 1]))
+        return span(sum(sizes[: self.values]), sum(sizes[: self.values + 1]))
 
     def refuse_matrix_function(self, shape: Shape, out: Array, probe: Array, pull: Array) -> None:
         factors, grads = (self._unpacked(stop_gradient(x), shape) for x in (out, probe))
@@ -141,7 +145,7 @@ class Eig(_WithVectors):
         (w, v), (_, g_v) = factors, grads
         # LAPACK scales each vector to unit length, and turns it until its largest entry is real.
         overlap = np.sum(conjugate(g_v) * v, -2, keepdims=True)
-        is_pivot = np.arange(w.shape[-1])[:, None] == np.argmax(np.abs(real(v)), -2, keepdims=True)
+        is_pivot = counted(v, w.shape[-1])[:, None] == np.argmax(np.abs(real(v)), -2, keepdims=True)
         pivot = np.sum(np.where(is_pivot, real(v), 0), -2, keepdims=True)
         unscaled = g_v - v * real(overlap) + np.where(is_pivot, 1j * np.imag(overlap) / pivot, 0)
         return [(adjoint(v) @ unscaled, lambda w: conjugate(_differences(w)))]

@@ -16,6 +16,8 @@ from flux.ops.shapes import Slice, along, cells_of, on_diagonal, reshape
 from flux.tree.leaves import Array, Shape
 
 LAST_TWO = (-2, -1)
+EPS = float(np.finfo(float).eps)
+"""Of float64, in which LAPACK works."""
 
 
 def real_dtype(dtype: DType) -> DType:

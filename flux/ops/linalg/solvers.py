@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from flux.core.primitive import DType, Operands, Parametrised, Stackable, Typed, broadcast_shapes
+from flux.core.sizes import most
 from flux.ops.elementwise import aligned, conjugate, stop_gradient, times
-from flux.ops.linalg.factorisations import Refusal, adjoint, largest
+from flux.ops.linalg.factorisations import EPS, Refusal, adjoint, largest
 from flux.ops.shapes import on_diagonal
 from flux.tree.leaves import Array, Shape
 
@@ -43,25 +44,26 @@ _TRUNCATION = Refusal(
 )
 
 
-def above_cutoff(s: Array, rcond: float) -> Array:
-    return s > rcond * s[..., :1]
+def cutoff(rcond: float | None, shape: Shape) -> float:
+    """``None`` is the default of ``lstsq``, which as a setting would differ for each size."""
+    return EPS * most(*shape[-2:]) if rcond is None else rcond
 
 
-def _refuse_truncation(a: Array, rcond: float, g: Array) -> None:
+def _refuse_truncation(a: Array, rcond: float | None, g: Array) -> None:
     """The rules below hold the rank still, and take what was cut off to be zero."""
     s = np.linalg.svdvals(stop_gradient(a))[..., None, :]
-    is_kept = above_cutoff(s, rcond)
+    is_kept = s > cutoff(rcond, a.shape) * s[..., :1]
     least_kept = np.min(np.where(is_kept, s, np.inf), -1, keepdims=True)
     _TRUNCATION.unless_negligible(np.where(is_kept | (largest(g) == 0), 0, s), least_kept)
 
 
 class Pseudoinverse(Stackable):
-    rcond: float
+    rcond: float | None
     hermitian: bool = False
     may_refuse = True
 
     def value(self, a: Array) -> Array:
-        return np.linalg.pinv(a, self.rcond, self.hermitian)
+        return np.linalg.pinv(a, cutoff(self.rcond, a.shape), self.hermitian)
 
     def infer(self, *args: Typed) -> tuple[Shape, DType]:
         *stack, rows, columns = args[0].shape
@@ -86,7 +88,7 @@ class Pseudoinverse(Stackable):
 class LeastSquares(Parametrised):
     """The shortest ``x`` that brings ``a @ x`` nearest to ``b``, for two matrices of one dtype."""
 
-    rcond: float
+    rcond: float | None
     may_refuse = True
 
     def value(self, a: Array, b: Array) -> Array:

@@ -3,6 +3,8 @@
 import numpy as np
 
 from flux.core.primitive import Primitive
+from flux.core.spans import Span
+from flux.ops.shapes import on_diagonal
 from flux.tree.leaves import Array, Shape
 
 
@@ -11,7 +13,7 @@ class Spectral(Primitive):
 
     may_refuse = True
 
-    def values_at(self, shape: Shape) -> range | None:
+    def values_at(self, shape: Shape) -> Span | None:
         """Return where the values lie along the result's last axis, or ``None`` if it is theirs."""
         return None
 
@@ -19,7 +21,7 @@ class Spectral(Primitive):
         """Mark the values that are anywhere near another one, or near zero."""
         span = self.values_at(shape)
         values = out if span is None else out[..., span.start : span.stop]
-        others = np.where(np.eye(values.shape[-1], dtype=bool), 0, values[..., None, :])
+        others = np.where(on_diagonal(values, values.shape[-1]), 0, values[..., None, :])
         near = max(64 * float(np.finfo(out.dtype).eps), 1e-10)
         scale = np.max(np.abs(values), -1, keepdims=True)[..., None]
         return np.abs(values[..., None] - others) <= near * scale

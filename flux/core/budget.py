@@ -7,7 +7,12 @@ Eager and compiled results differ in rounding. The choice therefore looks at no 
 but only at the calls so far, and all that it knows is plain data that a checkpoint holds.
 """
 
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 PRICE = 400
 """Of planning a whole call, where an eager call earns 1. That keeps waste to under a tenth."""
@@ -68,3 +73,23 @@ class Budgeted:
 
     def budget(self, purpose: str) -> PlanBudget:
         raise NotImplementedError
+
+    def keep_budgets_of(self, model: Any) -> None:
+        """Keep those of the functions that are given only ``model``, such as ``predict``, too."""
+        with suppress(TypeError):  # a list or a dict cannot tell us when it dies
+            alarm = weakref.ref(model, partial(_keepers.pop, id(model)))
+            _keepers[id(model)] = weakref.ref(self), alarm
+
+
+_keepers: dict[int, tuple[weakref.ref[Budgeted], weakref.ref[Any]]] = {}
+
+
+def keeper_among(things: Sequence[Any]) -> Budgeted | None:
+    """Return the first that is an optimiser's state, or else the latest one for any model."""
+    for x in things:
+        if isinstance(x, Budgeted):
+            return x
+    for x in things:
+        if (entry := _keepers.get(id(x))) and (keeper := entry[0]()):
+            return keeper
+    return None

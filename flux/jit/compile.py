@@ -11,7 +11,7 @@ from typing import Any, Self
 from flux.compiler.builder import RecordedArray
 from flux.compiler.recording import Recording
 from flux.core import effects
-from flux.core.budget import Budgeted, PlanBudget
+from flux.core.budget import Budgeted, keeper_among
 from flux.jit.arguments import Mirror
 from flux.jit.plan_cache import PlanCache, cache_of
 from flux.system.interrupts import uninterrupted
@@ -40,26 +40,25 @@ class CompiledFunction:
     def __init__(self, f: Function) -> None:
         update_wrapper(self, f, updated=())
         self._function, self._cache = f, PlanCache()
-        self._name, self._budget = getattr(f, "__qualname__", type(f).__name__), PlanBudget()
+        self._name = getattr(f, "__qualname__", type(f).__name__)
         self._globals = [*dict.fromkeys(names_in(f.__code__))] if type(f) is FunctionType else []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        opt = self._optimiser(args, kwargs)
-        self._cache.budget = self._budget if opt is None else opt.budget(self._name)
+        self._cache.charge_to(self._optimiser([*args, *kwargs.values()]), self._name)
         return uninterrupted(call_compiled, self._cache, self._function, args, kwargs)
 
-    def _optimiser(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Budgeted | None:
-        """Find the optimiser's state that it is given or names, to keep its budget there."""
-        for x in (*args, *kwargs.values()) if kwargs else args:
-            if isinstance(x, Budgeted):
-                return x
-        if type(f := self._function) is not FunctionType:
-            return None
-        found = [*map(f.__globals__.get, self._globals)]
-        for cell in f.__closure__ or ():
-            with suppress(ValueError):  # a variable that has yet to be assigned
-                found.append(cell.cell_contents)
-        return next((x for x in found if isinstance(x, Budgeted)), None)
+    def _optimiser(self, found: list[Any]) -> Budgeted | None:
+        """Find an optimiser's state, or a model with one, among its arguments and its variables."""
+        if type(f := self._function) is FunctionType:
+            found += map(f.__globals__.get, self._globals)
+            for cell in f.__closure__ or ():
+                with suppress(ValueError):  # a variable that has yet to be assigned
+                    found.append(cell.cell_contents)
+        elif isinstance(f, partial):
+            found += *f.args, *f.keywords.values()
+        elif isinstance(f, MethodType):
+            found.append(f.__self__)
+        return keeper_among(found)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Function:
         return self if instance is None else MethodType(self, instance)
@@ -85,7 +84,7 @@ class Compiled(Wrapped):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_being_differentiated(self):
             return self.layer(*args, **kwargs)
-        cache = cache_of(self, "call")
+        cache = cache_of(self, "call", self.layer)
         return uninterrupted(call_compiled, cache, self.layer, args, kwargs)
 
 

@@ -13,7 +13,7 @@ from flux.compiler.interpreter import interpret
 from flux.compiler.passes.specialise import variables_of
 from flux.compiler.recording import Recording
 from flux.compiler.varying import kept_for
-from flux.core.budget import Budgeted, PlanBudget
+from flux.core.budget import Budgeted, PlanBudget, keeper_among
 from flux.core.sizes import evaluator, is_fixed
 from flux.jit.any_size import AnySize
 from flux.jit.precision import allows_coarse
@@ -70,6 +70,10 @@ class PlanCache:
         """For a user's function, which can run eagerly instead."""
         self._backends = {} if backends is None else backends
         self._growths = self._nodes_seen = 0  # the calls that have added nodes, and those nodes
+
+    def charge_to(self, keeper: Budgeted | None, purpose: str) -> None:
+        """Take the budget that a checkpoint will hold, and that ``load`` may have replaced."""
+        self.budget = keeper.budget(purpose) if keeper else self.budget or PlanBudget()
 
     @property
     def compiles(self) -> bool:
@@ -180,7 +184,7 @@ class SiteCaches:
 _caches: dict[tuple[int, str], PlanCache] = {}
 
 
-def cache_of(owner: Any, purpose: str) -> PlanCache:
+def cache_of(owner: Any, purpose: str, model: Any = None) -> PlanCache:
     """Return a cache that lives as long as ``owner``, without becoming part of it."""
     key = id(owner), purpose
     if (cache := _caches.get(key)) is None:
@@ -188,8 +192,5 @@ def cache_of(owner: Any, purpose: str) -> PlanCache:
         with suppress(TypeError):  # a tuple, say, cannot tell us when it dies
             weakref.finalize(owner, _caches.pop, key, None)
             _caches[key] = cache
-    if isinstance(owner, Budgeted):
-        cache.budget = owner.budget(purpose)  # which ``load`` may have replaced
-    elif cache.budget is None:
-        cache.budget = PlanBudget()
+    cache.charge_to(keeper_among((owner, model)), purpose)
     return cache

@@ -7,20 +7,22 @@ zeros. So a sketch sees through whatever only moves numbers about.
 import functools
 import math
 import zlib
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from flux.compiler.graph import Graph, Input, Node
-from flux.core.primitive import Primitive
+from flux.core.primitive import Primitive, Typed
 from flux.core.sizes import evaluator
 from flux.loops.primitive import Scan
+from flux.ops.convolution import Convolve
 from flux.ops.elementwise import Cast
+from flux.ops.products import Affine, MatMul
 from flux.ops.shapes import SetSlice, Unslice, View
-from flux.tree.leaves import Shape
 
 _ELEMENTS_AN_OPERATION = 16384
 """That take about as long, in an eager gradient, as an operation's bookkeeping."""
+_TERMS_AN_ELEMENT = 32
+"""Multiply-adds of a product that take as long as one element of another operation."""
 _MOVES = View, Unslice, SetSlice, Cast
 
 
@@ -33,7 +35,7 @@ class Sketch(NamedTuple):
 
 def sketch_of(graph: Graph) -> Sketch:
     digests: dict[Node, int] = {}  # 0 for what depends on no array
-    shapes: dict[int, Shape] = {}  # of each operation, by its digest
+    steps: dict[int, Node] = {}  # by their digests
     for node in graph.nodes:
         primitive, operands = node.primitive, [digests[arg] for arg in node.args]
         if isinstance(primitive, Input):
@@ -42,12 +44,29 @@ def sketch_of(graph: Graph) -> Sketch:
             digests[node] = hash(sum(operands))
         else:
             digests[node] = digest = hash((_digest_of(primitive), *operands))
-            shapes.setdefault(digest, node.shape)
-    structure = hash((sum(shapes), *[digests[node] for node in graph.outputs]))
-    elements = sum(count * math.prod(shape) for shape, count in Counter(shapes.values()).items())
-    operations = 1 + len(shapes)
-    work = operations + elements // _ELEMENTS_AN_OPERATION
+            steps.setdefault(digest, node)
+    structure = hash((sum(steps), *[digests[node] for node in graph.outputs]))
+    terms = sum(_terms(node.primitive, node.args, node) for node in steps.values())
+    operations = 1 + len(steps)
+    work = operations + terms // (_TERMS_AN_ELEMENT * _ELEMENTS_AN_OPERATION)
     return Sketch(structure, operations, evaluator([work]))
+
+
+def _terms(primitive: Primitive, args: Sequence[Typed], result: Typed) -> int:
+    """Return an operation's work in multiply-adds. Of a loop, only what is surely there counts."""
+    if isinstance(primitive, Scan):
+        body, types = primitive.body, primitive.body.types(primitive.lap_types(args))
+        lap = _TERMS_AN_ELEMENT * sum(math.prod(x.shape) for x in types[: body.carried])
+        for slot, (step, operands) in body.numbered():
+            if isinstance(step, MatMul | Affine | Convolve | Scan):
+                lap += _terms(step, [types[i] for i in operands], types[slot])
+        return primitive.laps(args) * lap
+    each = _TERMS_AN_ELEMENT
+    if isinstance(primitive, MatMul | Affine):
+        each += args[0].shape[-1]
+    elif isinstance(primitive, Convolve):
+        each += math.prod(args[1].shape[:-1])
+    return each * math.prod(result.shape)
 
 
 def _digest_of(primitive: Primitive) -> int:

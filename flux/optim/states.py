@@ -244,7 +244,9 @@ def setup(rule: Rule, model: Tree, parts: Any = ()) -> OptimiserState:
             )
         rule_of.update(dict.fromkeys(covered, len(rules)))
         rules.append(its_rule)
-    return OptimiserState(tuple(rules), arrays, list(rule_of.values()))
+    opt = OptimiserState(tuple(rules), arrays, list(rule_of.values()))
+    opt.keep_budgets_of(model)
+    return opt
 
 
 def adjust(opt: OptimiserState, which: int | None = None, /, **changes: Any) -> None:

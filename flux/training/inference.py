@@ -57,7 +57,7 @@ def mean_results(
     loss: Function, model: Tree, data: Iterable[Any], owner: Any, compile: bool
 ) -> Means:
     """Average what ``loss`` returns over ``data``, in test mode. ``owner`` keeps the plans."""
-    cache = cache_of(owner, "validate") if compile else None
+    cache = cache_of(owner, "evaluate" if owner is model else "validate") if compile else None
 
     def run(batch: Any) -> Any:
         with evaluating(), Trial(keeps_draws=True):

@@ -121,7 +121,7 @@ def sanitised():
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     require(Path(runtime).is_absolute(), "gcc's AddressSanitizer")
     return lambda code: run_python(
-        *("-c", code),
+        *("-c", f"import flux.core.budget; flux.core.budget.PRICE = 0  # as in conftest\n{code}"),
         cwd=ROOT / "tests",
         PYTHONPATH=ROOT,
         FLUX_CC="gcc",

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import sys
+import weakref
 from functools import partial
 from subprocess import check_output
 from types import SimpleNamespace
@@ -94,6 +95,29 @@ def test_a_rare_new_structure_or_a_large_one_is_always_compiled(plans):
     assert all(modes)
 
 
+HEAVY = {
+    "a product": (lambda x: x[:16] @ x, (2048, 2048)),
+    "a convolution": (lambda x: flux.conv(x[:1], x[1:5].reshape(8, 8, 64, -1)), (17, 32, 32, 64)),
+    "a loop": (lambda x: flux.scan(lambda c, _: (np.sin(c), None), x, length=300)[0], (64, 64)),
+}
+
+
+@pytest.mark.parametrize(("f", "shape"), HEAVY.values(), ids=HEAVY)
+def test_long_work_on_small_arrays_is_always_compiled(native, monkeypatch, f, shape):
+    def build(cache, graph, device):
+        return SimpleNamespace(run=lambda *_: [np.zeros(n.shape, n.dtype) for n in graph.outputs])
+
+    def step(x, word):
+        modes.append(type(x) is not np.ndarray)
+        return spelt(f(x), word)
+
+    monkeypatch.setattr(plan_cache.PlanCache, "build", build)
+    compiled, x, modes = flux.compile(step), np.zeros(shape, np.float32), []
+    for word in range(2, 16):
+        compiled(x, word)
+    assert all(modes)
+
+
 def random_tree(rng, leaves):
     if leaves == 1:
         return int(rng.integers(10))
@@ -156,6 +180,52 @@ def test_training_on_trees_resumes_to_the_bit(plans, short_rests, stepper, tmp_p
     assert its_opt.progress.budgets == opt.progress.budgets
 
 
+class Branching(flux.Layer):
+    def __init__(self):
+        self.dense = flux.Dense(3, 3)
+
+    def __call__(self, x):
+        return spelt(self.dense(x), x.shape[0])
+
+
+USES = {
+    "predict": lambda model: partial(flux.predict, model),
+    "evaluate": lambda model: lambda x: flux.evaluate(model, x, x, loss=flux.mse),
+    "a compiled model": flux.compile,
+    "a compiled method": lambda model: flux.compile(model.__call__),
+    "a function of it": lambda model: partial(flux.compile(lambda model, x: model(x)), model),
+    "a partial": lambda model: flux.compile(partial(lambda model, x: model(x), model)),
+}
+
+
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+def test_a_function_that_sees_only_the_model_resumes_alike(plans, short_rests, use, tmp_path):
+    def run(words, resumes):
+        model, planned = Branching(), []
+        opt, f = flux.setup(flux.Descent(), model), use(model)
+        if resumes:
+            flux.load(tmp_path / "half.h5", model, opt)
+        for word in words:
+            if word == 25 and not resumes:
+                flux.save(tmp_path / "half.h5", model, opt)
+            before = len(plans)
+            f(np.ones((word, 3), np.float32))
+            planned.append(len(plans) > before)
+        return planned[-15:]
+
+    unbroken = run(range(20, 40), resumes=False)
+    assert any(unbroken) and not all(unbroken)
+    assert run(range(25, 40), resumes=True) == unbroken
+
+
+def test_a_model_and_its_optimiser_do_not_keep_each_other_alive():
+    model = flux.Dense(2, 2)
+    opt = weakref.ref(flux.setup(flux.Descent(), model))
+    assert opt() is None
+    key, model = id(model), None
+    assert key not in budget._keepers
+
+
 def test_indices_that_are_equal_by_chance_give_the_same_bits_after_any_calls(plans, monkeypatch):
     def gradient(model, *batch):
         return flux.gradient(lambda model: loss(model, *batch), model)[0]["words"]
@@ -195,7 +265,7 @@ def test_a_call_costs_the_same_whether_its_sizes_are_constants_or_not(plans, mod
 def test_a_structure_has_the_same_number_in_another_process(native):
     program = (
         "import flux, numpy as np; f = flux.compile(lambda x: np.tanh(x).sum()); "
-        "f._cache.build = lambda *_: None; f(np.ones(3)); print(f._budget)"
+        "f._cache.build = lambda *_: None; f(np.ones(3)); print(f._cache.budget)"
     )
     first, second = (check_output([sys.executable, "-c", program], text=True) for _ in range(2))
     assert first == second and "known={}" not in first

@@ -9,6 +9,7 @@ import typing as _typing
 from flux.core.services import services as _services
 from flux.devices.placement import adopt_cuda_array as _adopt_cuda_array
 from flux.exports import *  # noqa: F403
+from flux.habits import SPELLINGS as _SPELLINGS
 
 __version__ = "0.2.0"
 
@@ -46,7 +47,8 @@ else:
         if name == "__all__" or not name.startswith("_"):  # tools probe modules for private names
             _load_the_rest()
         if name not in globals():
-            raise AttributeError(f"module 'flux' has no attribute {name!r}")
+            advice = f". {_SPELLINGS[name]}" if name in _SPELLINGS else ""
+            raise AttributeError(f"module 'flux' has no attribute {name!r}{advice}")
         return globals()[name]
 
     def __dir__() -> list[str]:

@@ -14,7 +14,25 @@ _MODES = (
 _FREEZING = "Call flux.freeze(layer) to stop training it, and flux.thaw(layer) to resume."
 
 _TABLE = {
-    # A leading dot marks an attribute of a model, and a final = a keyword.
+    # A leading dot marks an attribute of a model, and a final = a keyword. The rest are classes.
+    "Sequential": "Write flux.Chain(a, b).",
+    "Model Module": "Subclass flux.Layer, and define __call__.",
+    "Input InputLayer": "Leave it out. A size of None follows from the data: flux.Dense(None, 32).",
+    "Linear": "Write flux.Dense(inputs, outputs).",
+    "Conv1D Conv2D Conv3D Conv1d Conv2d Conv3d": (
+        "Write flux.Conv((3, 3), None, 32), whose kernel has a size for each spatial axis."
+    ),
+    "MaxPooling1D MaxPooling2D MaxPool2D MaxPool2d": "Write flux.MaxPool(2).",
+    "GlobalAveragePooling1D GlobalAveragePooling2D": "Write flux.GlobalMeanPool().",
+    "BatchNormalization LayerNormalization BatchNorm1d BatchNorm2d": (
+        "Write flux.BatchNorm(None) or flux.LayerNorm(None)."
+    ),
+    "Flatten Activation ReLU Softmax Lambda Rescaling": (
+        "Any function serves as a layer: flux.flatten, flux.relu, lambda x: x / 255."
+    ),
+    "SGD": "Plain SGD is flux.Descent(lr), and with momentum flux.Momentum(lr, rho).",
+    "ModelCheckpoint": "Write flux.Checkpoint(path, monitor='val_loss').",
+    "load_model": "A file holds no code. Make the model, and call flux.load(path, model).",
     ".fit": "Call flux.fit(model, x, y, loss, opt).",
     ".compile": "Pass the loss and the rule to flux.fit(model, x, y, loss, opt), which compiles.",
     ".evaluate": "Call flux.evaluate(model, x, y, loss).",
@@ -51,14 +69,29 @@ _TABLE = {
     "dilation_rate=": "Write dilation=.",
     "epsilon=": "Write eps=.",
     "num_heads=": "Write nheads=.",
-    "return_sequences=": "Every step is returned. For the last, follow it by lambda y: y[:, -1].",
+    "pool_size= rate= filepath= log_dir=": "Pass it first, by position.",
+    "kernel_regularizer=": "Add a penalty to the loss, or use flux.AdamW(weight_decay=...).",
+    "use_causal_mask= is_causal=": "Write causal=True.",
+    "attention_mask= attn_mask=": "Write mask=, which is true where a query may attend.",
+    "mask= mask_zero= key_padding_mask=": (
+        "Call the model with lengths=, or give fit the sequences as flux.Padded(x, lengths)."
+    ),
+    "initial_state=": "Pass the state as the second argument.",
+    "num_layers=": "Put several layers in a flux.Chain.",
+    "return_sequences=": (
+        "Every step is returned. For the last, follow it by lambda y: y[:, -1]. The backward half "
+        "of a Bidirectional ends at y[:, 0]."
+    ),
     "batch_first=": "The batch is always first.",
     "bidirectional=": "Wrap the layer in flux.Bidirectional.",
     "validation_data=": "Write validation=(x, y).",
     "validation_split=": "Write validation=0.2, with the share to hold out.",
     "optimizer= optimiser=": "Write opt=.",
-    "verbose=": "Write progress=True or progress=False.",
-    "learning_rate=": "Write lr=, which belongs to the rule: flux.Adam(lr=1e-3).",
+    "verbose=": "Only fit and train print anything, and they take progress=False.",
+    "learning_rate= lr=": "Write lr=, which belongs to the rule: flux.Adam(lr=1e-3).",
+    "clipnorm= clipvalue= global_clipnorm=": (
+        "Put flux.ClipNorm, flux.ClipGrad or flux.ClipGlobalNorm first in a flux.OptimiserChain."
+    ),
     "beta_1= beta_2=": "Write betas=(0.9, 0.999).",
     "params=": (
         "A rule holds only numbers, and meets the model later: opt = flux.setup(flux.Adam(1e-3), "
@@ -74,6 +107,8 @@ ATTRIBUTES = {habit[1:]: advice for habit, advice in SPELLINGS.items() if habit[
 
 SWITCHES = {name for name, advice in ATTRIBUTES.items() if advice in (_MODES, _FREEZING)}
 """Attributes that other libraries obey when they are set, or that look as if this one would."""
+
+_METHODS = {"__init__": "{}()", "__call__": "A call of {}"}
 
 
 def unknown_keyword(callee: str, keywords: Iterable[str]) -> TypeError:
@@ -93,13 +128,14 @@ def knows_habits(f: F) -> F:
             callee, found, complaint = str(error).partition("() ")
             if not (found and callee == f.__qualname__):
                 raise
-            # A constructor may be inherited from a class that the user has never heard of.
-            callee = type(args[0]).__name__ if f.__name__ == "__init__" else callee
+            callee = f"{callee}()"
+            if f.__name__ in _METHODS:  # perhaps of a base class that the user has never heard of
+                callee = _METHODS[f.__name__].format(type(args[0]).__name__)
             keyword = re.match(r"got an unexpected keyword argument '(\w+)'", complaint)
             if keyword and f"{keyword[1]}=" in SPELLINGS:
-                raise unknown_keyword(f"{callee}()", keyword.groups()) from None
+                raise unknown_keyword(callee, keyword.groups()) from None
             if complaint == "got multiple values for argument 'lr'":  # Adam(params, lr=...)
                 complaint += f". {SPELLINGS['params=']}"
-            raise TypeError(f"{callee}() {complaint}") from None
+            raise TypeError(f"{callee} {complaint}") from None
 
     return cast(F, checked)

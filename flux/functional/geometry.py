@@ -91,7 +91,6 @@ def require_batch(
     if has_rank and shape[1] == channels:
         hint = " Channels come last: use np.moveaxis(x, 1, -1)."
     elif rank is not None and len(shape) == rank + 1:
-        lacks_channels = channels == 1 and shape[-1] != 1
-        hint = " Add the missing axis, with " + ("x[..., None]." if lacks_channels else "x[None].")
+        hint = " Add the missing axis, with x[None] for the batch or x[..., None] for one channel."
     wanted = f"(batch, {space}, {channels or 'channels'})"
     raise ShapeError(f"{name} needs inputs of shape {wanted} but got {shape}.{hint}")

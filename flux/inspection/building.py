@@ -14,6 +14,7 @@ from flux.data.columns import columns_of, matched
 from flux.data.loader import DataLoader
 from flux.data.observations import as_dataset, count_observations, map_sources, select
 from flux.devices.placement import gpu
+from flux.errors import ShapeError
 from flux.functional.arguments import is_count
 from flux.layers.inferring import constructor_for, is_built
 from flux.layers.padded import call_with
@@ -21,7 +22,7 @@ from flux.layers.precision import converted_to
 from flux.tracker.gradients import call_clearly
 from flux.tree.containers import FLAGS
 from flux.tree.flattening import Flattened, children_at
-from flux.tree.leaves import Array, Tree, device_name
+from flux.tree.leaves import Array, Tree, device_name, is_array
 from flux.tree.modes import testmode, trainmode
 from flux.tree.shape_errors import LayerShapeError
 from flux.tree.streams import stream_of
@@ -65,7 +66,25 @@ def build_from(model: Any, data: Any) -> None:
     with drawing_from(0):
         batch = next(iter(loader), None)
     if isinstance(batch, tuple | list):  # else training says what is wrong with the data
-        _Builder(model, matched(batch, columns_of(model), is_training=True)[0], {}).run()
+        inputs = matched(batch, columns_of(model), is_training=True)[0]
+        if is_array(inputs) and inputs.ndim == 1:
+            _build_from_numbers(model, inputs)
+        else:
+            _Builder(model, inputs, {}).run()
+
+
+def _build_from_numbers(model: Any, x: Array) -> None:
+    """Each example is one number, so a layer might take the size of the batch for its own."""
+    with all_or_nothing(list(unbuilt_layers(model).values())):
+        _Builder(model, x, {}).run()
+        try:
+            with testmode(model), _undisturbed(model):
+                model(np.concatenate([x, x]))
+        except LayerShapeError:
+            raise ShapeError(
+                "x has one number for each example, but the model needs an axis of features to "
+                "take its size from. Pass x[:, None]."
+            ) from None
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import itertools
 import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Never
+from typing import Any
 
 import numpy as np
 
@@ -27,8 +27,8 @@ class SkipConnection(Builtin):
         self.layer = checked_function(self, "its layer", layer)
         self.connection = _checked_connection(self, connection)
 
-    def __call__(self, x: Any, *, lengths: Any = None, **unknown: Never) -> Any:
-        _check_keywords(self, lengths, unknown)
+    def __call__(self, x: Any, *, lengths: Any = None) -> Any:
+        require_taker(self, lengths)
         with _locating(self):
             return _join(self, self.connection, called(self.layer, x, lengths), x)
 
@@ -80,8 +80,8 @@ class Parallel(_Connected):
     With several inputs, ``lengths`` may be a tuple with an entry for each.
     """
 
-    def __call__(self, x: Any, *more: Any, lengths: Any = None, **unknown: Never) -> Any:
-        _check_keywords(self, lengths, unknown)
+    def __call__(self, x: Any, *more: Any, lengths: Any = None) -> Any:
+        require_taker(self, lengths)
         inputs = _unpacked(x, more)
         with _locating(self):
             is_lone = len(self) == 1 and inputs
@@ -104,10 +104,8 @@ class PairwiseFusion(_Connected):
     layers may be given by name.
     """
 
-    def __call__(
-        self, x: Any, *more: Any, lengths: Any = None, **unknown: Never
-    ) -> tuple[Any, ...]:
-        _check_keywords(self, lengths, unknown)
+    def __call__(self, x: Any, *more: Any, lengths: Any = None) -> tuple[Any, ...]:
+        require_taker(self, lengths)
         outputs: list[Any] = []
         with _locating(self):
             inputs, each = (
@@ -138,8 +136,8 @@ class Maxout(Holder):
             layers = tuple(make() for _ in range(count))
         super().__init__(*layers)
 
-    def __call__(self, x: Any, *, lengths: Any = None, **unknown: Never) -> Any:
-        _check_keywords(self, lengths, unknown)
+    def __call__(self, x: Any, *, lengths: Any = None) -> Any:
+        require_taker(self, lengths)
         with _locating(self):
             outputs = [called(layer, x, lengths) for layer in self]
             if len(set(shapes := [np.shape(y) for y in outputs])) > 1:  # they might broadcast
@@ -149,13 +147,6 @@ class Maxout(Holder):
     def output_lengths(self, lengths: Any) -> Any:
         """Return the longest that any layer gives."""
         return _longest(self, lengths)
-
-
-def _check_keywords(layer: SkipConnection | Holder, lengths: Any, unknown: dict[str, Any]) -> None:
-    if unknown:
-        raise layer._unexpected(unknown)
-    if lengths is not None:
-        require_taker(layer, layer._parts())
 
 
 def _longest(branches: Holder, lengths: Any) -> Any:

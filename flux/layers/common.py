@@ -1,9 +1,7 @@
 """What the constructors, calls and reprs of flux's own layers have in common."""
 
-import functools
 import inspect
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -29,11 +27,11 @@ class Builtin(Layer):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if "__init__" in vars(cls) and cls.__module__.startswith("flux."):
-            cls.__init__ = knows_habits(cls.__init__)  # type: ignore[method-assign]
-        base = next(kind for kind in cls.__mro__ if "__call__" in vars(kind))
-        if base.__name__.startswith("_") and base.__module__.startswith("flux."):
-            cls.__call__ = _renamed(base.__call__, cls)  # type: ignore[method-assign]
+        for name in {"__init__", "__call__"} & vars(cls).keys():
+            method = vars(cls)[name]
+            # The layers that are called most spare themselves a wrapper, by taking **unknown.
+            if cls.__module__.startswith("flux.") and "unknown" not in method.__annotations__:
+                setattr(cls, name, knows_habits(method))
 
     def __repr__(self) -> str:
         if not self._sized_by:
@@ -129,15 +127,6 @@ class Builtin(Layer):
             raise
         except ShapeError as error:
             raise LayerShapeError(str(error).partition(" ")[2], self) from None
-
-
-def _renamed(method: Any, kind: type) -> Any:
-    """Copy an inherited method, so that Python's complaints about a call of it name ``kind``."""
-    twin = FunctionType(method.__code__, method.__globals__, closure=method.__closure__)
-    functools.update_wrapper(twin, method)
-    twin.__defaults__, twin.__kwdefaults__ = method.__defaults__, method.__kwdefaults__
-    twin.__qualname__ = f"{kind.__name__}.{method.__name__}"
-    return twin
 
 
 def _parameters(kind: Any) -> dict[str, inspect.Parameter]:

@@ -81,7 +81,7 @@ class Chain(Holder):
             raise self._unexpected(unknown)
         x, travelling = (x, *more) if more else x, None
         if lengths is not None:
-            require_taker(self, self)
+            require_taker(self, lengths)
             travelling = Travelling(x, lengths)
         try:
             for layer in self.layers if type(self.layers) is tuple else self:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from typing import Any, Never, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -83,10 +83,8 @@ class Conv(Builtin):
         self.stride, self.padding, self.dilation, self.flip = settings
         self._geometry()  # fails early
 
-    def __call__(self, x: Array, *, lengths: Array = None, **unknown: Never) -> Array:
+    def __call__(self, x: Array, *, lengths: Array = None) -> Array:
         """With ``lengths``, the first spatial axis is time, and its padding counts as zeros."""
-        if unknown:
-            raise self._unexpected(unknown)
         x = cast_like(self.weight, x)
         y = self._convolved(x if lengths is None else self._blaming(self._cleared, x, lengths))
         return self.act(y if self.bias is None else rescaled(y, None, self.bias))

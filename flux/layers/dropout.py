@@ -1,7 +1,7 @@
 """Dropout, and its variant for self-normalising networks."""
 
 from numbers import Real
-from typing import Any, Never
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -35,9 +35,7 @@ class Dropout(Builtin):
         """Whether attention may call it on a block of its weights at a time."""
         return type(self) is Dropout and self.axis is None
 
-    def __call__(self, x: Array, **unknown: Never) -> Array:
-        if unknown:
-            raise self._unexpected(unknown)
+    def __call__(self, x: Array) -> Array:
         if self.p == 0 or not is_training(self):
             return x
         x = as_floats(x)
@@ -58,9 +56,7 @@ class AlphaDropout(Builtin):
         self.p = _probability("AlphaDropout", p)
         self.rng = None if rng is None else generator(rng)
 
-    def __call__(self, x: Array, **unknown: Never) -> Array:
-        if unknown:
-            raise self._unexpected(unknown)
+    def __call__(self, x: Array) -> Array:
         if self.p == 0 or not is_training(self):
             return x
         x, p = as_floats(x), self.p

@@ -12,6 +12,9 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from flux.core.operands import as_array
+from flux.core.randomness import drawing_from
+from flux.functional.activations.common import identity
+from flux.functional.initialisers import zeros32
 from flux.habits import ATTRIBUTES
 from flux.tree.layer import Layer
 from flux.tree.leaves import Array, describe, is_array
@@ -44,6 +47,8 @@ def infers(name: str, size: Callable[..., Any] | None = None) -> Callable[[F], F
             if name not in given or not _is_open(given[name]):
                 init(layer, *args, **kwargs)
                 return
+            if init.__module__.startswith("flux.") and not isinstance(given[name], Layer):
+                _check_arguments(init, name, signature.bind(layer, *args, **kwargs))
             kinds = (kind for kind in type(layer).__mro__ if "__init__" in vars(kind))
             owner = next(k for k in kinds if inspect.unwrap(vars(k)["__init__"]) is original)
             # The empty array follows flux.gpu and flux.f16, and so tells where the weights go.
@@ -56,6 +61,42 @@ def infers(name: str, size: Callable[..., Any] | None = None) -> Callable[[F], F
         return cast(F, constructor)
 
     return decorate
+
+
+class _SomeSize(int):
+    """Stands for a size in a trial of a constructor, whose complaints then show it as written."""
+
+    def __repr__(self) -> str:
+        return "None"
+
+
+def _check_arguments(init: Callable[..., None], name: str, call: inspect.BoundArguments) -> None:
+    """Raise now, at the line that is at fault, what ``init`` would raise at any size."""
+    layer, given = call.args[0], call.arguments[name]
+    call.apply_defaults()
+    for arguments in call.arguments, call.arguments.get("options", {}):
+        for key, value in arguments.items():  # the user's functions may draw numbers, or be slow
+            if key.startswith("init") and callable(value):
+                arguments[key] = zeros32
+            elif key == "norm" and callable(value):
+                arguments[key] = lambda _: identity
+
+    def complaint(size: int) -> Exception | None:
+        call.arguments[name] = _with_size(given, size)
+        try:
+            with drawing_from(0):
+                init(object.__new__(type(layer)), *call.args[1:], **call.kwargs)
+        except (TypeError, ValueError) as error:
+            return error
+        return None
+
+    error = complaint(_SomeSize(1))
+    if isinstance(error, TypeError) or (error and str(error) == str(complaint(96))):
+        raise error
+
+
+def _with_size(given: Any, size: int) -> Any:
+    return size if given is None else tuple(size if n is None else n for n in given)
 
 
 def last_axis(x: Any) -> int:
@@ -93,10 +134,8 @@ def sized_constructor(layer: Any, size: int) -> Callable[[], None]:
     if isinstance(given, Layer):
         for inner in reversed(unbuilt_layers(given).values()):
             sized_constructor(inner, size)()
-    elif given is None:
-        call.arguments[name] = size
     else:
-        call.arguments[name] = tuple(size if n is None else n for n in given)
+        call.arguments[name] = _with_size(given, size)
     return _constructing(layer, call)
 
 

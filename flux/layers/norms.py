@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from numbers import Real
-from typing import Any, Never
+from typing import Any
 
 import numpy as np
 
@@ -80,9 +80,7 @@ class _FeatureNorm(_Norm):
         self.bias = zeros32(*shape) if affine and bias else None
         super().__init__(act, affine, eps)
 
-    def __call__(self, x: Array, **unknown: Never) -> Array:
-        if unknown:
-            raise self._unexpected(unknown)
+    def __call__(self, x: Array) -> Array:
         try:
             y = _over_features(x, self.gain, self.bias, self.features, self.eps, self._centres)
         except ShapeError as error:
@@ -151,10 +149,8 @@ class _ChannelNorm(_Norm):
             self.bias = cast(self._drawn(init_bias, channels), self.gain.dtype)
         super().__init__(act, affine, eps)
 
-    def __call__(self, x: Array, *, lengths: Array = None, **unknown: Never) -> Array:
+    def __call__(self, x: Array, *, lengths: Array = None) -> Array:
         """With ``lengths``, the padding along the second axis is left out of the statistics."""
-        if unknown:
-            raise self._unexpected(unknown)
 
         def normalised(x: Array) -> Array:
             self._check(x.shape)

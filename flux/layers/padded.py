@@ -2,14 +2,17 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
+from types import FunctionType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from flux.layers.inferring import own_class
+from flux.tree.containers import FLAGS
 from flux.tree.layer import Layer, Wrapped
 from flux.tree.leaves import describe, is_array
 from flux.tree.shape_errors import LayerShapeError
@@ -17,6 +20,9 @@ from flux.tree.transaction import Trial
 from flux.tree.walking import layers_of
 
 Function = Callable[..., Any]
+
+_entered = ContextVar("entered", default=False)
+"""Whether the lengths are in an inner container that has no use for them, which is no mistake."""
 
 
 class Padded(NamedTuple):
@@ -46,13 +52,21 @@ def takes_lengths(f: Function) -> bool:
     if not isinstance(f, Layer):
         return _names_lengths(f if inspect.isroutine(f := inspect.unwrap(f)) else type(f).__call__)
     kind = own_class(f)
-    if hasattr(kind, "_parts") and getattr(kind.__call__, "__module__", "").startswith("flux."):
+    if _is_container(f):
         return any(map(_is_concerned, kind._parts(f)))
     return _names_lengths(kind.__call__)
 
 
-def require_taker(container: Layer, parts: Iterable[Function]) -> None:
-    if not any(map(_is_concerned, parts)):
+def _is_container(f: Function) -> bool:
+    """Tell whether ``f`` is one of flux's, with flux's own call."""
+    kind = type(f)
+    return hasattr(kind, "_parts") and getattr(kind.__call__, "__module__", "").startswith("flux.")
+
+
+def require_taker(container: Any, lengths: Any) -> None:
+    if lengths is None or _entered.get():
+        return
+    if not any(map(_is_concerned, container._parts())):
         raise TypeError(
             f"No layer of this {type(container).__name__} takes lengths=, so they would have no "
             "effect. Leave them out, or give a layer of your own a parameter of that name."
@@ -65,13 +79,29 @@ def called(f: Function, x: Any, lengths: Any) -> Any:
         return f(x)
     if takes_lengths(f):
         return f(x, lengths=lengths)
-    if steps_of(x, lengths) is not None and (inner := _taker_within(f)) is not None:
+    if steps_of(x, lengths) is None:
+        return f(x)
+    if _is_container(f) and not is_one_each(lengths):  # a function in it may read the padding
+        token = _entered.set(True)
+        try:
+            return f(x, lengths=lengths)
+        finally:
+            _entered.reset(token)
+    if (inner := _taker_within(f)) is not None:
         raise LayerShapeError(
             f"takes no lengths=, so its {describe(inner)} would read the padding. Give its "
             "__call__ a parameter lengths=None, and pass that on.",
             f,
         )
-    return f(x)
+    y = f(x)
+    if _drops_time(x, y) and _reads_padding(f, x.shape[-1]):
+        raise LayerShapeError(
+            "takes no lengths=, so it reads the padding of a short sequence. For the last step, "
+            "write lambda y, lengths: y[np.arange(len(y)), lengths - 1], and for the mean, "
+            "flux.GlobalMeanPool().",
+            f,
+        )
+    return y
 
 
 def lengths_after(f: Function, lengths: Any) -> Any:
@@ -112,12 +142,6 @@ class Travelling:
                 layer,
             )
         y = called(layer, x, self._lengths)
-        if steps is not None and _drops_time(x, y) and _picks_last_step(layer, x.shape[-1]):
-            raise LayerShapeError(
-                "picks the last step of a padded batch, which for a short sequence is padding. "
-                "Write lambda y, lengths: y[np.arange(len(y)), lengths - 1].",
-                layer,
-            )
         self._lengths = lengths_after(layer, self._lengths)
         if self._steps is not None:
             self._steps = int(np.max(lengths_after(layer, np.array([self._steps]))))
@@ -127,23 +151,27 @@ class Travelling:
 
 
 def _drops_time(x: Any, y: Any) -> bool:
-    return is_array(y) and x.ndim == 3 and y.shape == (x.shape[0], x.shape[2])
+    return is_array(y) and x.ndim == 3 and y.shape[:-1] in (x.shape[:1], (x.shape[0], 1))
 
 
-_last_step_pickers: WeakKeyDictionary[Function, bool] = WeakKeyDictionary()
+_padding_readers: WeakKeyDictionary[Function, bool] = WeakKeyDictionary()
 
 
-def _picks_last_step(f: Function, features: int) -> bool:
-    """Recognise ``lambda y: y[:, -1]``, the usual end of a model, by one trial on a small array."""
-    if not inspect.isfunction(f) or takes_lengths(f):
+def _reads_padding(f: Function, features: int) -> bool:
+    """Recognise ``y[:, -1]``, ``y.mean(1)`` and the like, by a trial with and without padding."""
+    if not isinstance(f, FunctionType | functools.partial | Layer):
         return False
-    if f not in _last_step_pickers:
-        probe = np.broadcast_to(np.array([[1], [8], [3], [2]], np.float32), (1, 4, features))
-        _last_step_pickers[f] = False
+    if isinstance(f, Layer) and (vars(f).keys() - FLAGS):  # it may hold tracked arrays
+        return False
+    key = type(f) if isinstance(f, Layer) else f  # a gradient copies layers
+    if key not in _padding_readers:
+        padded = np.float32([1, 8, 3, 0, 0])[None, :, None] * np.ones(features, np.float32)
+        _padding_readers[key] = False
         with suppress(Exception), Trial():  # it may be written for one shape alone
-            found = f(probe)
-            _last_step_pickers[f] = type(found) is np.ndarray and bool(np.all(found == 2))
-    return _last_step_pickers[f]
+            once, again, longer = f(padded[:, :3]), f(padded[:, :3]), f(padded)
+            is_comparable = once.shape == longer.shape and np.array_equal(once, again)
+            _padding_readers[key] = is_comparable and not np.allclose(once, longer)
+    return _padding_readers[key]
 
 
 def _is_concerned(f: Function) -> bool:
@@ -156,9 +184,8 @@ def _taker_within(f: Function) -> Layer | None:
 
 
 def _is_leaf_taker(layer: Layer) -> bool:
-    return not (isinstance(layer, Wrapped) or hasattr(type(layer), "_parts")) and takes_lengths(
-        layer
-    )
+    holds_others = isinstance(layer, Wrapped) or hasattr(type(layer), "_parts")
+    return not holds_others and takes_lengths(layer)
 
 
 def _names_lengths(f: Any) -> bool:

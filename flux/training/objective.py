@@ -14,10 +14,11 @@ from flux.data.loader import DataLoader, borrowed_batches, is_plain_loader
 from flux.functional.arguments import number
 from flux.layers.padded import call_with
 from flux.losses.common import weighted_mean
-from flux.losses.denominators import WeightedMean
+from flux.losses.denominators import Weighed, Weighing, WeightedMean
 from flux.losses.domains import require
 from flux.numpy_api.reductions_and_products import mean_
 from flux.tracker.gradients import Function, call_clearly, loss_in
+from flux.tracker.tape import open_tapes
 from flux.tracker.vmap import vmap
 from flux.training.batches import Output, count_examples, unpacked
 from flux.training.class_weights import ClassWeights
@@ -84,23 +85,31 @@ class _Head:
         weights = weights[..., 0] if weights.shape[1:] == (1,) else weights
         axes = (None,) * weights.ndim
 
-        def alone(*pair: Tree) -> Array:
-            return loss_in(self._loss(*map_leaves(lambda x: x[axes] if is_array(x) else x, pair)))
+        def alone(*pair: Tree) -> tuple[Array, Array]:
+            """Return the loss and what it counts for, which ``ignore_index`` may make nothing."""
+            batch = map_leaves(lambda x: x[axes] if is_array(x) else x, pair)
+            with Weighing(next(reversed(open_tapes()), None)) as call:
+                found = call.weighed(loss_in(self._loss(*batch)))
+            if not isinstance(found, Weighed):
+                return found, np.ones((), np.float32)
+            return found.result, found.terms["loss"][0].denominator
 
         each: Function = alone
         for _ in axes:
             each = vmap(each)
         try:
-            losses = each(prediction, target)
+            losses, counts = each(prediction, target)
         except Exception as error:
             error.add_note(f"The loss was given each example, to weigh it. {_ASK_FOR_WEIGHTS}")
             raise
         slack = max(np.spacing(np.ones((), losses.dtype)).item() ** 0.5, 1e-6)
+        total = np.sum(counts)
+        mean = np.sum(losses * counts) / np.where(total > 0, total, 1)
         require(
-            ~(np.abs(np.mean(losses) - whole) > slack * (np.mean(np.abs(losses)) + slack)),
+            ~(np.abs(mean - whole) > slack * (np.mean(np.abs(losses)) + slack)) | (total == 0),
             f"The loss is not a mean over examples, so it cannot be weighed. {_ASK_FOR_WEIGHTS}",
         )
-        return weighted_mean(losses, weights)
+        return weighted_mean(losses, weights * counts)
 
 
 class Objective:

@@ -280,3 +280,44 @@ def test_fit_builds_and_trains_as_with_the_sizes_given(as_loader):
         return model
 
     assert_same_arrays(trained(None), trained(4))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "Dense(?, 3, 'relu')",
+        "Conv(3, ?, 8)",
+        "Conv((3, 3), ?, 8, padding='sam')",
+        "ConvTranspose((3, 3), ?, 8, stride=0)",
+        "BatchNorm(?, momentum=9)",
+        "LayerNorm(?, relu)",
+        "LSTM(?, -1)",
+        "Bilinear(?, 2, 'relu')",
+        "TransformerBlock(?, nheads=0)",
+    ],
+)
+def test_a_bad_argument_is_refused_at_once_as_with_a_size(source):
+    names, messages = {name: getattr(flux, name) for name in flux.__all__}, []
+    for size in "None", "8":
+        with pytest.raises((TypeError, ValueError)) as error:
+            eval(source.replace("?", size), names)
+        messages.append(str(error.value))
+    assert messages[0] == messages[1]
+
+
+def test_checking_the_arguments_calls_no_function_of_the_users():
+    calls = []
+    Dense(None, 3, calls.append, True, calls.append)
+    flux.DepthwiseConv((3,), None, 6, init=calls.append)
+    flux.TransformerBlock(None, nheads=1, norm=calls.append)
+    assert calls == []
+    with pytest.raises(TypeError, match=re.escape("but got (None, 'relu')")):
+        Dense(None, "relu")
+
+
+def test_fit_does_not_take_the_size_of_a_batch_for_that_of_the_features():
+    x, model = flux.randn32(8), Dense(None, 1)
+    with pytest.raises(flux.ShapeError, match=re.escape("Pass x[:, None]")):
+        flux.fit(model, x, x[:, None], flux.mse, compile=False)
+    flux.fit(Chain(lambda x: x[:, None], model), x, x[:, None], flux.mse, compile=False)
+    assert model.weight.shape == (1, 1)

@@ -10,7 +10,7 @@ import pytest
 import flux
 from flux.habits import SPELLINGS
 
-NAMES = {name: getattr(flux, name) for name in flux.__all__} | {"np": np}
+NAMES = {name: getattr(flux, name) for name in flux.__all__} | {"np": np, "flux": flux}
 NAMES |= {"x": flux.ones32(4, 3, 3), "model": flux.Chain(flux.Dense(np.full((3, 3), 0.4321)))}
 PRIVATE = re.compile(r"(?<![\w.])_[A-Z]\w+|\.\_[A-Z]|<locals>")
 
@@ -36,6 +36,8 @@ def complaint(source):
         ("BatchNorm(3)(x, training=True)", "flux.trainmode(model)"),
         ("LSTM(3, 2)(x, training=True)", "flux.trainmode(model)"),
         ("Parallel(np.add, relu)(x, training=True)", "flux.trainmode(model)"),
+        ("flux.Sequential", "flux.Chain(a, b)"),
+        ("Embedding(5, 2, mask_zero=True)", "flux.Padded"),
         ("Dense(32, activation='relu')", "Dense() got an unexpected keyword argument 'activation'"),
         ("Dense(None, 32, activation=relu)", "act="),
         ("Conv((3, 3), None, 8, activation=relu)", "act="),
@@ -60,6 +62,33 @@ def complaint(source):
 )
 def test_a_habit_is_answered(source, answer):
     assert answer in complaint(source)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "MaxPool(2)",
+        "GlobalMeanPool()",
+        "Embedding(3,2)",
+        "EmbeddingBag(3,2)",
+        "Scale(3)",
+        "Bilinear(3,2)",
+        "LSTMCell(3,2)",
+        "RandomFlip()",
+        "Upsample(scale=2)",
+        "Standardise()",
+        "FeedForward(3,3)",
+        "LayerNorm(3)",
+        "TransformerBlock(3,nheads=1)",
+        "Rotary(2)",
+        "Maxout(relu)",
+        "Conv((1,),3,2)",
+    ],
+)
+def test_every_layer_answers_training(layer):
+    message = complaint(f"{layer}(x, training=True)")
+    assert message.startswith(f"A call of {layer.partition('(')[0]} got")
+    assert "flux.trainmode(model)" in message
 
 
 def test_the_table_names_only_what_exists():

@@ -154,6 +154,11 @@ def test_several_inputs_have_lengths_of_their_own():
         pair(X, X, lengths=LENGTHS)
 
 
+class End(flux.Layer):
+    def __call__(self, y):
+        return y[:, -1]
+
+
 class Deaf(flux.Layer):
     def __init__(self):
         self.pool = GlobalMeanPool()
@@ -173,13 +178,29 @@ class Deaf(flux.Layer):
             "from 13 steps to 26",
         ),
         ("Chain(AdaptiveMeanPool(2))", "AdaptiveMeanPool(2) at model[0] cannot ignore padding"),
-        ("Chain(LSTM(4, 2), lambda y: y[:, -1])", "<lambda> at model[1] picks the last step"),
+        ("Chain(LSTM(4, 2), lambda y: y[:, -1])", "<lambda> at model[1] takes no lengths="),
+        ("Chain(LSTM(4, 2), lambda y: y[:, -1:])", "reads the padding"),
+        ("Chain(LSTM(4, 2), lambda y: y.mean(1))", "reads the padding"),
+        ("Chain(LSTM(4, 2), End())", "End() at model[1] takes no lengths="),
+        ("Chain(LSTM(4, 2), Chain(lambda y: y[:, -1], Dense(2, 1)))", "at model[1][0] takes no"),
+        ("Parallel(np.add, lambda y: y[:, -1], GlobalMaxPool())", "reads the padding"),
+        (
+            "Chain(Bidirectional(GRU(4, 1)), lambda y: np.stack([y[:, -1, 0], y[:, 0, 1]], 1))",
+            "reads the padding",
+        ),
         ("Chain(Deaf())", "at model[0] takes no lengths=, so its GlobalMeanPool() would read"),
     ],
 )
 def test_what_cannot_be_right_is_loud(source, message):
     with pytest.raises((flux.ShapeError, TypeError), match=re.escape(message)):
-        eval(source, NAMES | {"Deaf": Deaf})(X, lengths=LENGTHS)
+        eval(source, NAMES | {"Deaf": Deaf, "End": End, "np": np})(X, lengths=LENGTHS)
+
+
+@pytest.mark.parametrize("pool", [lambda y: y[:, 0], lambda y: y.sum(1)])
+def test_a_function_that_the_padding_leaves_alone_is_let_through(pool):
+    model = Chain(flux.LSTM(4, 2), Chain(pool, Dense(2, 1)))
+    alone = model(X[1:2, : LENGTHS[1]])
+    np.testing.assert_allclose(model(X, lengths=LENGTHS)[1:2], alone, atol=1e-6)
 
 
 def test_padded_goes_through_fit_evaluate_predict_and_summary(capsys):

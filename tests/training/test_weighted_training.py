@@ -363,3 +363,22 @@ BOTH = {"model": TwoHeads(), "loss": HEADS, "y": {"kind": PADDED, "price": Y}}
 def test_a_mistake_about_weights_is_named(options, complaint):
     with pytest.raises((TypeError, ValueError), match=complaint):
         fit(**options)
+
+
+@pytest.mark.parametrize(("batch_size", "compiled"), [(1, False), (4, False), (4, True)])
+@pytest.mark.parametrize("shape", [(12,), (12, 3)])
+def test_a_lambda_that_ignores_labels_is_weighed_as_a_partial_is(batch_size, compiled, shape):
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(*shape, 2)), rng.integers(-1, 3, shape)
+    y[:4] = -1
+    options = {"sample_weight": rng.random(12), "batch_size": batch_size, "shuffle": False}
+    ignoring = functools.partial(logitcrossentropy, ignore_index=-1)
+
+    def trained(loss, compiled):
+        flux.seed(0)
+        model, rule = flux.Dense(2, 3), OptimiserChain(AccumGrad(3), Descent(0.5))
+        history = flux.fit(model, x, y, loss, rule, compile=compiled, **options)
+        return [*history["loss"], *model.weight.ravel()]
+
+    found = trained(lambda p, y: ignoring(p, y), compiled and len(shape) == 1)
+    np.testing.assert_allclose(found, trained(ignoring, False), rtol=1e-5)

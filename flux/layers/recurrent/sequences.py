@@ -2,7 +2,7 @@
 
 import copy
 from contextlib import suppress
-from typing import Any, ClassVar, Never
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -58,12 +58,8 @@ class Recurrence(Builtin):
         self.cell = cell
         self.return_state = bool(return_state)
 
-    def __call__(
-        self, x: Array, state: Tree = None, *, lengths: Array = None, **unknown: Never
-    ) -> Any:
+    def __call__(self, x: Array, state: Tree = None, *, lengths: Array = None) -> Any:
         """Return every step's output; with ``return_state``, the last state too."""
-        if unknown:
-            raise self._unexpected(unknown)
         x = _sequences(self, x)
         cell, time = self._builtin_cell(), len(_batch_of(x))
         if cell is not None:
@@ -259,12 +255,8 @@ class Bidirectional(Builtin):
         self.forward = forward
         self.backward = backward
 
-    def __call__(
-        self, x: Array, state: Tree = None, *, lengths: Array = None, **unknown: Never
-    ) -> Any:
+    def __call__(self, x: Array, state: Tree = None, *, lengths: Array = None) -> Any:
         """Return each step's forward features, and after them its backward ones."""
-        if unknown:
-            raise self._unexpected(unknown)
         x = _sequences(self, x)
         lengths = None if lengths is None else _checked(self, lengths, x)
         refuse_lengths(self, state, _batch_of(x))

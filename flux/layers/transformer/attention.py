@@ -1,6 +1,6 @@
 """Multi-head attention."""
 
-from typing import Any, Never
+from typing import Any
 
 import numpy as np
 
@@ -97,11 +97,8 @@ class MultiHeadAttention(Builtin):
         positions: Array = None,
         cache: KVCache | None = None,
         return_weights: bool = False,
-        **unknown: Never,
     ) -> Any:
         """Return the output; with ``return_weights``, the weights too."""
-        if unknown:
-            raise self._unexpected(unknown)
         query = self._checked("queries", query, self.query)
         key = self._checked("keys", query if key is None else key, self.key)
         value = self._checked("values", key if value is None else value, self.value)

@@ -1,7 +1,7 @@
 """The transformer's block, and its feed-forward half."""
 
 from collections.abc import Callable
-from typing import Any, Never
+from typing import Any
 
 from flux.functional.activations.common import Activation, identity
 from flux.functional.activations.smooth import gelu
@@ -116,11 +116,8 @@ class TransformerBlock(_Composite):
         lengths: Array = None,
         positions: Array = None,
         cache: KVCache | None = None,
-        **unknown: Never,
     ) -> Array:
         """Transform ``x``, of shape ``(..., time, size)``."""
-        if unknown:
-            raise self._unexpected(unknown)
 
         def attend(x: Array) -> Array:
             return self.attention(

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from flux.functional.activations.common import logsoftmax
+from flux.habits import knows_habits
 from flux.losses.domains import is_chance
 from flux.numpy_api.one_hot import OneHotArray
 from flux.training.metrics.classes import averaged, checked_average
@@ -24,6 +25,7 @@ class AUC(Tallied):
     It keeps the scores, targets and weights of an epoch.
     """
 
+    @knows_habits
     def __init__(
         self,
         average: str | None = "macro",

@@ -3,6 +3,7 @@
 # mypy: implicit-reexport
 # ruff: noqa: F401
 
+import flux.linalg as linalg
 import flux.models as models
 from flux.inspection.explain import explain
 from flux.inspection.gradcheck import gradcheck

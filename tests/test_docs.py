@@ -16,9 +16,9 @@ from flux.backends.backend import opened
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
-    for module in (flux, flux.data, flux.models)
+    for module in (flux, flux.data, flux.linalg, flux.models)
     for name in module.__all__
-    if name not in ("data", "models")
+    if name not in ("data", "linalg", "models")
 }
 
 
@@ -73,7 +73,7 @@ def test_each_page_is_in_the_navigation_and_in_the_contents():
 
 def test_the_reference_lists_each_public_name_once():
     listed = re.findall(
-        r"^::: (flux\.(?:data\.|models\.)?\w+)$", (DOCS / "api.md").read_text(), re.M
+        r"^::: (flux\.(?:data\.|linalg\.|models\.)?\w+)$", (DOCS / "api.md").read_text(), re.M
     )
     assert sorted(listed) == sorted(PUBLIC)
 

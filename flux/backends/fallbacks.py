@@ -21,6 +21,7 @@ from flux.loops.primitive import Scan
 from flux.ops.checks import INDEX
 from flux.ops.elementwise import Cast, add, cast, chain, where
 from flux.ops.gathering import Neighbours, Put, ScatterExtreme, gather, put
+from flux.ops.linalg.triangular import LU, LUSolve, RowOrder, TriangularSolve
 from flux.ops.maths.entrywise import Round, Sinc
 from flux.ops.maths.scans import Accumulate, Recurrence, span
 from flux.ops.maths.signals import Convolve
@@ -199,5 +200,6 @@ _SUBSTITUTES: dict[type, Substitute] = {
     Convolve: _convolved,
     Round: _rounded,
     Sinc: lambda sinc, x: sinc.at_angle(np.pi * x),
+    **dict.fromkeys((LU, LUSolve, RowOrder, TriangularSolve), lambda own, *args: own.value(*args)),
     MatMul: lambda _, a, b: product(cast(a, np.float32), cast(b, np.float32)) > 0,
 }

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from flux.backends.cpu.band_chunks import Chunk, Span, chunk_of, finest_cut, most_chunks, spans_of
 from flux.backends.cpu.products.packing import Pack
+from flux.backends.cpu.routines.calls import NativeCall
 from flux.backends.cpu.source import SCRATCH_BYTES
 from flux.compiler.program import (
     EndLoop,
@@ -49,7 +50,7 @@ class Band(NamedTuple):
     """If each task takes its chunk through all the laps of one."""
 
 
-CpuStep = Step | Pack | Band
+CpuStep = Step | Pack | Band | NativeCall
 
 
 def with_bands(steps: list[CpuStep]) -> list[CpuStep]:
@@ -82,7 +83,7 @@ class _Builder:
         """Storages that are not complete until the band is over."""
 
     def absorbs(self, step: CpuStep) -> bool:
-        if isinstance(step, LibraryCall | Band | Loop | EndLoop) or any(
+        if isinstance(step, LibraryCall | NativeCall | Band | Loop | EndLoop) or any(
             s.home is Home.INPUT for s in _stores(step)
         ):
             return False

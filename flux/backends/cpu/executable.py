@@ -13,6 +13,7 @@ from flux.backends.cpu.bands import Band, CpuStep
 from flux.backends.cpu.building import Function, load
 from flux.backends.cpu.callbacks import callback_for
 from flux.backends.cpu.frames import Arena, Argument, Frame
+from flux.backends.cpu.routines.calls import NativeCall
 from flux.backends.cpu.schedule import routines_of, schedule, timing_of
 from flux.backends.cpu.source import SCRATCH_BYTES, Routine
 from flux.backends.cpu.toolchain import Toolchain
@@ -173,15 +174,15 @@ class _Linker:
 
     def phases(self, step: CpuStep, routines: list[Routine], workspace: list[Ref]) -> list[_Phase]:
         if isinstance(step, LibraryCall):  # which is in a table only as part of a loop
-            self._callbacks.append(callback := callback_for(step))
-            address = ctypes.c_void_p.from_buffer(callback).value or 0
-            return [_Phase(address, 0, 1, [*map(self._frame.argument, step.refs)])]
+            return [_Phase(self._calling(step), 0, 1, [*map(self._frame.argument, step.refs)])]
         if isinstance(step, Loop | EndLoop):
             return [self._loop(step) if isinstance(step, Loop) else _Phase(_END_LOOP, 0, 0, [])]
         if isinstance(step, Band):
             return [self._band(step, routines)]
         (routine,) = routines
         kernel, before, after = self._entry(routine, workspace)
+        if isinstance(step, NativeCall):
+            after = [Argument.at(self._calling(step.call)), *after]
         args = [*before, *map(self._frame.argument, step.refs), *after]
         spans = zip(accumulate(routine.phases, initial=0), routine.phases, strict=False)
         return [_Phase(kernel, first_task, tasks, args) for first_task, tasks in spans]
@@ -192,6 +193,11 @@ class _Linker:
         for row in rows:
             words += *row[:-1], len(row.args), *chain.from_iterable(row.args)
         return self._keep((*words, 0))
+
+    def _calling(self, call: LibraryCall) -> int:
+        """Return the address of a kernel that calls NumPy."""
+        self._callbacks.append(callback := callback_for(call))
+        return ctypes.c_void_p.from_buffer(callback).value or 0
 
     def _loop(self, loop: Loop) -> _Phase:
         args: list[Argument] = []

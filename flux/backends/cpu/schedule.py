@@ -10,6 +10,7 @@ from flux.backends.cpu.loops import render_loops
 from flux.backends.cpu.products.coarse import with_coarse_products
 from flux.backends.cpu.products.packing import Pack, with_packing
 from flux.backends.cpu.products.routines import render_packing, render_product
+from flux.backends.cpu.routines.calls import NativeCall, natively
 from flux.backends.cpu.source import MOST_TASKS, Routine
 from flux.backends.cpu.stages import render_stages
 from flux.backends.cpu.toolchain import Target, find_toolchain
@@ -18,7 +19,7 @@ from flux.compiler.graph import Graph
 from flux.compiler.kernels import Kernel
 from flux.compiler.laps import listing, outermost
 from flux.compiler.passes.halves import with_halves_widened
-from flux.compiler.program import Launch, Loop, Ref
+from flux.compiler.program import Launch, LibraryCall, Loop, Ref
 from flux.compiler.timings import Timing, bytes_in
 from flux.system.cores import thread_count
 
@@ -29,13 +30,16 @@ def schedule(graph: Graph, target: Target) -> tuple[list[CpuStep], list[Ref]]:
     steps = with_coarse_products(steps, target) if graph.allows_coarse else steps
     banded = with_bands(with_banded_loops(with_packing(steps, target), thread_count()))
     cut = (in_parts(step) if isinstance(step, Launch) else [step] for step in banded)
-    return [*chain.from_iterable(cut)], outputs
+    flat = chain.from_iterable(cut)
+    return [natively(s) if isinstance(s, LibraryCall) else s for s in flat], outputs
 
 
 def routines_of(step: CpuStep, target: Target) -> list[Routine]:
     """Return one routine, or for a band one for each member, or for a library call none."""
     if isinstance(step, Band):
         return [_render(chunk.launch.kernel, target, 1) for chunk in step.chunks]
+    if isinstance(step, NativeCall):
+        return [step.routine]
     if isinstance(step, Pack):
         return [render_packing(step.product, step.tile)]
     return [_render(step.kernel, target, MOST_TASKS)] if isinstance(step, Launch) else []
@@ -49,6 +53,8 @@ def timing_of(steps: list[CpuStep], seconds: float) -> Timing:
         return Timing.of_loop(step, parts, seconds)
     if isinstance(step, Band) and step.loop:
         return Timing.of_loop(step.loop, [Timing.of([each], 0) for each in step.launches], seconds)
+    if isinstance(step, NativeCall):
+        return Timing.of([step.call], seconds)
     if isinstance(step, Pack):
         return Timing(step.name, step.node, seconds, 0, 2 * bytes_in(step.refs[:1]))
     return Timing.of(step.launches if isinstance(step, Band) else [step], seconds)

@@ -1,0 +1,135 @@
+"""Which primitives have a routine, and its C for one lane or one matrix.
+
+As in ``np.linalg``, matrices are worked on in float64 whatever their dtype.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from flux.compiler.codegen.source import Lines, template
+from flux.compiler.kernels import C_TYPES, value_type
+from flux.compiler.program import Ref
+from flux.core.primitive import Primitive
+from flux.dtypes import is_half
+from flux.ops.linalg.factorisations import QR, Cholesky
+from flux.ops.linalg.solvers import Cofactors, Determinant, Inverse, SignAndLog, Solve
+from flux.ops.linalg.triangular import LU, LUSolve, RowOrder, TriangularSolve
+from flux.ops.maths.scans import Accumulate, Recurrence
+from flux.ops.maths.sorting import ArgSort, SearchSorted
+from flux.ops.shapes import Layout
+from flux.tree.leaves import Shape
+
+_SMALL = 32
+"""Rows and columns, beyond which LAPACK repays a call of NumPy."""
+_FACTORED = "load eliminate refuse_singular"
+
+
+class Body(NamedTuple):
+    lines: Lines
+    stack: Shape
+    operands: dict[str, Ref]
+    """By the macro that gives an element. Each has the stack's axes, and then at most two."""
+    constants: dict[str, int]
+    work: int
+    """For one item of the stack, in simple operations."""
+    memory: int = 0
+    """Bytes for each task, if the thread's scratch space may be too small."""
+
+
+def body_for(primitive: Primitive, refs: Sequence[Ref]) -> Body | None:
+    if any(is_half(ref.dtype) for ref in refs):
+        return None
+    match primitive:
+        case Accumulate():
+            return _accumulation(primitive, refs)
+        case Recurrence():
+            lanes = _lanes("recurrence", primitive.axis, refs, "LINK TERM OUT", 3)
+            lanes.constants["backwards"] = int(primitive.backwards)
+            return lanes
+        case ArgSort():
+            lanes = _lanes("argsort", primitive.axis, refs, "X OUT", 50)
+            lanes.constants["is_stable"] = int(primitive.kind in ("stable", "mergesort"))
+            return lanes._replace(memory=32 * lanes.constants["n"])
+        case SearchSorted() if refs[0].dtype == refs[1].dtype:
+            stack, (n,) = refs[1].layout.shape, refs[0].layout.shape
+            operands = _named("SORTED X OUT", [refs[0].spread((*stack, n)), *refs[1:]])
+            is_left = int(primitive.side == "left")
+            return Body(_c("searchsorted"), stack, operands, {"n": n, "is_left": is_left}, 50)
+        case RowOrder():
+            lanes = _lanes("row_order", -1, refs, "PIVOT OUT", 3)
+            lanes.constants["swaps"] = refs[0].layout.shape[-1]
+            return lanes
+    return _of_matrices(primitive, refs)
+
+
+def _accumulation(scan: Accumulate, refs: Sequence[Ref]) -> Body | None:
+    dtype = refs[0].dtype
+    if (code := scan.combine.expression((dtype,) * 3)) is None:
+        return None
+    lanes = _lanes("accumulate", scan.axis, refs, "X OUT", 4)
+    combined = f"({C_TYPES[dtype]})({code.format('so_far', 'next')})"
+    text = "\n".join(lanes.lines).replace("COMBINED", combined).replace("VALUE", value_type(dtype))
+    return lanes._replace(lines=text.splitlines())
+
+
+def _lanes(name: str, axis: int, refs: Sequence[Ref], names: str, work: int) -> Body:
+    def lanes_of(ref: Ref) -> Ref:
+        shape, strides = [*ref.layout.shape], [*ref.layout.strides]
+        shape.append(shape.pop(axis))
+        strides.append(strides.pop(axis))
+        return ref.seen_as(Layout(tuple(shape), tuple(strides), ref.layout.offset))
+
+    moved = [*map(lanes_of, refs)]
+    *stack, n = moved[-1].layout.shape
+    return Body(_c(name), tuple(stack), _named(names, moved), {"n": n}, n * work)
+
+
+def _of_matrices(primitive: Primitive, refs: Sequence[Ref]) -> Body | None:
+    settings: dict[str, int] = {}
+    names, result_axes = "A OUT", 2
+    match primitive:
+        case Solve():
+            parts, names = f"{_FACTORED} load_columns substitute store_columns", "A B OUT"
+        case Inverse():
+            parts = f"{_FACTORED} load_identity substitute store_columns"
+        case Cofactors():
+            parts = f"{_FACTORED} load_identity substitute determinant store_cofactors"
+        case Determinant():
+            parts, result_axes = f"{_FACTORED} determinant store_determinant", 0
+        case SignAndLog():
+            parts, result_axes = f"{_FACTORED} sign_and_log", 1
+        case LU():
+            parts, result_axes = "load eliminate store_lu", 1
+        case LUSolve():
+            parts, names = "lu_solve", "A PIVOT B OUT"
+            settings = {"transposed": primitive.transposed}
+        case TriangularSolve():
+            parts, names = "triangular_solve store_columns", "A B OUT"
+            settings = {"lower": primitive.lower, "unit": primitive.unit}
+        case Cholesky():
+            parts, settings = "cholesky", {"upper": primitive.upper}
+        case QR():
+            parts, result_axes = "load qr", 1
+            settings = {"complete": primitive.complete}
+        case _:
+            return None
+    (m, n), shape = refs[0].layout.shape[-2:], refs[-1].layout.shape
+    stack, columns = shape[: len(shape) - result_axes], shape[-1] if result_axes == 2 else 1
+    if max(m, n, columns) > _SMALL:
+        return None
+    operands = [*(ref.spread(stack + ref.layout.shape[-2:]) for ref in refs[:-1]), refs[-1]]
+    constants = {"m": m, "n": n, "columns": columns} | {k: int(v) for k, v in settings.items()}
+    return Body(_c(parts), stack, _named(names, operands), constants, m * n * (n + columns + 8))
+
+
+def _named(names: str, refs: Sequence[Ref]) -> dict[str, Ref]:
+    return dict(zip(names.split(), refs, strict=True))
+
+
+def _c(parts: str) -> Lines:
+    """Join some of the sections in the C files, each of which begins with ``//// name``."""
+    text = template("lanes.c", __file__) + template("matrices.c", __file__)
+    _, *pieces = re.split(r"^//// (\w+)\n", text, flags=re.MULTILINE)
+    sections = dict(zip(pieces[::2], pieces[1::2], strict=True))
+    return [line for part in parts.split() for line in sections[part].strip().splitlines()]

@@ -83,8 +83,11 @@ class Way(IntEnum):
     THROUGH_A, THROUGH_B, DOWN_B = range(3)
 
 
+_Triple = tuple[int, int, int]
+
+
 class Blocking(NamedTuple):
-    """Lengths in elements, in the order of ``struct geometry``."""
+    """Lengths in elements, in the order of ``struct geometry``. It starts with only the cut."""
 
     stacks: int
     m: int
@@ -92,15 +95,15 @@ class Blocking(NamedTuple):
     k: int
     part_k: int
     segment_k: int
-    block_m: int
-    block_n: int
-    block_k: int
-    width: int
+    block_m: int = 0
+    block_n: int = 0
+    block_k: int = 0
+    width: int = 0
     """Of a strip of the right operand."""
-    panel_m: int
+    panel_m: int = 0
     """The rows that meet all of a block's strips before the next rows meet any."""
-    packs_a: int
-    packs_b_from: int
+    packs_a: int = 0
+    packs_b_from: int = 0
     """The first column whose strip is copied before it is read."""
     way: int = Way.THROUGH_A
     distance: int = 0
@@ -124,6 +127,30 @@ class Blocking(NamedTuple):
     def partials(self) -> int:
         """The elements that the parts' results take in the workspace."""
         return 0 if self.part_k >= self.k else self.phases[0] * self.block_m * self.block_n
+
+    @property
+    def pieces(self) -> int:
+        """The tasks that there would be if one block held a whole result."""
+        return self.stacks * ceil_div(self.k, self.part_k)
+
+    def blocked(
+        self, block: _Triple, width: int, panel_m: int, packing: tuple[bool, int], ahead: _Triple
+    ) -> "Blocking":
+        """Return it with the blocks that it lacked."""
+        block_m, block_n, block_k = block
+        while block_n < self.n and 0 < self.n % block_n < VECTOR:  # an epilogue takes whole vectors
+            block_n += width
+        block = block_m, block_n, min(block_k, self.part_k)
+        each = _TASK_WORK // _work(block_m, block_n, self.k) if self.part_k == self.k else 1
+        return Blocking(
+            *self[: self._fields.index("block_m")],
+            *block,
+            width,
+            panel_m,
+            *packing,
+            *ahead,
+            max(each, 1),
+        )
 
 
 def parts_of(stacks: int, m: int, n: int, k: int) -> int:
@@ -150,7 +177,7 @@ def blocking(
     """Lay out the work. One task is a band's chunk, and no product that is cut joins a band."""
     (a, b), stacks, m, k = product, product.stacks, product.rows, product.depth
     part_k = ceil_div(k, parts_of(stacks, m, n, k)) if most_tasks > 1 else k
-    cut, size = _Cut(stacks, m, n, k, part_k, min(part_k, _SEGMENT)), tile.dtype.itemsize
+    cut, size = Blocking(stacks, m, n, k, part_k, min(part_k, _SEGMENT)), tile.dtype.itemsize
     tasks = max(1, min(most_tasks, _ENOUGH_TASKS, stacks * _work(m, n, k) // _TASK_WORK))
     if is_coarse:
         return _in_pairs(tile, cut, tasks)
@@ -177,36 +204,7 @@ def reads_in_place(b: Matrix, tile: Tile) -> bool:
     return len(b.rows) == 1 and step == 1 and is_whole and is_near and not is_half(tile.stored)
 
 
-_Triple = tuple[int, int, int]
-
-
-class _Cut(NamedTuple):
-    """The fields that a ``Blocking`` starts with."""
-
-    stacks: int
-    m: int
-    n: int
-    k: int
-    part_k: int
-    segment_k: int
-
-    @property
-    def pieces(self) -> int:
-        """The tasks that there would be if one block held a whole result."""
-        return self.stacks * ceil_div(self.k, self.part_k)
-
-    def blocked(
-        self, block: _Triple, width: int, panel_m: int, packing: tuple[bool, int], ahead: _Triple
-    ) -> Blocking:
-        block_m, block_n, block_k = block
-        while block_n < self.n and 0 < self.n % block_n < VECTOR:  # an epilogue takes whole vectors
-            block_n += width
-        block = block_m, block_n, min(block_k, self.part_k)
-        each = _TASK_WORK // _work(block_m, block_n, self.k) if self.part_k == self.k else 1
-        return Blocking(*self, *block, width, panel_m, *packing, *ahead, max(each, 1))
-
-
-def _along_rows(product: Product, tile: Tile, cut: _Cut, tasks: int) -> Blocking:
+def _along_rows(product: Product, tile: Tile, cut: Blocking, tasks: int) -> Blocking:
     """For ``x @ W`` with a small result: read ``W`` once, several whole rows at a time."""
     m, n, size, width = round_up(cut.m, 2), cut.n, tile.stored.itemsize, tile.width
     stride, strips = product.b.rows[0].stride, ceil_div(n, width)
@@ -227,7 +225,7 @@ def _along_rows(product: Product, tile: Tile, cut: _Cut, tasks: int) -> Blocking
     return cut.blocked((m, block_n, block_k), width, m, (False, packs_from), ahead)
 
 
-def _along_columns(product: Product, tile: Tile, cut: _Cut, tasks: int) -> Blocking:
+def _along_columns(product: Product, tile: Tile, cut: Blocking, tasks: int) -> Blocking:
     """For a few rows times ``W.T``: turn a few whole rows of ``W`` at a time, in the cache."""
     m, n, size, block_k = round_up(cut.m, 2), cut.n, tile.stored.itemsize, 4096
     tile = tile._replace(vectors=min(tile.vectors, _LINE_BYTES // tile.target.vector_bytes))
@@ -239,8 +237,8 @@ def _along_columns(product: Product, tile: Tile, cut: _Cut, tasks: int) -> Block
     return cut.blocked((m, block_n, block_k), width, m, (False, 0), ahead)
 
 
-def _in_blocks(product: Product, tile: Tile, cut: _Cut, tasks: int) -> Blocking:
-    (a, b), (_, m, n, k, part_k, _) = product, cut
+def _in_blocks(product: Product, tile: Tile, cut: Blocking, tasks: int) -> Blocking:
+    (a, b), (_, m, n, k, part_k, *_) = product, cut
     size, width, rows = tile.dtype.itemsize, tile.width, tile.rows
     a_row, a_column, b_row = a.rows[-1].stride, a.columns[-1].stride, b.rows[-1].stride
     is_transposed = a_row == 1 and a_column > 1
@@ -268,7 +266,7 @@ def _in_blocks(product: Product, tile: Tile, cut: _Cut, tasks: int) -> Blocking:
     return cut.blocked((block_m, block_n, block_k), width, panel_m or block_m, packing, ahead)
 
 
-def _in_pairs(tile: Tile, cut: _Cut, tasks: int) -> Blocking:
+def _in_pairs(tile: Tile, cut: Blocking, tasks: int) -> Blocking:
     """Each block packs both operands, so blocks stay square, and are cut only for a few threads."""
     m, n, rows, width = cut.m, cut.n, tile.rows, tile.width
     block_m, block_n = _even(m, _BLOCK_M, rows), _even(n, 2 * _BLOCK_N, width)

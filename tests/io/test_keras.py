@@ -45,7 +45,7 @@ def saved(keras, tmp_path):
         model.save_weights(tmp_path / FILES[1])
         save.model = model
         x = rng.uniform(0, 3, (3, *shape)).astype(np.float32)
-        return x, model(x).detach().numpy()
+        return x, model(x, training=False).detach().numpy()
 
     return save
 
@@ -111,7 +111,47 @@ def flux_residual():
     return Parallel(np.add, Chain(*main), Chain(Conv((1, 1), 2, 4), norm(4)))
 
 
+def separable_block(k):
+    def call(x):
+        shortcut = k.Conv2D(4, 1)(x)
+        return k.ReLU()(k.SeparableConv2D(4, 3, padding="same")(x) + shortcut)
+
+    return call
+
+
+def flux_separable():
+    return Chain(flux.DepthwiseConv((3, 3), 2, 2, padding="same", bias=False), Conv((1, 1), 2, 4))
+
+
+def skipping(k):
+    return lambda x: k.ReLU()(k.Dense(4)(x) + x)
+
+
 CASES = {
+    "a separable convolution beside a plain one of its size": (
+        (5, 5, 2),
+        separable_block,
+        lambda: Chain(Parallel(np.add, Conv((1, 1), 2, 4), flux_separable()), relu),
+    ),
+    "preparation": (
+        (4, 4, 3),
+        lambda k: [
+            k.RandomFlip(),
+            k.Rescaling(1 / 127.5, -1),
+            k.Activation("tanh"),
+            k.Normalization(mean=[1, 2, 3], variance=[1, 4, 9]),
+            k.Conv2D(2, 1),
+            k.UpSampling2D(interpolation="bilinear"),
+            k.Permute((3, 1, 2)),
+        ],
+        lambda: Chain(
+            lambda x: np.tanh(x / 127.5 - 1),
+            flux.Standardise([1, 2, 3], [1, 2, 3]),
+            Conv((1, 1), 3, 2),
+            flux.Upsample("bilinear", scale=2, align_corners=False),
+            lambda x: np.moveaxis(x, -1, 1),
+        ),
+    ),
     "a dozen dense layers of one size": (
         (4,),
         lambda k: [*(k.Dense(4, "tanh") for _ in range(12)), k.Dropout(0.5), k.Softmax()],
@@ -285,6 +325,20 @@ def test_nested_models_folders_and_shards(keras, saved, tmp_path):
 
 
 DIFFERENCES = [
+    (lambda k: [k.Rescaling(0.5), k.Dense(4)], Dense(4, 4), "starts with nothing, .* Rescaling"),
+    (lambda k: [k.Rescaling(0.5), k.Dense(4)], Chain(lambda x: x / 4, Dense(4, 4)), "Rescaling"),
+    (lambda k: [k.Normalization(mean=1, variance=2), k.Dense(4)], Dense(4, 4), "has no place"),
+    (lambda k: [k.Dense(4), k.Permute((2, 1))], Dense(4, 4), "its layer 'permute'"),
+    (lambda k: [k.Dense(4), k.UpSampling1D(3)], Chain(Dense(4, 4), flux.Upsample(scale=2)), "=3"),
+    (lambda k: [k.Dense(4, "relu")], Chain(Dense(4, 4), lambda x: x**2), "where Keras has relu"),
+    (skipping, Dense(4, 4, relu), "by relu, where Keras has a sum"),
+    (skipping, flux.SkipConnection(Dense(4, 4), np.add), "by nothing, where Keras has relu"),
+    (skipping, Chain(flux.SkipConnection(Dense(4, 4, relu), np.add), relu), "Keras has a sum"),
+    (
+        lambda k: [k.Bidirectional(k.LSTM(2))],
+        Chain(flux.Bidirectional(flux.LSTM(4, 2)), last),
+        r"backward half of y\[:, 0\]",
+    ),
     (lambda k: [k.BatchNormalization()], BatchNorm(4), "eps=1e-05, but Keras's has eps=0.001"),
     (lambda k: [k.BatchNormalization(axis=1)], norm(4), r"axis=\[-1\], but .* axis=\[-2\]"),
     (lambda k: [k.GroupNormalization(2)], flux.GroupNorm(4, 4, eps=1e-3), "groups=4, but"),

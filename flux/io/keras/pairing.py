@@ -17,10 +17,12 @@ def pairs(model: Tree, layers: list[Place], stored: list[Saved]) -> Iterator[tup
     """Pair layers of one kind and size by name, and else in order. Raise if that is a guess."""
     containers = dict(_containers((), model))
     waiting, unpaired = list(layers), list(stored)
+    previous = None
     for layer in layers:
         waiting.remove(layer)
         alike = [saved for saved in unpaired if converted(layer.content, saved)]
         alike = [saved for saved in alike if not _is_claimed(saved, layer, waiting)]
+        alike = _keeping_halves_together(alike, previous)
         if not alike:
             continue
         most = max(_likeness(layer, saved) for saved in alike)
@@ -35,7 +37,14 @@ def pairs(model: Tree, layers: list[Place], stored: list[Saved]) -> Iterator[tup
         if len(alike) > 1:
             raise _ambiguous(layer, alike)
         unpaired.remove(alike[0])
+        previous = alike[0].key
         yield layer, alike[0]
+
+
+def _keeping_halves_together(alike: list[Saved], previous: Key | None) -> list[Saved]:
+    """The second half of a separable convolution goes to the layer after the first half's."""
+    second = [saved for saved in alike if previous and saved.first_half == previous]
+    return second or [saved for saved in alike if saved.first_half is None] or alike
 
 
 def _likeness(layer: Place, saved: Saved) -> int:
@@ -75,6 +84,8 @@ def _containers(at: Key, node: Any) -> Iterator[tuple[Key, Any]]:
 
 def _ambiguous(layer: Place, alike: list[Saved]) -> ValueError:
     names = [saved.label for saved in alike]
+    if len(set(names)) < len(names):  # the same attribute of two layers
+        names = [saved.name for saved in alike]
     advice = "" if alike[0].node else " Or load the model's .keras file, which has its graph."
     return ValueError(
         f"{layer.path} could be Keras's {' or '.join(map(repr, names))}, which have one size and "

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from flux.dtypes import kind_of
 from flux.io.keras.files import Config, Contents
 from flux.io.keras.graph import Address, Node, address_of, nodes_of, numbered, plain, settings_of
@@ -43,6 +45,11 @@ class Saved:
         """A name by which a layer of the model can ask for this one."""
         attribute = "".join(self.key[-2:-1] if self.key[-1:] == ("cell",) else self.key[-1:])
         return attribute if attribute in self.labels else self.name or attribute
+
+    @property
+    def first_half(self) -> Key | None:
+        """The key of the depthwise part, if this is the rest of a separable convolution."""
+        return (*self.key[:-1], "part") if self.key[-1:] == ("part_1",) else None
 
     def __str__(self) -> str:
         shapes = ", ".join(str(array.shape) for array in self.arrays.values())
@@ -88,6 +95,11 @@ def saved_layers(contents: Contents) -> list[Saved]:
         else:
             groups[owner][key[-1]] = array
     nodes = nodes_of(contents.config) if contents.config else {}
+    for key in contents.names:
+        node = nodes.get(address_of(key))
+        if node and node.kind == "normalization" and node.config.get("mean") is not None:
+            given = (np.array(node.config[name], float) for name in ("mean", "variance"))
+            groups[key] = dict(zip("01", map(Stored.of, given), strict=True))
     layers = (_described(key, arrays, contents, nodes) for key, arrays in groups.items())
     return [part for layer in layers for part in _parts(layer)]
 

@@ -1,7 +1,11 @@
 """Filling a model from a Keras file."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from flux.io.keras import files, settings, tails
 from flux.io.keras.pairing import pairs
@@ -9,6 +13,7 @@ from flux.io.keras.saved import Saved, saved_layers
 from flux.io.keras.weights import converted, is_converted
 from flux.io.keys import Key, Place, array_places, places
 from flux.io.matching import Loading
+from flux.layers.preprocessing.standardise import Standardise
 from flux.tree.leaves import Tree, describe, is_parameter
 from flux.tree.modes import evaluating
 from flux.tree.walking import walk
@@ -25,15 +30,23 @@ def stage(loading: Loading, path: Path, model: Tree) -> None:
         for layer, saved in _pairs(loading, model, stored):
             readers |= _matched(loading, wanted, layer, saved)
             faults = [*settings.differences(layer.content, saved)]
-            with evaluating():  # an activation may draw noise in training
-                faults += tails.differences(
-                    layer.content, after.get(id(layer.content), [None]), saved
-                )
+            with _probing():
+                followers = after.get(id(layer.content), [None])
+                faults += tails.differences(layer.content, followers, saved)
             loading.mismatches += [f"{_spelt(layer)} {fault}" for fault in faults]
             if saved.config.get("mask_zero"):
                 loading.remarks.append("Keras's model skips token 0 as padding: pass lengths=")
+        with _probing():
+            loading.mismatches += tails.first_differences(model, stored)
         loading.settle(readers)
         loading.write_all(wanted, readers)
+
+
+@contextmanager
+def _probing() -> Iterator[None]:
+    """An activation may draw noise in training, and need not be defined for every number."""
+    with evaluating(), np.errstate(all="ignore"):
+        yield
 
 
 def _pairs(loading: Loading, model: Tree, stored: list[Saved]) -> list[tuple[Place, Saved]]:
@@ -50,8 +63,11 @@ def _pairs(loading: Loading, model: Tree, stored: list[Saved]) -> list[tuple[Pla
     pieces = {saved: saved.split() for saved in stored if saved not in used}
     found += pairs(model, bare, [piece for each in pieces.values() for piece in each])
     filled, used = {part.key for part, _ in found}, {saved for _, saved in found}
+    has_settings = any(saved.node for saved in stored)
     for part in layers + bare:
-        if part.key not in filled:
+        # The constants that a Normalization was given are settings, and no weights.
+        is_given = isinstance(part.content, Standardise) and part.content.is_adapted
+        if part.key not in filled and (has_settings or not is_given):
             loading.mismatches.append(f"{_spelt(part)} is like nothing that is stored")
     for saved, each in pieces.items():
         if not used.issuperset(each):

@@ -26,6 +26,7 @@ nav:
       - training.md
       - optimisers.md
       - saving.md
+      - onnx.md
       - pretrained.md
   - Data:
       - data.md

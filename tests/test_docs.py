@@ -33,6 +33,8 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(flux.data, "mnist", lambda *_, **__: flux.data.mnist_sample())
     namespace = {"__name__": "__main__"}
+    if page.name == "onnx.md":
+        optional("onnx"), optional("onnxruntime")
     try:
         for example in EXAMPLE.findall(page.read_text()):
             if not needs_the_hub(example):

@@ -12,6 +12,7 @@ from flux.compiler.builder import RecordedArray
 from flux.compiler.recording import Recording
 from flux.core import effects
 from flux.core.budget import Budgeted, keeper_among
+from flux.core.trace import is_exporting
 from flux.jit.arguments import Mirror
 from flux.jit.plan_cache import PlanCache, cache_of
 from flux.system.interrupts import uninterrupted
@@ -89,7 +90,7 @@ class Compiled(Wrapped):
 
 
 def call_compiled(cache: PlanCache, f: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-    if effects.recording.get() is not None or not cache.compiles:
+    if effects.recording.get() is not None or not cache.compiles or is_exporting():
         return f(*args, **kwargs)
     return record_and_run(cache.recording(), f, args, kwargs)
 

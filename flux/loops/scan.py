@@ -11,6 +11,7 @@ from flux.core.box import Box
 from flux.core.operands import NUMBERS, as_array, unlabelled
 from flux.core.primitive import Operands
 from flux.core.randomness import Draws, draws
+from flux.core.trace import is_exporting
 from flux.errors import NeedsOneValue, ShapeError
 from flux.loops.body import Body
 from flux.loops.carries import as_carried, steadied
@@ -57,6 +58,7 @@ def scan(
             raise other_structure(firsts, lasts)
         body, operands = trace.finish([*map(lasts.get, firsts), *outputs.values()])
     body, operands = steadied(body, operands, [*firsts])
+    checkpoint = checkpoint and not is_exporting()  # its stretches depend on the length
     results = _in_stretches(body, operands) if checkpoint else Scan.of(body)(*operands).parts
     results = handed_out(results)
     return (

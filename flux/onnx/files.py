@@ -1,8 +1,8 @@
 """Checking a graph with the ``onnx`` package, and writing it so that a failure loses nothing."""
 
+import glob
 import hashlib
 import importlib
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -23,6 +23,7 @@ _ML, _ML_DOMAIN, _ML_OPSET = {"LabelEncoder"}, "ai.onnx.ml", 2
 
 MOST_BYTES = 2**31 - 2**26
 """Protocol buffers stop at 2 GiB. With more weights than this, they get a file of their own."""
+_DIGITS = 16
 _ALIGNMENT = 2**16  # so that a runtime can map them, on any system
 
 
@@ -37,21 +38,29 @@ def write(path: Path, graph: Subgraph, constants: dict[str, Array]) -> None:
     onnx = import_onnx()
     weights = {name: x for name, x in constants.items() if x.size > SMALL}
     model = _checked_model(onnx, graph, constants, weights)
-    stored = model.graph.initializer
-    if sum(x.nbytes for x in weights.values()) <= MOST_BYTES:
-        data = None
-        for name, x in weights.items():
-            stored.append(onnx.numpy_helper.from_array(x, name))
-    else:
-        data = _write_apart(onnx, path, weights, stored)
-    replace_file(path, model.SerializeToString())
-    for file in path.parent.iterdir():
-        if (
-            re.fullmatch(rf"{re.escape(path.name)}\.[0-9a-f]{{16}}\.data", file.name)
-            and file != data
-        ):
-            with suppress(OSError):  # the weights of the file that this one has replaced
-                file.unlink()
+    earlier = _files_of_weights(path)
+    try:
+        if sum(x.nbytes for x in weights.values()) <= MOST_BYTES:
+            stored = (onnx.numpy_helper.from_array(x, name) for name, x in weights.items())
+            model.graph.initializer.extend(stored)
+            current = set()
+        else:
+            current = {_write_apart(onnx, path, weights, model.graph.initializer)}
+        replace_file(path, model.SerializeToString())
+    except OSError:
+        _delete(_files_of_weights(path) - earlier)
+        raise
+    _delete(earlier - current)
+
+
+def _files_of_weights(path: Path) -> set[Path]:
+    return set(path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * _DIGITS}.data"))
+
+
+def _delete(files: set[Path]) -> None:
+    for file in files:
+        with suppress(OSError):
+            file.unlink()
 
 
 def _checked_model(
@@ -81,7 +90,7 @@ def _write_apart(onnx: Any, path: Path, weights: dict[str, Array], stored: Any) 
     digest = hashlib.sha256()
     for x in weights.values():
         digest.update(_bytes_of(x))
-    data = path.with_name(f"{path.name}.{digest.hexdigest()[:16]}.data")
+    data = path.with_name(f"{path.name}.{digest.hexdigest()[:_DIGITS]}.data")
     with replacing(data) as file:
         for name, x in weights.items():
             file.write(bytes(-file.tell() % _ALIGNMENT))

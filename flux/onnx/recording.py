@@ -1,6 +1,6 @@
 """Recording one call of a model at one set of sizes, with no numbers for its inputs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, Never
@@ -16,6 +16,8 @@ from flux.loops.body import Type
 from flux.numpy_api.surface import NumpySurface
 from flux.onnx.origins import Origin, current_origin
 from flux.onnx.steps import Call, Constant, Input, Program, Step, computed_on_numpy
+from flux.ops.elementwise import Copy
+from flux.ops.shapes import Arrange
 from flux.tree.leaves import Array, Shape, is_array
 
 _SAMPLED = 64
@@ -173,14 +175,16 @@ class Recorder(Trace):
 
     def finish(self, outputs: dict[str, Array]) -> Program:
         """Return the steps that ``outputs`` and the checks need."""
-        results = {name: self.node_of(x, self._start) for name, x in outputs.items()}
-        checks = [n for n in self._nodes if n.primitive is not None and n.primitive.is_check]
-        needed = _ancestors([*results.values(), *(n for n in checks if not n.is_known)])
+        results = {name: _uncopied(self.node_of(x, self._start)) for name, x in outputs.items()}
+        needed = set(results.values())
+        for node in reversed(self._nodes):
+            if node in needed or (node.primitive and node.primitive.is_check and not node.is_known):
+                needed.update((node, *map(_uncopied, node.args)))
         slots = {node: i for i, node in enumerate(filter(needed.__contains__, self._nodes))}
         steps = [
             Step(
                 node.source or node.primitive,
-                tuple([slots[arg] for arg in node.args]),
+                tuple([slots[_uncopied(arg)] for arg in node.args]),
                 Type(node.shape, node.dtype, node.weak),
                 node.origin,
             )
@@ -189,13 +193,11 @@ class Recorder(Trace):
         return Program(steps, {name: slots[node] for name, node in results.items()})
 
 
-def _ancestors(roots: Sequence[Node]) -> set[Node]:
-    found, pending = set(roots), list(roots)
-    while pending:
-        new = set(pending.pop().args) - found
-        found |= new
-        pending += new
-    return found
+def _uncopied(node: Node) -> Node:
+    """Look through the steps that only change how an array lies in memory."""
+    while isinstance(node.primitive, Copy | Arrange) and not node.args[0].weak:
+        node = node.args[0]
+    return node
 
 
 def _value_of(root: Node) -> Any:

@@ -97,11 +97,10 @@ class Inputs:
                 groups.setdefault((name, self.length_of(place)), []).append(place)
         found: list[Free] = []
         for (name, _), axes in groups.items():
-            own = unused(name, [free.name for free in found])
-            if own != name and name in certain and name != BATCH:
+            is_repeat = any(free.name == name for free in found)
+            if is_repeat and name in certain and name != BATCH:
                 raise ValueError(f"The axes that dynamic= calls {name!r} have unequal lengths.")
-            may_be_fixed = own != name and not by_input
-            found.append(Free(own, tuple(axes), name not in certain, may_be_fixed))
+            found.append(Free(name, tuple(axes), name not in certain, is_repeat and not by_input))
         return found
 
     def _axes_at(self, key: str | None, axis: int) -> list[Axis]:

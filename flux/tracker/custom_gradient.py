@@ -13,6 +13,7 @@ from flux.core.capture import capture
 from flux.core.operands import as_array
 from flux.core.primitive import OPERAND, Operands, Primitive
 from flux.core.randomness import draws
+from flux.core.trace import is_exporting
 from flux.dtypes import kind_of
 from flux.errors import LostGradientError, NeedsOneValue, ShapeError
 from flux.indexing.views import is_scalar
@@ -96,7 +97,7 @@ def _real(tree: Tree) -> Tree:
     copies: dict[int, Array] = {}
 
     def compute(x: Any) -> Any:
-        if not (is_traced(x) and x.trace_.level < 0) or is_differentiated(x):
+        if not (is_traced(x) and x.trace_.level < 0) or is_differentiated(x) or is_exporting():
             return x
         if id(x) not in copies:
             array = np.copy(x.concrete())

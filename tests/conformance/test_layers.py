@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.tables.layers import FUNCTIONS, INPUT_SHAPES, NAMES, SEQUENCES
+from support.tables.layers import FUNCTIONS, INPUT_SHAPES, NAMES, PREPROCESSING, SEQUENCES
 from support.tables.losses import DRAWS, LOSSES
 
 import flux
@@ -25,7 +25,7 @@ def test_attention_in_blocks(device, staged):
 def test_every_layer_and_loss_has_a_case():
     kinds = {kind for kind in vars(flux).values() if isinstance(kind, type)}
     layers = {kind.__name__ for kind in kinds if issubclass(kind, flux.Layer)} - {"Layer"}
-    assert layers == {source.partition("(")[0] for source in INPUT_SHAPES}
+    assert layers == {source.partition("(")[0] for source in INPUT_SHAPES | PREPROCESSING}
     modules = {name: getattr(getattr(flux, name), "__module__", "") for name in flux.__all__}
     losses = {name for name, module in modules.items() if module.startswith("flux.losses")}
     assert losses <= LOSSES.keys() | FUNCTIONS.keys()

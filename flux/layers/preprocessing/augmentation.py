@@ -8,8 +8,10 @@ import numpy as np
 from flux.core.box import create
 from flux.core.operands import as_array
 from flux.core.randomness import generator
+from flux.core.trace import is_exporting
 from flux.dtypes import kind_of
 from flux.functional.arguments import is_count, number
+from flux.functional.padding import pad_constant
 from flux.layers.common import Builtin, as_setting
 from flux.ops.elementwise import cast
 from flux.ops.gathering import gather
@@ -107,6 +109,9 @@ class RandomCrop(_Augmentation):
     def _unchanged(self, x: Array) -> Array:
         height, width = self._sides
         top, left = (spare // 2 - self.padding for spare in self._spare(x))
+        if self.padding and is_exporting():  # one way for images of every size
+            x = pad_constant(x, self.padding, self.fill, axis=(1, 2))
+            top, left = top + self.padding, left + self.padding
         if top < 0 or left < 0:
             return self._window(x, top, left)
         return x[:, top : top + height, left : left + width]

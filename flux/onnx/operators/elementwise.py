@@ -33,7 +33,7 @@ _ON_BOOLEANS = {
     "BitwiseXor": "Xor", "BitwiseNot": "Not", "Abs": "Identity", "Equal": "Equal",
 }
 # fmt: on
-_IN_SINGLE = "tan arcsin arccos arctan sinh cosh arcsinh arccosh arctanh erf"
+_IN_SINGLE = "tan arcsin arccos arctan sinh cosh arcsinh arccosh arctanh erf softplus"
 _ROUNDING = "Floor", "Ceil", "Round"
 _COMPARING = "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"
 

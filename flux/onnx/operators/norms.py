@@ -5,12 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from flux.core.primitive import DType
 from flux.core.sizes import is_fixed, is_same
-from flux.dtypes import kind_of
+from flux.dtypes import SINGLE, kind_of
 from flux.functional import norms
+from flux.loops.body import Type
 from flux.numpy_api.reductions_and_products import Axis, axes_of
 from flux.onnx.steps import Call
-from flux.onnx.writer import RULES, Stored, Value, Writer, channels_first, translates
+from flux.onnx.writer import RULES, Value, Writer, channels_first, translates
+from flux.ops.elementwise import cast
 from flux.ops.shapes import Reshape
 from flux.tree.leaves import Shape
 
@@ -18,22 +21,25 @@ Affine = tuple[Value | None, Value | None]
 _PLAIN: Affine = None, None
 
 
-def _parameters(w: Writer, x: Value, shape: Shape, affine: Affine) -> list[str] | None:
+def _parameters(w: Writer, dtype: DType, shape: Shape, affine: Affine) -> list[str] | None:
     """Return names for a gain and a bias of this shape, unless those given have another."""
     given = [p for p in affine if p is not None]
     if not is_fixed(shape) or not all(is_same(p.shape, shape) for p in given):
         return None
-    neutral = np.ones(shape, x.dtype), np.zeros(shape, x.dtype)
-    return [w.name(q if p is None else p, x.dtype) for p, q in zip(affine, neutral, strict=True)]
+    neutral = np.ones(shape, dtype), np.zeros(shape, dtype)
+    return [w.name(q if p is None else p, dtype) for p, q in zip(affine, neutral, strict=True)]
 
 
 def _by_channel(
     w: Writer, operator: str, x: Value, affine: Affine, *more: str, **settings: Any
 ) -> Any:
-    if (parameters := _parameters(w, x, x.shape[-1:], affine)) is None:
+    # ONNX Runtime has no kernel in float64 for this one.
+    dtype = SINGLE if operator == "InstanceNormalization" and x.dtype == np.float64 else x.dtype
+    if (parameters := _parameters(w, dtype, x.shape[-1:], affine)) is None:
         return NotImplemented
     order = channels_first(x.ndim)
-    return Stored(w.add(operator, w.name(x, order=order), *parameters, *more, **settings), order)
+    name = w.add(operator, w.name(x, dtype, order), *parameters, *more, **settings)
+    return cast(w.value(name, Type(x.shape, dtype), order), x.dtype)
 
 
 def _are_last(axes: Shape, x: Value) -> bool:
@@ -62,13 +68,15 @@ def _by_moments(w: Writer, x: Value, axis: Axis, eps: float, affine: Affine = _P
         return NotImplemented
     if x.ndim > 2 and sorted(axes) == [*range(1, x.ndim - 1)]:
         return _by_channel(w, "InstanceNormalization", x, affine, epsilon=eps)
-    if _are_last(axes, x) and (parameters := _parameters(w, x, x.shape[-len(axes) :], affine)):
+    if _are_last(axes, x) and (
+        parameters := _parameters(w, x.dtype, x.shape[-len(axes) :], affine)
+    ):
         return w.add("LayerNormalization", w.name(x), *parameters, axis=-len(axes), epsilon=eps)
     return NotImplemented
 
 
 def _by_mean_square(w: Writer, x: Value, axes: Shape, eps: float, affine: Affine = _PLAIN) -> Any:
-    parameters = _parameters(w, x, x.shape[-len(axes) :], affine)
+    parameters = _parameters(w, x.dtype, x.shape[-len(axes) :], affine)
     if not (parameters and affine[1] is None and _are_last(axes_of(x, axes), x)):
         return NotImplemented
     return w.add("RMSNormalization", w.name(x), parameters[0], axis=-len(axes), epsilon=eps)

@@ -102,6 +102,8 @@ class Formulas:
         for x, size in known:
             yield from _clamped(wanted, x, size)
             yield from _periodic(wanted, x, size)
+            yield from _rounded(wanted, x, size)
+            yield from (end - size for end in _rounded(wanted + x, x, size))
         for terms in (
             known[: len(self.variables)],
             *itertools.combinations(known[-_MOST_PAIRED:], 2),
@@ -131,6 +133,8 @@ class Formulas:
     def _real_terms(self) -> Iterator[tuple[Array, Any]]:
         """Yield each term's values, and a function that makes its formula."""
         known = self._known(float)
+        for x, size in known:  # the step of a linspace, which a single point has no use for
+            yield 1 / np.maximum(x - 1, 1), lambda size=size: 1 / computed(max, size - 1, 1)
         for shift, (x, size) in itertools.product((0, -1, 1), known):
             base = size + shift
             for power in _POWERS:
@@ -158,6 +162,12 @@ def _divided(wanted: Array, x: Array, size: Size, divisors: Sequence[int]) -> It
             for offset in [least] if least == most else [0, divisor - 1]:
                 if least <= offset <= most:
                     yield (factor * size + offset) // divisor
+
+
+def _rounded(wanted: Array, x: Array, size: Size) -> Iterator[Any]:
+    """A size rounded up or down to a multiple."""
+    if (unit := math.gcd(*wanted)) > 1:
+        yield from (unit * count for count in _divided(wanted // unit, x, size, [unit]))
 
 
 def _clamped(wanted: Array, x: Array, size: Size) -> Iterator[Any]:

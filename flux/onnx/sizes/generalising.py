@@ -12,6 +12,7 @@ from flux.core.sized import Sized
 from flux.core.sizes import Size
 from flux.core.spans import span_from
 from flux.dtypes import kind_of
+from flux.errors import ExportError
 from flux.loops.body import Type
 from flux.onnx.sizes.formulas import Formulas, NoFormula
 from flux.onnx.sizes.probing import Point, Probes
@@ -22,7 +23,7 @@ from flux.tree.leaves import Array, is_array
 
 _MOST_COMPARED = 2**28
 """Elements in all the arrays of a call that is run to see whether another path means the same."""
-_COMPARED_PER_PATH = 2
+_COMPARED_PER_PATH, _PATHS_TRIED, _FEWEST_LENGTHS = 2, 3, 3
 
 
 def generalised(probes: Probes) -> tuple[Program, Formulas]:
@@ -32,11 +33,33 @@ def generalised(probes: Probes) -> tuple[Program, Formulas]:
     paths: dict[Hashable, list[Point]] = {}
     for point, program in probes.programs.items():
         paths.setdefault(_path_of(program), []).append(point)
-    points, *others = sorted(paths.values(), key=len, reverse=True)
-    points.sort(key=lambda point: (point != probes.base, 1 in point, math.prod(point)))
-    formulas, programs = Formulas(points), [probes.programs[point] for point in points]
-    if any(len(set(lengths)) < 3 for lengths in zip(*points, strict=True)):
+    refusals = []
+    for points, others in _choices(sorted(paths.values(), key=len, reverse=True)):
+        try:
+            return _along(points, others, probes)
+        except ExportError as refusal:
+            refusals.append(refusal)
+    raise refusals[0]
+
+
+def _choices(paths: list[list[Point]]) -> Iterator[tuple[list[Point], list[list[Point]]]]:
+    """Yield the points to take formulas from, and groups of those that must then be tried."""
+    for points in paths[:_PATHS_TRIED]:  # the commonest may skip a step that other lengths need
+        others = [path for path in paths if path is not points]
+        yield points, others
+        tiny = [point for point in points if min(point, default=3) < 3]  # where indices may wrap
+        if 0 < len(tiny) < len(points):
+            yield [point for point in points if point not in tiny], others + [[p] for p in tiny]
+
+
+def _along(
+    points: list[Point], others: list[list[Point]], probes: Probes
+) -> tuple[Program, Formulas]:
+    """Generalise the path that the model takes at ``points``, and try it at the ``others``."""
+    points = sorted(points, key=lambda point: (point != probes.base, 1 in point, math.prod(point)))
+    if any(len(set(lengths)) < _FEWEST_LENGTHS for lengths in zip(*points, strict=True)):
         raise _other_path(probes, points[0], others[0][0])
+    formulas, programs = Formulas(points), [probes.programs[point] for point in points]
     steps: list[Step] = []
     for versions in zip(*(program.steps for program in programs), strict=True):
         try:
@@ -202,7 +225,7 @@ def _spelt(point: Point, probes: Probes) -> str:
     return ", ".join(f"{free.name}={n}" for free, n in zip(probes.free, point, strict=True))
 
 
-def _other_path(probes: Probes, usual: Point, point: Point) -> Exception:
+def _other_path(probes: Probes, usual: Point, point: Point) -> ExportError:
     a, b = sorted((probes.programs[p].steps for p in (usual, point)), key=len)
     parting = next((y for x, y in zip(a, b, strict=False) if _form_of(x) != _form_of(y)), b[-1])
     return parting.origin.refusal(
@@ -213,7 +236,7 @@ def _other_path(probes: Probes, usual: Point, point: Point) -> Exception:
     )
 
 
-def _no_formula(step: Step) -> Exception:
+def _no_formula(step: Step) -> ExportError:
     is_table = isinstance(step.operation, Constant) and np.ndim(step.operation.value)
     return step.origin.refusal(
         f"The model makes {'an array' if is_table else 'a number'} from the length of a free axis, "

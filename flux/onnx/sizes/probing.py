@@ -27,7 +27,7 @@ Point = tuple[int, ...]
 """A length for each free axis."""
 
 _LENGTHS = [*range(1, 10), 12, 16, 17, 24, 32, 47, 64, 100, 128, 193, 256, 383, 512, 1000]
-_LENGTHS += [2**n for n in range(10, 21)]
+_LENGTHS += [*(2**n for n in range(10, 21)), 2**13 + 1, 2**20 - 1]
 _MOST_ENTRIES, _MOST_EQUAL_ENTRIES = 2**21, 2**25
 """An axis grows no further once NumPy makes so large an array for it."""
 _LONG, _MOST_SECONDS = 2048, 0.15
@@ -105,9 +105,8 @@ class Probes:
             groups = [guess.axes] if is_plain else self._groups_among(guess.axes)
             if not (guess.may_be_fixed or any(guess.axes[0] in axes for axes in groups)):
                 groups = [guess.axes]  # which will fail, and say why
-            for i, axes in enumerate(groups):
-                taken = [free.name for free in (*settled, *(self.free if i else ()))]
-                settled.append(Free(unused(guess.name, taken), axes))
+            for axes in groups:
+                settled.append(Free(unused(guess.name, [free.name for free in settled]), axes))
         self.free = settled
 
     def _groups_among(self, axes: tuple[Axis, ...]) -> list[tuple[Axis, ...]]:

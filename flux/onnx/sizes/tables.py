@@ -33,8 +33,8 @@ def table_for(arrays: Sequence[Array], formulas: Formulas) -> Table:
     cores = [x[(*key, ...)] for x in arrays]
     core = tuple(1 if axis in same else size for axis, size in enumerate(shape))
     free = [axis for axis in free if axis not in same]
-    for family in _ramps, _bands, _corners:
-        with suppress(NoFormula), np.errstate(all="ignore"):
+    for family in _ramps, _shifts, _bands, _corners:
+        with suppress(NoFormula, ArithmeticError), np.errstate(all="ignore"):
             for make, settings in family(cores, core, free, formulas):
                 return Table(_spread, (shape, make, settings))
     raise NoFormula
@@ -103,6 +103,18 @@ def _ramps(arrays: list[Array], shape: Shape, free: list[int], formulas: Formula
         if not ((found == x) | (abs(found - x) <= slack)).all():
             return
     yield _ramp, settings
+
+
+def _shifted(like: Array, table: Array, offset: Any) -> Array:
+    return table + create(like, Cast(table.dtype), offset)
+
+
+def _shifts(arrays: list[Array], _: Shape, free: list[int], formulas: Formulas) -> Iterator[Any]:
+    """Fixed integers plus a size, such as ``np.arange(n - 3, n)``."""
+    if not free and arrays[0].dtype.kind == "i" and arrays[0].size:
+        offsets, table = [int(x.flat[0]) for x in arrays], arrays[0] - arrays[0].flat[0]
+        if all((x - x.flat[0] == table).all() for x in arrays):
+            yield _shifted, (table, formulas.integer(offsets))
 
 
 def _band(like: Array, shape: Shape, axes: Shape, low: Any, high: Any, *values: Array) -> Array:

@@ -73,6 +73,14 @@ INPUT_SHAPES = {
     "Upsample('bilinear', size=(7, 9))": IMAGES,
     "PixelShuffle(2)": IMAGES,
 }
+PREPROCESSING = {
+    "RandomFlip('both')": IMAGES,
+    "RandomCrop((4, 3), padding=1)": IMAGES,
+    "RandomRotation(30)": IMAGES,
+    "RandomErasing(0.9)": IMAGES,
+    "Standardise([1, 2, 3, 4], [4, 3, 2, 1])": SEQUENCES,
+    "Lookup([3, 1, 4], onehot=True)": SEQUENCES,
+}
 
 ACTIVATIONS = """
     celu elu gelu gelu_erf glu hardsigmoid hardswish hardtanh leakyrelu lisht logcosh logsigmoid

@@ -32,6 +32,8 @@ def export_onnx(
             "export_onnx takes a path, a model and an example of its inputs, in that order, but "
             f"got a {type(path).__name__} and a {type(model).__name__}."
         )
+    if Path(path).suffix.lower() in (".h5", ".safetensors"):
+        raise ValueError(f"{path} is a name for a checkpoint, which flux.save writes. Use .onnx.")
     files.import_onnx()
     model = delivered(model, "cpu")
     inputs = signature.Inputs(model, example, named)
@@ -42,6 +44,5 @@ def export_onnx(
             program, formulas = generalising.generalised(probes)
     finally:
         exporting.reset(token)
-    free = dict(zip(formulas.variables, probes.free, strict=True))
     names = {id(x): name for name, x, _ in [*walk(model, "model")][::-1] if is_array(x)}
-    files.write(Path(path), *translating.translated(program, inputs, free, names))
+    files.write(Path(path), *translating.translated(program, formulas, probes, names))

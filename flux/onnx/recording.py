@@ -107,13 +107,14 @@ class Recorder(Trace):
 
     is_lazy = True
 
-    def __init__(self, copies: Copies) -> None:
+    def __init__(self, copies: Copies, finds_origins: bool) -> None:
         super().__init__(-1)
         self.refusal: ExportError | None = None
         """Kept, since the model may catch it and carry on down another path."""
         self._copies = copies
         self._nodes: list[Node] = []
         self._start = current_origin()
+        self._origin = current_origin if finds_origins else lambda: self._start  # which is quicker
 
     def source(self, source: Input | Constant, kind: Type) -> ExportedArray:
         return ExportedArray(None, self._source(source, kind, self._start), self)
@@ -137,7 +138,7 @@ class Recorder(Trace):
         for arg in args:
             if isinstance(arg, Box) and arg.trace_.level > self.level:
                 return arg.trace_.apply(primitive, args)
-        origin = current_origin()
+        origin = self._origin()
         nodes = tuple([self.node_of(arg, origin, args) for arg in args])
         if primitive.per_call:  # a derivative of the user's, which leaves the value as it is
             return ExportedArray(None, nodes[0], self)
@@ -158,7 +159,7 @@ class Recorder(Trace):
 
     def rebind(self, box: Box, new: Array) -> None:
         if not (isinstance(new, Box) and new.trace_.level >= self.level):
-            new = ExportedArray(None, self.node_of(new, current_origin()), self)
+            new = ExportedArray(None, self.node_of(new, self._origin()), self)
         super().rebind(box, new)
 
     def is_argument(self, box: Box) -> bool:

@@ -4,10 +4,11 @@ import importlib
 from collections.abc import Sequence
 from typing import Any
 
-from flux.core.sizes import Variable, is_fixed
+from flux.core.sizes import is_fixed
 from flux.loops.body import Type
 from flux.onnx.graph import Graph, Subgraph, pruned
-from flux.onnx.signature import Free, Inputs
+from flux.onnx.sizes.formulas import Formulas
+from flux.onnx.sizes.probing import Probes
 from flux.onnx.steps import Constant, Input, Program, Step, Table
 from flux.onnx.writer import INT, Lacking, Value, Writer
 from flux.tree.leaves import Array
@@ -17,12 +18,10 @@ for _family in "elementwise", "moving", "folding", "spatial", "norms", "loops", 
 
 
 def translated(
-    program: Program,
-    inputs: Inputs,
-    free: dict[Variable, Free],
-    weight_names: dict[int, str],
+    program: Program, formulas: Formulas, probes: Probes, weight_names: dict[int, str]
 ) -> tuple[Subgraph, dict[str, Array]]:
     """Return the graph and its constants. In its inputs and outputs, a free length has its name."""
+    inputs, free = probes.inputs, dict(zip(formulas.variables, probes.free, strict=True))
     graph = Graph([*inputs.names, *program.outputs])
     writer = Writer(graph, weight_names)
     shapes: list[list[Any]] = [list(x.shape) for x in inputs.arrays]
@@ -40,9 +39,12 @@ def translated(
     kinds = [Type(tuple(shape), x.dtype) for shape, x in zip(shapes, inputs.arrays, strict=True)]
     given = [*map(writer.value, inputs.names, kinds)]
     values: list[Value] = []
+    formulas.has_frozen_any()
     for step in program.steps:
         try:
             values.append(_value_of(step, [values[arg] for arg in step.args], given, writer))
+            if formulas.has_frozen_any():
+                raise Lacking("this operation along a free axis")
         except Lacking as error:
             raise step.origin.refusal(
                 f"ONNX has no operator for {error}. Write it with other functions, or export the "

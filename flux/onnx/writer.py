@@ -109,6 +109,10 @@ _ON_ARRAYS: dict[Any, Any] = {
 """The functions of sizes that do not take arrays as they are."""
 
 
+def _called_on_arrays(function: Any, *args: Any) -> Any:
+    return _ON_ARRAYS.get(function, function)(*args)
+
+
 class Writer(Trace):
     is_lazy = True
 
@@ -129,7 +133,7 @@ class Writer(Trace):
         if isinstance(x, Value):
             return x
         if type(x) is Size:
-            found = x.at(self.lengths.__getitem__, lambda f, *args: _ON_ARRAYS.get(f, f)(*args))
+            found = x.at(self.lengths.__getitem__, _called_on_arrays)
             return Value(
                 None, replace(found.node, weak=True, primitive=None, args=(), size=x), self
             )
@@ -171,7 +175,7 @@ class Writer(Trace):
 
     def _translated(self, primitive: Primitive, values: list[Value], kind: Type) -> Any:
         name = getattr(primitive, "name", None) or type(primitive).__name__
-        if any(x.dtype.kind == "c" for x in (kind, *values)):
+        if kind.dtype.kind == "c" or any(x.dtype.kind == "c" for x in values):
             raise Lacking("complex numbers")
         if isinstance(primitive, Pointwise) and any(x.dtype.hasobject for x in values):
             raise Lacking(f"{name} of text")

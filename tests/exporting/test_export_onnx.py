@@ -100,6 +100,22 @@ def test_what_depends_on_weights_alone_is_done_in_advance():
     Exported(Whitened(normal(40, 40) + 20 * np.eye(40)), normal(2, 40)).check(normal(13, 40))
 
 
+def test_a_buffer_is_a_table_that_may_not_be_written():
+    class Placed(flux.Layer):
+        def __init__(self, remembers):
+            self.table, self.remembers = flux.Buffer(normal(30, 4)), remembers
+
+        def __call__(self, ids):
+            y = self.table.value[ids] + self.table.value[: len(ids)]
+            if self.remembers:
+                self.table.value[0] = y[-1]
+            return y
+
+    Exported(Placed(remembers=False), tokens(2)).check(tokens(30))
+    with pytest.raises(flux.ExportError, match="writes to a Buffer"):
+        Exported(Placed(remembers=True), tokens(2))
+
+
 def test_it_is_in_test_mode_and_changes_nothing():
     model = Chain(Dense(4, 4), flux.BatchNorm(4), flux.Dropout(0.5))
     x, wanted = normal(5, 4), flux.predict(model, normal(5, 4), compile=False)
@@ -187,6 +203,7 @@ def test_a_refusal_shows_the_users_line_and_keeps_the_old_file(f, reason, line, 
     ("args", "error", "message"),
     [
         ((flux.relu, "a.onnx", normal(2)), TypeError, "a path, a model and an example"),
+        (("a.h5", flux.relu, normal(2)), ValueError, "a name for a checkpoint"),
         (("a.onnx", flux.relu), TypeError, "needs an example"),
         (("a.onnx", lambda x: None, normal(2)), flux.ExportError, "must return arrays"),
         (("a.onnx", abs, normal(2) * 1j), flux.ExportError, "'x' holds complex64"),

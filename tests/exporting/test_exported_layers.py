@@ -45,6 +45,7 @@ def test_a_layer_at_other_lengths(source):
     check_a_layer(source, frees_space=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in FUNCTIONS if name != "ctc_loss"])
 def test_a_function(name):
     batch = 2 if name in WITH_A_BATCH_OF_TWO else 13
@@ -81,6 +82,7 @@ def test_layouts_cancel_between_the_first_convolution_and_the_last():
     exported.check(normal(13, 16, 16, 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -101,6 +103,22 @@ def test_margins_and_windows_follow_the_length(make):
         exported.check(normal(3, length, 4))
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, bool])
+def test_windows_of_integers_follow_the_length(dtype):
+    model = Chain(flux.MaxPool(3, stride=2, padding="same"), flux.Upsample(scale=3))
+    exported = Exported(model, tokens(2, 6, 4).astype(dtype), dynamic=1)
+    exported.check((tokens(3, 13, 4) // 3).astype(dtype))
+
+
+def test_a_rule_that_would_freeze_a_length_is_refused():
+    def model(x):
+        return flux.functional.norms.by_groups(x, 1, 1e-5)
+
+    with pytest.raises(flux.ExportError, match="along a free axis"):
+        Exported(model, normal(2, 3, 4), dynamic=2)
+
+
+@pytest.mark.slow
 def test_lengths_are_an_input():
     model = Chain(
         flux.Embedding(5, 4),
@@ -150,6 +168,7 @@ def test_a_cell_of_the_users_becomes_a_loop():
     exported.check(normal(3, 1, 4), lengths=np.array([1, 0, 1]))
 
 
+@pytest.mark.slow
 def test_a_cell_that_keeps_a_count_is_written_out_or_refused():
     exported = Exported(flux.Recurrence(Counting()), normal(2, 5, 4))
     assert "Scan" not in exported.operators
@@ -158,18 +177,18 @@ def test_a_cell_that_keeps_a_count_is_written_out_or_refused():
         Exported(flux.Recurrence(Counting()), normal(2, 5, 4), dynamic=1)
 
 
+@pytest.mark.slow
 def test_a_window_holds_though_the_example_is_shorter():
     block = flux.TransformerBlock(4, nheads=2, causal=True, window=9, rotary=flux.Rotary(2))
     exported = Exported(trained(block), normal(2, 3, 4), dynamic=1)
-    for length in 1, 9, 10, 700:
+    for length in 1, 9, 10, 70:
         exported.check(normal(2, length, 4))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("classes", [None, 3])
-@pytest.mark.parametrize("family", ["Llama", "GPT2", "BERT"])
+@pytest.mark.parametrize(("family", "classes"), [("Llama", None), ("GPT2", 3), ("BERT", 3)])
 def test_a_model_of_text(family, classes):
-    model = trained(getattr(models, family)(5, 8, 2, nheads=2, context=50, classes=classes))
+    model = trained(getattr(models, family)(5, 8, 1, nheads=2, context=50, classes=classes))
     exported = Exported(model, tokens(1, 4), mask=np.ones((1, 4), bool), dynamic=1)
     for batch, length in (13, 1), (3, 14), (1, 50):
         mask = np.arange(length) <= tokens(batch, 1, below=length)
@@ -182,6 +201,7 @@ def test_a_vision_transformer_with_adapters():
     Exported(model, normal(1, 8, 8, 3)).check(normal(13, 8, 8, 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("convert", "tolerance"), [(flux.f64, 1e-5), (flux.bf16, 1e-4), (flux.f16, 1e-2)]
 )

@@ -27,6 +27,10 @@ def vae(v):
     return lambda x: model.decoder(model.mean(model.encoder(x)))
 
 
+def classifier(v):
+    return flux.build(v.model, normal(1, 8, 8, 3))
+
+
 def graph(n):
     rows, columns = tokens(2, n, below=6)
     return [(rows, columns, normal(n)), (columns, rows, normal(n, seed=1))]
@@ -38,6 +42,7 @@ MODELS = {
     "cora_gcn": (lambda v: v.model, graph, None),
     "dihedral": (lambda v: v.each, lambda n: [normal(n, 4, 3).astype(float)], None),
     "gpt": (lambda v: v.model, lambda n: [tokens(n, 6)], None),
+    "image_classifier": (classifier, lambda n: [normal(n, 8, 8, 3)], None),
     "mnist_conv": (lambda v: v.model, digits, None),
     "mnist_dcgan": (
         lambda v: flux.Parallel(
@@ -63,6 +68,7 @@ MODELS = {
 FLAGS = {
     **dict.fromkeys(["char_rnn", "gpt"], ("--width", 8, "--context", 6)),
     "dihedral": ("--examples", 3),
+    "image_classifier": ("--size", 8),
 }
 
 
@@ -87,8 +93,8 @@ def before_training(tmp_path, monkeypatch, capsys):
                 patch.setattr(flux, step, stop)
             script.run("--device", "cpu", *flags)
         frames = [frame for frame, _ in traceback.walk_tb(caught.tb)]
-        own = next(frame for frame in frames if frame.f_code.co_filename == str(script.path))
-        return SimpleNamespace(**own.f_globals)
+        *_, own = (frame for frame in frames if frame.f_code.co_filename == str(script.path))
+        return SimpleNamespace(**own.f_globals | dict(own.f_locals))
 
     return variables
 
@@ -103,6 +109,8 @@ def test_a_model_at_other_sizes(name, before_training, monkeypatch):
     edges, splits = np.array([[0, 1], [1, 0]]), np.split(np.arange(6), 3)
     cora = np.ones((6, 6), np.float32), np.arange(6) % 2, edges, splits
     monkeypatch.setattr(flux.data, "cora", lambda *_, **__: cora)
+    sample = np.float32(normal(130, 28, 28, 1) > 0), np.arange(130) % 10
+    monkeypatch.setattr(flux.data, "mnist_sample", lambda: (sample, sample))
     model_in, inputs, dynamic = MODELS[name]
     model = trained(model_in(before_training(name, *FLAGS.get(name, ()))))
     exported = Exported(model, *inputs(2), dynamic=dynamic)

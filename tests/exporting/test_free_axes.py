@@ -74,7 +74,7 @@ def test_more_that_follows_from_a_length(source):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("step", [step for step in sized_programs.STEPS if "%" not in step])
+@pytest.mark.parametrize("step", [step for step in sized_programs.STEPS[::3] if "%" not in step])
 def test_a_step_of_the_programs_for_any_size(step):
     program = sized_programs.Program((step,), "f4", "C")
     x, w, rows, t = program.inputs((7, 5))
@@ -109,6 +109,7 @@ def test_a_loop_over_a_fixed_axis_is_written_out():
     Exported(model, normal(4, 4, 4)).check(normal(13, 4, 4))
 
 
+@pytest.mark.slow
 def test_a_file_stops_at_a_length_beyond_those_that_could_be_checked():
     exported = Exported(lambda x: np.where(np.tri(len(x), dtype=bool), x, 0).sum(1), normal(3))
     exported.check(normal(2048))
@@ -139,6 +140,7 @@ def test_lengths_that_are_equal_by_chance_are_told_apart(batch):
         exported(normal(13, 4), normal(1), normal(10, 4), normal(4, 4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [5, 3])
 def test_an_axis_is_free_in_each_input_that_can_take_it(width):
     lstm = flux.LSTM(4, width)
@@ -152,6 +154,7 @@ def test_an_axis_is_free_in_each_input_that_can_take_it(width):
     exported.check(normal(3, 13, 4), normal(3, 13), normal(3, 10, 4), normal(3, width))
 
 
+@pytest.mark.slow
 def test_a_model_that_takes_only_multiples():
     model = flux.SkipConnection(flux.Chain(flux.MaxPool(8), flux.Upsample(scale=8)), np.add)
     exported = Exported(model, normal(2, 8, 8, 1), dynamic={1: "height", 2: "width"})

@@ -95,7 +95,7 @@ def _division(w: Writer, primitive: Elementwise, x: Value, y: Value) -> Any:
     dtype = primitive.signature(x.node, y.node)[-1]
     x, y, is_float = cast(x, dtype), cast(y, dtype), kind_of(dtype) == "f"
 
-    def operate(operator: str, a: Value, b: Value, **attributes: Any) -> Value:
+    def operate(operator: str, a: Array, b: Array, **attributes: Any) -> Array:
         name, order = applied(w, operator, [a, b], [dtype] * 3, **attributes)
         return w.value(name, w.type_of(primitive, x, y), order)
 

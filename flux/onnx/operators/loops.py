@@ -1,21 +1,21 @@
 """A loop as ONNX's ``Scan`` or ``Loop``, whose body is translated like any other steps."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from flux.errors import ExportError
 from flux.loops.body import Type
 from flux.loops.conditional import While
 from flux.loops.primitive import Scan
 from flux.onnx.graph import Subgraph
-from flux.onnx.writer import Value, Writer, translates
+from flux.onnx.writer import Lacking, Value, Writer, translates
 
 
 @translates(While)
 def _while(w: Writer, loop: While, *args: Value) -> list[Value]:
     if loop.most:
-        raise ExportError("ONNX cannot hold the gradient of a while_loop. Use flux.scan there.")
+        raise Lacking("the gradient of a while_loop")
     types = [Type(x.shape, x.dtype) for x in args[: loop.count]]
     subgraph = _lap(w, loop, args, types, types)
     counter = {w.graph.local("lap"): Type((), np.dtype(np.int64))}
@@ -38,7 +38,9 @@ def _scan(w: Writer, scan: Scan, *args: Value) -> list[Value]:
     subgraph = _lap(w, scan, args, types, rows)
     if not results:  # a loop that is there for its checks alone has nothing to hang them on
         return []
-    directions = {"scan_input_directions": [1] * body.scanned} if scan.reverse else {}
+    directions: dict[str, Any] = {}
+    if scan.reverse:
+        directions["scan_input_directions"] = [1] * body.scanned
     if scan.reverse and body.stacked:
         directions["scan_output_directions"] = [1] * len(body.stacked)
     names = graph.add_several(

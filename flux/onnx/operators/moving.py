@@ -9,6 +9,7 @@ import numpy as np
 from flux.core.primitive import broadcast_shapes
 from flux.core.sizes import is_fixed, is_same
 from flux.core.spans import SPANS, count
+from flux.loops.body import Type
 from flux.onnx.operators.elementwise import computable
 from flux.onnx.writer import INT, Stored, Value, Writer, shared_order, translates, without_axes
 from flux.ops.elementwise import cast
@@ -110,11 +111,14 @@ def _concatenate(w: Writer, primitive: Concatenate, *parts: Value) -> Stored:
     return Stored(w.add("Concat", *names, axis=order.index(primitive.axis)), order)
 
 
-def padded(w: Writer, x: Value, margins: Any, fill: Any = 0, mode: str = "constant") -> Stored:
+def padded(w: Writer, x: Value, margins: Any, fill: Any = 0, mode: str = "constant") -> Value:
     """``margins`` has a low and a high one for each axis."""
     widths = w.vector(margins[axis][side] for side in (0, 1) for axis in x.order)
-    value = [w.name(fill, x.dtype)] if mode == "constant" else []
-    return Stored(w.add("Pad", w.name(x, order=x.order), widths, *value, mode=mode), x.order)
+    dtype = computable(x.dtype)
+    value = [w.name(fill, dtype)] if mode == "constant" else []
+    name = w.add("Pad", w.name(x, dtype, x.order), widths, *value, mode=mode)
+    shape = tuple(n + sum(ends) for n, ends in zip(x.shape, margins, strict=True))
+    return cast(w.value(name, Type(shape, dtype), x.order), x.dtype)  # type: ignore[no-any-return]
 
 
 def _margins_around(index: Index, shape: Shape) -> list[tuple[Any, Any]] | None:
@@ -133,7 +137,7 @@ def _scattered(w: Writer, x: Value, rows: Value, indices: Any, reduction: str = 
     rows = Broadcast((*places.shape[:-1], *x.shape[len(indices) :]))(rows)
     names = w.name(x, dtype), w.name(places), w.name(rows, dtype)
     name = w.add("ScatterND", *names, reduction=reduction)
-    return cast(w.value(name, w.type_of(Broadcast(x.shape), x)._replace(dtype=dtype)), x.dtype)  # type: ignore[no-any-return]
+    return cast(w.value(name, Type(x.shape, dtype)), x.dtype)  # type: ignore[no-any-return]
 
 
 def _stacked(w: Writer, indices: Any) -> Array:

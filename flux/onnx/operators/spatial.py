@@ -10,12 +10,15 @@ from flux.dtypes import kind_of, working_dtype
 from flux.functional import convolution, padding, pooling, resampling
 from flux.functional.geometry import Geometry, per_axis
 from flux.loops.body import Type
+from flux.onnx.operators.elementwise import computable
 from flux.onnx.operators.moving import padded
 from flux.onnx.writer import Stored, Value, Writer, channels_first, translates
 from flux.ops.convolution import Convolve, Margins
 from flux.ops.elementwise import cast
 from flux.ops.gathering import gather
+from flux.ops.reductions import Max
 from flux.ops.shapes import Iota, Slice, along, move_axes
+from flux.ops.windows import Windows
 from flux.tree.leaves import Array, Shape
 
 
@@ -25,7 +28,7 @@ def _with_margins(w: Writer, x: Value, margins: Margins, fill: Any, dtype: Any) 
     if is_fixed(tuple(pads)) and min(pads) >= 0:
         return w.name(x, dtype, order), pads
     x = w.value(w.name(x, dtype, order), Type(x.shape, dtype), order)
-    return padded(w, x, [(0, 0), *margins, (0, 0)], fill).name, [0] * len(pads)
+    return w.name(padded(w, x, [(0, 0), *margins, (0, 0)], fill), order=order), [0] * len(pads)
 
 
 def _kernel(w: Writer, weight: Value, dtype: Any) -> str:
@@ -65,7 +68,10 @@ def _conv_transpose(w: Writer, x: Value, weight: Value, convolve: Convolve, spac
 @translates(pooling.window_max)
 def _window_max(w: Writer, x: Value, geometry: Geometry) -> Any:
     if kind_of(x.dtype) != "f":
-        return NotImplemented
+        fold = Max(tuple(range(x.ndim - 1, 2 * x.ndim - 3)))
+        wide = cast(x, computable(x.dtype))
+        wide = padded(w, wide, [(0, 0), *geometry.margins, (0, 0)], fold.start(wide.dtype))
+        return cast(fold(Windows(geometry.size, geometry.stride, geometry.dilation)(wide)), x.dtype)
     name, pads = _with_margins(w, x, geometry.margins, -np.inf, x.dtype)
     name = w.add("MaxPool", name, kernel_shape=geometry.size, strides=geometry.stride, pads=pads)
     return Stored(name, channels_first(x.ndim))
@@ -84,7 +90,7 @@ def _window_mean(w: Writer, x: Value, geometry: Geometry, count_include_pad: boo
 
 
 @translates(pooling.adaptive_pool, in_single=True)
-def _adaptive_pool(w: Writer, pool: pooling.Pool, x: Value, size: Any) -> Any:
+def _adaptive_pool(w: Writer, pool: pooling.Pool, x: Array, size: Any) -> Any:
     space, sizes = x.shape[1:-1], per_axis("adaptive_pool", "size", size, x.ndim - 2)
     order, kind = channels_first(x.ndim), "MaxPool" if pool is pooling.first_max else "AveragePool"
     if kind_of(x.dtype) == "f" and set(sizes) == {1}:
@@ -109,8 +115,16 @@ def _resized(w: Writer, x: Value, size: Shape, **settings: Any) -> Stored:
 
 
 @translates(resampling.upsample_nearest)
-def _upsample_nearest(w: Writer, x: Value, size: Shape) -> Stored:
-    return _resized(w, x, size, mode="nearest")
+def _upsample_nearest(w: Writer, x: Value, size: Shape) -> Any:
+    if x.dtype in (np.float32, np.float16):
+        return _resized(w, x, size, mode="nearest")
+    for axis, new in enumerate(size, 1):
+        x = _taken(x, w.apply(Iota((new,)), []) * x.shape[axis] // new, axis)
+    return x
+
+
+def _taken(x: Value, cells: Array, axis: int) -> Value:
+    return move_axes(gather(move_axes(x, (axis,), 0), cells), (0,), axis)  # type: ignore[no-any-return]
 
 
 @translates(resampling.upsample_linear, in_single=True)
@@ -129,7 +143,7 @@ def _extended(w: Writer, x: Value, margins: Margins, mode: padding.Mode) -> Any:
         if not is_same((low, high), (0, 0)):
             length = x.shape[axis]
             cells = _source_cells(w.apply(Iota((low + length + high,)), []) - low, length, mode)
-            x = move_axes(gather(move_axes(x, (axis,), 0), cells), (0,), axis)
+            x = _taken(x, cells, axis)
     return x
 
 

@@ -47,6 +47,18 @@ class Formulas:
         point = dict(zip(self.variables, self._points[probe], strict=True))
         return replaced(x, lambda size: size.at(point.__getitem__))
 
+    def has_frozen_any(self) -> bool:
+        """Tell whether, since the last call, code has taken a size that varies for an integer."""
+        taken = [pair for variable in self.variables for pair in variable.conditions.items()]
+        for variable in self.variables:
+            variable.conditions.clear()
+        return any(
+            self.at(probe, size) != value
+            for size, value in taken
+            if type(value) is not bool  # a comparison only chooses between ways to the same result
+            for probe in range(len(self._points))
+        )
+
     def among(self, probes: tuple[int, ...]) -> "Formulas":
         """Return the formulas for a number that only some of the probes show."""
         if len(probes) == len(self._points):

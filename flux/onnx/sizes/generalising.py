@@ -19,6 +19,7 @@ from flux.onnx.sizes.probing import Point, Probes
 from flux.onnx.sizes.tables import table_for
 from flux.onnx.steps import Constant, Program, Step
 from flux.ops.checks import Require
+from flux.ops.shapes import View
 from flux.tree.leaves import Array, is_array
 
 _MOST_COMPARED = 2**28
@@ -59,7 +60,8 @@ def _along(
     points = sorted(points, key=lambda point: (point != probes.base, 1 in point, math.prod(point)))
     if any(len(set(lengths)) < _FEWEST_LENGTHS for lengths in zip(*points, strict=True)):
         raise _other_path(probes, points[0], others[0][0])
-    formulas, programs = Formulas(points), [probes.programs[point] for point in points]
+    formulas = Formulas(points)
+    programs = [probes.with_origins(points[0]), *(probes.programs[point] for point in points[1:])]
     steps: list[Step] = []
     for versions in zip(*(program.steps for program in programs), strict=True):
         try:
@@ -173,7 +175,8 @@ def _agree(general: Program, probes: Probes, point: Point) -> bool:
     Paths differ harmlessly at special sizes: NumPy code skips a broadcast to length 1, say.
     """
     own = probes.programs[point]
-    is_large = sum(math.prod(s.type.shape) for s in own.steps if s.args) > _MOST_COMPARED
+    computed = (s for s in own.steps if s.args and not isinstance(s.operation, View))
+    is_large = sum(math.prod(step.type.shape) for step in computed) > _MOST_COMPARED
     if is_large or own.outputs.keys() != general.outputs.keys():
         return False
     has_run = False
@@ -226,7 +229,7 @@ def _spelt(point: Point, probes: Probes) -> str:
 
 
 def _other_path(probes: Probes, usual: Point, point: Point) -> ExportError:
-    a, b = sorted((probes.programs[p].steps for p in (usual, point)), key=len)
+    a, b = sorted((probes.with_origins(p).steps for p in (usual, point)), key=len)
     parting = next((y for x, y in zip(a, b, strict=False) if _form_of(x) != _form_of(y)), b[-1])
     return parting.origin.refusal(
         f"The model takes other steps at {_spelt(point, probes)} than at {_spelt(usual, probes)}, "

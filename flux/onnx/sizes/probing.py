@@ -4,10 +4,14 @@ import itertools
 import time
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
+from flux.core.box import Box
 from flux.core.randomness import drawing_from
+from flux.dtypes import kind_of
 from flux.errors import ExportError
 from flux.indexing.views import writable
 from flux.indexing.write_log import settled
@@ -18,10 +22,11 @@ from flux.onnx.recording import Copies, Recorder
 from flux.onnx.signature import Axis, Free, Inputs, named_outputs, unused
 from flux.onnx.steps import Constant, Input, Program
 from flux.tracker.gradients import call_clearly
+from flux.tree.buffer import Buffer
 from flux.tree.flattening import Flattened
 from flux.tree.leaves import Array, Shape, Tree
 from flux.tree.modes import testmode
-from flux.tree.transaction import Trial
+from flux.tree.transaction import Trial, seen
 
 Point = tuple[int, ...]
 """A length for each free axis."""
@@ -50,11 +55,11 @@ class Probes:
         self._seconds: dict[Point, float] = {}
         self.example = self.record([x.shape for x in inputs.arrays])
 
-    def record(self, shapes: Sequence[Shape]) -> Program:
-        recorder, leaves = Recorder(self._copies), self._model.leaves
-        weights = {id(x): x for x in leaves if isinstance(x, np.ndarray)}
-        boxes = {key: recorder.source(Constant(x), Type.of(x)) for key, x in weights.items()}
-        (model,) = self._model.parts(self._model.swapped(boxes), None, False)[-1]
+    def record(self, shapes: Sequence[Shape], finds_origins: bool = True) -> Program:
+        recorder = Recorder(self._copies, finds_origins)
+        lent = {id(leaf): _lent(leaf, recorder) for leaf in self._model.leaves}
+        buffers = [(x, x.value.node) for x in lent.values() if isinstance(x, _LentBuffer)]
+        (model,) = self._model.parts(self._model.swapped(lent), None, False)[-1]
         arrays = [
             writable(recorder.source(Input(i), Type(shape, x.dtype)))
             for i, (shape, x) in enumerate(zip(shapes, self.inputs.arrays, strict=True))
@@ -64,12 +69,22 @@ class Probes:
         try:
             with drawing_from(self._calls), Trial(keeps_draws=True):  # so that a draw shows
                 result = call_clearly(self.inputs.call, model, arrays)
+            if any(getattr(buffer.value, "node", None) is not node for buffer, node in buffers):
+                recorder.refuse(
+                    "The model writes to a Buffer even in test mode, and a file keeps nothing "
+                    "between runs. Pass that state as an input, and return its next value."
+                )
             outputs = named_outputs(result, self.inputs.names)
             return recorder.finish({name: _dense(x) for name, x in outputs.items()})
         finally:
             recorder.close()
             if recorder.refusal is not None:
                 raise recorder.refusal from None
+
+    def with_origins(self, point: Point) -> Program:
+        """Return the recording at ``point``, with the line that each step came from."""
+        with _quietly():
+            return self.record(self.shapes_at(point))
 
     def shapes_at(self, point: Point) -> list[Shape]:
         pairs = zip(self.free, point, strict=True)
@@ -195,13 +210,35 @@ class Probes:
 
     def _tried(self, shapes: Sequence[Shape]) -> Program | None:
         try:
-            with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-                return self.record(shapes)
+            with _quietly():
+                return self.record(shapes, finds_origins=False)
         except ExportError:
             raise
         except Exception as error:
             self._failure = error
             return None
+
+
+class _LentBuffer(Buffer):
+    value: Any = None  # a plain attribute, which can hold a box
+
+
+def _lent(leaf: Any, recorder: Recorder) -> Any:
+    """Return a model's leaf as a recorded array, if it holds numbers."""
+    if type(leaf) is Buffer and isinstance(box := _lent(seen(leaf)._value, recorder), Box):
+        twin = object.__new__(_LentBuffer)
+        vars(twin).update(vars(leaf), value=box)
+        return twin
+    if isinstance(leaf, np.ndarray) and kind_of(leaf.dtype) in "biufc":
+        return writable(recorder.source(Constant(leaf), Type.of(leaf)))
+    return leaf
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The user did not choose these sizes, so a warning about them would only puzzle."""
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        yield
 
 
 def _dense(x: Array) -> Array:

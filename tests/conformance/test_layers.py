@@ -31,9 +31,9 @@ def test_every_layer_and_loss_has_a_case():
     assert losses <= LOSSES.keys() | FUNCTIONS.keys()
 
 
-@pytest.mark.parametrize("source", INPUT_SHAPES)
+@pytest.mark.parametrize("source", [s for s in INPUT_SHAPES | PREPROCESSING if "Lookup" not in s])
 def test_a_layer(source, device, staged):
-    layer, x = eval(source, NAMES), normal(*INPUT_SHAPES[source])
+    layer, x = eval(source, NAMES), normal(*(INPUT_SHAPES | PREPROCESSING)[source])
     if source.startswith("Embedding"):
         x = np.random.default_rng(0).integers(5, size=x.shape)
     assert_computes(device, staged, lambda layer, x: layer(x), layer, x)

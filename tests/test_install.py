@@ -70,6 +70,7 @@ def test_importing_flux_loads_no_extra_and_no_back_end():
         "scipy",
         "pandas",
         "h5py",
+        "ml_dtypes",
         "tqdm",
         "numpy.random",
         "flux.loops",

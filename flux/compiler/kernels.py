@@ -6,6 +6,7 @@ check sets ``bad``. The device supplies these, and the loops.
 
 import functools
 import math
+from enum import Enum, auto
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -161,6 +162,21 @@ class Product(NamedTuple):
     def columns(self) -> int:
         return length(self.b.columns)
 
+    @property
+    def is_even(self) -> bool:
+        """Whether the rows and the columns of both operands are each one run."""
+        return all(len(matrix.rows) == len(matrix.columns) == 1 for matrix in self)
+
+
+class Summing(Enum):
+    """How a product takes its terms. Each way rounds differently."""
+
+    IN_ORDER = auto()
+    DEALT = auto()
+    """To the lanes of a vector."""
+    COARSE = auto()
+    """In pairs, with both operands rounded to bfloat16."""
+
 
 class Kernel(NamedTuple):
     shape: Shape
@@ -178,8 +194,7 @@ class Kernel(NamedTuple):
     """The operands that it addresses by an index, and so not by their strides alone."""
     is_unrolled: bool = False
     """Whether its one axis counts examples, each of which has many elements of an operand."""
-    is_coarse: bool = False
-    """Whether its product rounds both operands to bfloat16."""
+    summing: Summing = Summing.IN_ORDER
 
     @property
     def has_checks(self) -> bool:

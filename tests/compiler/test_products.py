@@ -11,7 +11,7 @@ from support.kernel_checks import LAYOUTS, PRODUCTS, assert_identical, check_pro
 
 import flux
 from flux.backends.cpu import schedule
-from flux.backends.cpu.products import coarse
+from flux.backends.cpu.products import summing
 from flux.backends.cpu.products.blocking import Tile, blocking, parts_of
 from flux.backends.cpu.source import MOST_TASKS, SCRATCH_BYTES, VECTOR
 from flux.backends.cpu.toolchain import Target, find_toolchain
@@ -161,20 +161,35 @@ def test_one_row_gives_the_bits_that_tiles_do():
     check_against_float32(bfloat16(), ONE_ROW, ["dense"])
 
 
-def test_one_row_meets_a_tied_weight_alike_in_every_plan():
-    cases = [((m, k), (k, n), "dense", "transposed") for m, k, n in ONE_ROW]
+def test_a_few_rows_meet_a_tied_weight_alike_in_every_plan():
+    sizes = [*ONE_ROW, (3, 577, 270), (8, 9, 33)]
+    cases = [((m, k), (k, n), "dense", "transposed") for m, k, n in sizes]
     check_products([*cases, ((3, 1, 70), (3, 70, 5), "dense", "transposed")], bfloat16())
     any_size = flux.compile(lambda x, table: x @ table.T)
-    for m, k, n in ONE_ROW:
+    for m, k, n in [(2, 50, 60), (3, 5000, 33), (8, 577, 270), (9, 577, 270), (5, 70, 99)]:
         args = normal(m, k), normal(n, k, dtype=bfloat16())
         assert_identical(any_size(*args), flux.compile(lambda x, table: x @ table.T)(*args))
 
 
 @pytest.mark.slow
+def test_threads_that_share_a_loop_s_rows_change_no_bit_with_a_tied_weight(monkeypatch):
+    def looped(threads, rows):
+        def f(x, table):
+            return flux.scan(lambda h, _: (np.tanh(h @ table.T), None), x, length=200)[0]
+
+        monkeypatch.setattr(schedule, "thread_count", lambda: threads)
+        return flux.compile(f)(x[:rows], table)
+
+    x, table = normal(16, 70), normal(70, 70, dtype=bfloat16())
+    for rows in 6, 16:
+        assert_identical(looped(16, rows), looped(1, rows))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 def test_any_product_with_halves_gives_the_bits_of_float32(dtype):
-    check_against_float32(dtype, [(2, 9, 3), (2, 1100, 70), (8, 600, 99), (20, 700, 150)])
-    check_against_float32(dtype, [(1200, 70, 99)])  # packed ahead
+    check_against_float32(dtype, [(2, 9, 3), (2, 1100, 70), (8, 600, 99)], ["dense"])
+    check_against_float32(dtype, [(20, 700, 150), (1200, 70, 99)])  # the last is packed ahead
     check_products(PRODUCTS, dtype)
 
 
@@ -209,7 +224,7 @@ def pairs():
 
 @pytest.mark.slow
 def test_coarse_products_are_exact_for_small_whole_numbers(pairs, monkeypatch):
-    monkeypatch.setattr(coarse, "_SHORTEST_SIDE", 5)
+    monkeypatch.setattr(summing, "_SHORTEST_SIDE", 5)
     in_precision("bf16", check_products)(PRODUCTS, np.float32)
     x, kernel = (np.rint(2 * normal(*shape)) for shape in [(5, 9, 11, 21), (3, 3, 21, 70)])
     f = partial(

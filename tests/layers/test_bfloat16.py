@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 from numpy.testing import assert_allclose, assert_array_equal
-from support import ROOT, run_python
 from support.numpy_cases import X, Y
 from support.tables.layers import FUNCTIONS, INPUT_SHAPES, NAMES, SEQUENCES
 from support.tables.losses import DRAWS, LOSSES
@@ -149,10 +148,3 @@ def test_training_resumes_to_the_bit(tmp_path):
     flux.load(tmp_path / "run.h5", twin, twin_opt)
     assert fit(model, opt)["loss"] == fit(twin, twin_opt)["loss"]
     assert model.weight.tobytes() == twin.weight.tobytes()
-
-
-def test_float32_never_imports_ml_dtypes():
-    code = "import flux, sys; flux.gradient(lambda m: m([1.0]).sum(), flux.Dense(1, 1)); "
-    assert (
-        run_python("-c", code + "print('ml_dtypes' in sys.modules)", cwd=ROOT).stdout == "False\n"
-    )

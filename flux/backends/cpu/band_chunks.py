@@ -7,7 +7,7 @@ from typing import NamedTuple
 from flux.backends.cpu.folds import in_parts, parts_of_fold, rounds_of
 from flux.backends.cpu.products.blocking import parts_of
 from flux.backends.cpu.source import VECTOR
-from flux.compiler.kernels import Kernel
+from flux.compiler.kernels import Kernel, Summing
 from flux.compiler.matrix_operands import Axis, Matrix, Run
 from flux.compiler.program import Launch, Storage
 
@@ -46,7 +46,7 @@ def finest_cut(launch: Launch) -> int:
     """Return the greatest number of chunks that it can be cut into. Any divisor will do too."""
     kernel = launch.kernel
     counts_rows = any(operand.dtype is None and operand.strides[0] for operand in kernel.operands)
-    if counts_rows or kernel.scatters or kernel.is_coarse:
+    if counts_rows or kernel.scatters or kernel.summing is Summing.COARSE:
         return 1
     if kernel.fold and 0 in kernel.folded_axes():  # a chunk must be whole parts
         parts, is_even = parts_of_fold(kernel), kernel.shape[1:] or kernel.shape[0] % VECTOR == 0

@@ -7,9 +7,9 @@ from flux.backends.cpu.banded_loops import with_banded_loops
 from flux.backends.cpu.bands import Band, CpuStep, with_bands
 from flux.backends.cpu.folds import in_parts
 from flux.backends.cpu.loops import render_loops
-from flux.backends.cpu.products.coarse import with_coarse_products
 from flux.backends.cpu.products.packing import Pack, with_packing
 from flux.backends.cpu.products.routines import render_packing, render_product
+from flux.backends.cpu.products.summing import with_summing
 from flux.backends.cpu.routines.calls import NativeCall, natively
 from flux.backends.cpu.source import MOST_TASKS, Routine
 from flux.backends.cpu.stages import render_stages
@@ -27,7 +27,7 @@ from flux.system.cores import thread_count
 def schedule(graph: Graph, target: Target) -> tuple[list[CpuStep], list[Ref]]:
     """Return the steps for ``graph``, and where they leave its outputs."""
     steps, outputs = lower(with_halves_widened(graph), prepare=with_halves_widened)
-    steps = with_coarse_products(steps, target) if graph.allows_coarse else steps
+    steps = [with_summing(step, graph.allows_coarse and target.has_pairs) for step in steps]
     banded = with_bands(with_banded_loops(with_packing(steps, target), thread_count()))
     cut = (in_parts(step) if isinstance(step, Launch) else [step] for step in banded)
     flat = chain.from_iterable(cut)

@@ -9,20 +9,6 @@
 #define EACH_ROW UNROLLED for (int r = 0; r < HEIGHT; r++)
 #define AT(c, j) (*(vector *)((c) + r * s.c_row + (j)))
 
-/* A square of bfloat16 is turned with two terms in each lane, which halves the shuffles. */
-#ifdef BFLOAT16
-#define SPAN (2 * LANES)
-INLINE vector lanes_at(const stored *from) { return *(const vector *)from; }
-INLINE vector row_of(const vector *square, int i) {
-    const indices both = (indices)square[i / 2];
-    return (vector)(i % 2 ? both & -0x10000 : both << 16);
-}
-#else
-#define SPAN LANES
-INLINE vector lanes_at(const stored *from) { return load(from); }
-INLINE vector row_of(const vector *square, int i) { return square[i]; }
-#endif
-
 struct strides { i64 a_row, a_step, b_row, b_column, c_row; };
 
 /* For some processors, GCC would not fuse the multiply with the add if it saw a loop's lone sum. */
@@ -75,31 +61,31 @@ SEPARATE void along_rows(const struct strides s, const real *a, const stored *b,
     for (; k < depth; k++) add_rows(1, s, a + k * s.a_step, b + k * s.b_row, c, count);
 }
 
-/* Copies SPAN steps of LANES columns that each lie along memory, turning them in registers. */
+/* Copies a square of columns that each lie along memory, turning them in registers. */
 INLINE void turn(vector *to, const stored *column, i64 b_column, const stored *ahead, i64 step) {
     vector square[LANES];
     UNROLLED for (int i = 0; i < LANES; i++, column += b_column, ahead += step) {
         __builtin_prefetch(ahead, 0, 2);
-        square[i] = lanes_at(column);
+        square[i] = load(column);
         OPAQUE(column);
         OPAQUE(ahead);
     }
     transpose(square);
-    UNROLLED for (int i = 0; i < SPAN; i++) to[i] = row_of(square, i);
+    UNROLLED for (int i = 0; i < LANES; i++) to[i] = square[i];
 }
 
-/* Sums all segments for one vector of columns. The last span of steps moves back to fit. */
+/* Sums all segments for one vector of columns. The last square moves back to fit. */
 SEPARATE void along_columns(const struct strides s, const real *a, const stored *b, real *c,
                             i64 depth, i64 segment) {
     const i64 is_whole = s.b_column < depth + LANES;
     const stored *const next = b + LANES * s.b_column;
     const real *term = a;
-    vector turned[SPAN], sum[HEIGHT];
+    vector turned[LANES], sum[HEIGHT];
     EACH_ROW sum[r] = (vector){0}, AT(c, 0) = -(vector){0};
     for (i64 k = 0, end = least(segment, depth); k < depth;) {
-        const i64 first = least(k, depth - SPAN), stop = first + SPAN;
+        const i64 first = least(k, depth - LANES), stop = first + LANES;
         turn(turned, b + first, s.b_column, next + (is_whole ? LANES * k : k),
-             is_whole ? SPAN : s.b_column);
+             is_whole ? LANES : s.b_column);
         while (k < stop) {
             for (const i64 pause = least(stop, end); k < pause; k++, term += s.a_step)
                 EACH_ROW sum[r] = with_term(sum[r], term[r * s.a_row], turned[k - first]);
@@ -118,7 +104,7 @@ SEPARATE void multiply(const struct geometry *g, const struct matrix *a, const s
     const i64 last = count - LANES; /* where the last vector moves back to */
     const real *left = (const real *)a->data + k0 * s.a_step;
     const stored *right = (const stored *)b->data + k0 * s.b_row + n0 * s.b_column;
-    if (s.b_row == 1 && whole && k1 - k0 >= SPAN) {
+    if (s.b_row == 1 && whole && k1 - k0 >= LANES) {
         for (i64 j = 0; j < count; j += LANES) {
             const i64 start = least(j, last);
             along_columns(s, left, right + start * s.b_column, c + start, k1 - k0, g->segment_k);

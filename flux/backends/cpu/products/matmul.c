@@ -4,9 +4,9 @@
  * where they lie. vectors.h comes before this file. After it comes one that multiplies a block:
  * blocks.c, pairs.c, few_rows.c or dots.c.
  *
- * Every element is summed in one order, whatever the tile and the blocks. The inner axis is cut
- * into parts, and each part into segments. A segment's terms are added one by one, then a part's
- * segments, then the parts.
+ * But for dots.c, every element is summed in one order, whatever the tile and the blocks. The
+ * inner axis is cut into parts, and each part into segments. A segment's terms are added one by
+ * one, then a part's segments, then the parts.
  */
 
 enum way { THROUGH_A, THROUGH_B, DOWN_B }; /* as `Way` in blocking.py */

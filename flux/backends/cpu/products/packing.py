@@ -10,7 +10,7 @@ from flux.backends.cpu.source import MOST_TASKS
 from flux.backends.cpu.toolchain import Target
 from flux.compiler.codegen.source import ceil_div
 from flux.compiler.graph import Node
-from flux.compiler.kernels import Product
+from flux.compiler.kernels import Product, Summing
 from flux.compiler.laps import earliest_places
 from flux.compiler.matrix_operands import Axis, Matrix, Run
 from flux.compiler.program import Home, Launch, Ref, Step
@@ -72,7 +72,7 @@ def with_packing(steps: list[Step], target: Target) -> list[Step | Pack]:
 def _key(step: Step, target: Target) -> _Key | None:
     if not (isinstance(step, Launch) and (product := step.kernel.product)):
         return None
-    if step.kernel.is_coarse or sizes_in((product.b.rows, product.b.columns)):
+    if step.kernel.summing is not Summing.IN_ORDER or sizes_in((product.b.rows, product.b.columns)):
         return None
     tile, b = tile_for(step.kernel, target), product.b
     is_small = product.depth * product.columns * tile.dtype.itemsize <= _MOST_BYTES

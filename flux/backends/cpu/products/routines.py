@@ -17,7 +17,7 @@ from flux.backends.cpu.products.epilogues import epilogue_of
 from flux.backends.cpu.source import Routine
 from flux.backends.cpu.toolchain import Target
 from flux.compiler.codegen.source import ceil_div, template
-from flux.compiler.kernels import Kernel, Product
+from flux.compiler.kernels import Kernel, Product, Summing
 from flux.core.primitive import DType
 from flux.core.sizes import computed_each, is_fixed, is_same
 from flux.dtypes import is_half, wide_dtype
@@ -33,11 +33,11 @@ def tile_for(kernel: Kernel, target: Target) -> Tile:
 def render_product(kernel: Kernel, target: Target, most_tasks: int) -> Routine:
     product, dtype = kernel.product, kernel.operands[1].dtype
     assert product is not None and dtype is not None
-    given = product, kernel.shape[-1], dtype, target, most_tasks, kernel.is_coarse
+    given = product, kernel.shape[-1], dtype, target, most_tasks, kernel.summing is Summing.COARSE
     multiplying, adding, partials, *g = computed_each(3 + len(Blocking._fields), _work, *given)
     phases = (multiplying,) if is_same(adding, 0) else (multiplying, adding)
     workspace, geometry = partials * wide_dtype(dtype).itemsize, _geometry(Blocking(*g), product)
-    driver = _driver(dtype, target, _IN_PAIRS if kernel.is_coarse else _method_for(product, dtype))
+    driver = _driver(dtype, target, _method_for(product, dtype, kernel.summing))
     return Routine(*epilogue_of(kernel), phases, workspace, driver, geometry)
 
 
@@ -54,9 +54,8 @@ def render_packing(product: Product, tile: Tile) -> Routine:
     n, k, width = product.columns, product.depth, tile.width
     g = Blocking(1, 1, n, k, k, k, 1, width, tile.depth, width, 1, False, 0)
     tasks = ceil_div(n, width) * ceil_div(k, g.block_k)
-    return Routine(
-        None, (), (tasks,), 0, _driver(tile.stored, tile.target, _IN_TILES), _geometry(g, product)
-    )
+    driver = _driver(tile.stored, tile.target, _METHODS[Summing.IN_ORDER])
+    return Routine(None, (), (tasks,), 0, driver, _geometry(g, product))
 
 
 class _Method(NamedTuple):
@@ -66,21 +65,22 @@ class _Method(NamedTuple):
     macro: str = ""
 
 
-_IN_TILES, _IN_PAIRS = _Method(("tiles.c", "blocks.c")), _Method(("tiles.c", "pairs.c"), "PAIRS")
+_METHODS = {
+    Summing.IN_ORDER: _Method(("tiles.c", "blocks.c")),
+    Summing.DEALT: _Method(("dots.c",)),
+    Summing.COARSE: _Method(("tiles.c", "pairs.c"), "PAIRS"),
+}
 
 
-def _method_for(product: Product, stored: DType) -> _Method:
+def _method_for(product: Product, stored: DType, summing: Summing) -> _Method:
     """Choose what is right for all values of the sizes that vary."""
-    (a, b), rows = product, product.rows
+    b, rows = product.b, product.rows
+    is_along_memory = is_same(b.rows[0].stride, 1) or is_same(b.columns[0].stride, 1)
+    if summing is not Summing.IN_ORDER or not (product.is_even and is_along_memory):
+        return _METHODS[summing]
     # Tiles keep up with memory from two rows on, unless they have to widen what they read.
     is_few = rows <= FEW_ROWS if is_fixed(rows) and is_half(stored) else rows == 1
-    if not is_few or any(len(axis) > 1 for axis in (a.rows, a.columns, b.rows, b.columns)):
-        return _IN_TILES
-    # This choice changes the result, so it must look at the sizes, and so leave its conditions.
-    if is_half(stored) and rows == 1 == a.columns[0].stride == b.rows[0].stride:
-        return _Method(("dots.c",))
-    is_along_memory = is_same(b.rows[0].stride, 1) or is_same(b.columns[0].stride, 1)
-    return _Method(("few_rows.c",), f"HEIGHT {int(rows)}") if is_along_memory else _IN_TILES
+    return _Method(("few_rows.c",), f"HEIGHT {int(rows)}") if is_few else _METHODS[summing]
 
 
 @functools.cache

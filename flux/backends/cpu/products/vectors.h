@@ -6,7 +6,7 @@ typedef real vector __attribute__((vector_size(LANES * sizeof(real)), aligned(si
 typedef integer indices __attribute__((vector_size(LANES * sizeof(real))));
 
 #define LINE 64 /* bytes */
-#define UNROLLED _Pragma("GCC unroll 32")
+#define UNROLLED _Pragma("GCC unroll 16")
 /* Hides where a value came from, or GCC rewrites the addresses and runs out of registers. */
 #define OPAQUE(x) __asm__("" : "+r"(x))
 #define SEPARATE static __attribute__((noinline))

@@ -1,14 +1,18 @@
-"""What the numbers were measured on: hardware, versions and the matrix-product rate."""
+"""What the numbers were measured on: hardware, versions, and the rates of products and memory."""
 
+import functools
 import os
 import platform
 import re
 import subprocess
 import sys
+import timeit
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 from processes import run_python
 
 SIZES = (512, 1024, 2048)
@@ -39,6 +43,23 @@ def product_rate() -> tuple[float, str]:
     return max(rates)
 
 
+def read_rate() -> float:
+    """The best bytes a second at which all cores read far more than a cache holds."""
+    parts = np.array_split(_large_array(), thread_count())
+    with ThreadPoolExecutor(len(parts)) as pool:
+        seconds = min(timeit.repeat(lambda: list(pool.map(np.max, parts)), number=1, repeat=5))
+    return _large_array().nbytes / seconds
+
+
+@functools.cache
+def _large_array() -> np.ndarray:
+    return np.ones(2**27, np.int32)
+
+
+def thread_count() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 def hardware(device: str = "cpu") -> str:
     return processor() if device == "cpu" else f"{graphics_card()}, beside {processor()}"
 
@@ -60,7 +81,7 @@ def processor() -> str:
     model = re.search(r"model name\s*: (.+)", info)
     vectors = " with AVX-512" if "avx512f" in info else " with AVX2" if "avx2" in info else ""
     name = (model[1] if model else "an unnamed CPU") + vectors
-    return f"{len(os.sched_getaffinity(0))} cores of {name}, Linux {platform.machine()}"
+    return f"{thread_count()} cores of {name}, Linux {platform.machine()}"
 
 
 def versions(packages: list[str]) -> str:

@@ -1,6 +1,7 @@
 """The method: check that the contenders agree, then time them in turns."""
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -8,7 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from machine import read_rate
 from processes import BenchmarkError, Process, run_python
+from published import LANGUAGE_MODEL
 from suites import PEERS, WORKLOADS, larger
 from workloads import TOLERANCE, Research
 
@@ -36,6 +39,7 @@ class Result:
     warm: Samples = field(default_factory=samples)
     memory: Samples = field(default_factory=samples)
     epoch: Samples = field(default_factory=samples)  # each step of the first, from an empty cache
+    read_rates: list[float] = field(default_factory=list)  # of memory, between the rounds
     cut_off: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
 
@@ -135,7 +139,8 @@ class Method:
             if isinstance(WORKLOADS[workload], Research):
                 result.cut_off = [peer for peer in PEERS if paces.get(peer, 0) > limit(paces)]
                 opened = {name: opened[name] for name in opened if name not in result.cut_off}
-            result.step = self.take_turns(opened)
+            rates = result.read_rates if WORKLOADS[workload].task == "token" else None
+            result.step = self.take_turns(opened, rates)
             result.memory = {name: [each.ask("peak_bytes")] for name, each in opened.items()}
         except BenchmarkError as error:
             result.failures.append(str(error))
@@ -145,13 +150,18 @@ class Method:
             name: each.ask("median_step", self.turn_seconds) for name, each in processes.items()
         }
 
-    def take_turns(self, processes: dict[str, Process]) -> Samples:
+    def take_turns(
+        self, processes: dict[str, Process], rates: list[float] | None = None
+    ) -> Samples:
+        """If there is a list of ``rates``, it gains the speed of memory in each round."""
         medians = samples()
         order = list(processes)
         for _ in range(self.rounds):
             for name in order:
                 processes[name].ask("run_for", WAKE_SHARE * self.turn_seconds)
                 medians[name].append(processes[name].ask("median_step", self.turn_seconds))
+            if rates is not None:
+                rates.append(read_rate())
             order = order[1:] + order[:1]
         return medians
 
@@ -199,6 +209,22 @@ def check_agreement(workload: str, losses: Samples) -> None:
         if not all(math.isclose(v, values[0], rel_tol=tolerance, abs_tol=EPSILON) for v in values):
             lines = "".join(f"\n  {name}: {each}" for name, each in losses.items())
             raise BenchmarkError(f"the results on {workload} differ after 0 to 3 steps:{lines}")
+
+
+def measure_first_token() -> list[float]:
+    """Seconds from starting Python, with the files and the kernels in their caches."""
+    code = (
+        "import os, flux\n"
+        f"model = flux.models.pretrained({LANGUAGE_MODEL!r})\n"
+        "print(flux.models.generate(model, list(range(1000, 1032)), 1), flush=True)\n"
+        "os._exit(0)"
+    )
+    seconds = []
+    for _ in range(1 + FIRST_STEP_REPEATS):
+        start = time.perf_counter()
+        run_python(code)
+        seconds.append(time.perf_counter() - start)
+    return seconds[1:]
 
 
 def measure_imports(*modules: str) -> Samples:

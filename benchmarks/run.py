@@ -4,16 +4,17 @@ import argparse
 import signal
 import sys
 from pathlib import Path
+from statistics import median
 
 import machine
 import report
 from chart import chart
 from contenders import CONTENDERS
-from measure import Measured, Method, Result, measure_imports
+from measure import Measured, Method, Result, measure_first_token, measure_imports
 from processes import BenchmarkError
 from runs import Race
-from suites import MAIN, RESEARCH, SCALING, SUITES, Suite, larger
-from targets import all_comparisons, check, headlines, import_comparison
+from suites import FIRST_TOKEN_TARGET, MAIN, PRETRAINED, RESEARCH, SCALING, SUITES, Suite, larger
+from targets import Comparison, all_comparisons, check, headlines, import_comparison
 
 MAIN_TURN_SECONDS, OTHER_TURN_SECONDS, GPU_TURN_SECONDS = 0.4, 0.2, 0.1
 
@@ -48,12 +49,14 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
 
     suites = args.suites or ([] if args.workloads else ["main"])
-    chosen = SUITES.values() if "all" in suites else [SUITES[name] for name in suites]
+    # The pretrained suite downloads its models, so it must be asked for by name.
+    offline = [name for name in SUITES if SUITES[name] is not PRETRAINED] if "all" in suites else []
+    chosen = [SUITES[name] for name in (*offline, *suites) if name != "all"]
     args.workloads = {*(args.workloads or ()), *(name for s in chosen for name in s.workloads)}
     if args.device != "cpu":
-        args.workloads -= set(RESEARCH.workloads)
+        args.workloads -= {*RESEARCH.workloads, *PRETRAINED.workloads}
         if not args.workloads:
-            parser.error("the research suite runs only on the CPU")
+            parser.error("the research and pretrained suites run only on the CPU")
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
     if args.chart and not (args.chart.parent.is_dir() and args.workloads & set(MAIN.workloads)):
@@ -74,7 +77,7 @@ def measure(suite: Suite, contenders: list[str], args: argparse.Namespace) -> Me
     field = {
         name: each for name in names if (each := entrants(suite, name, contenders, args.device))
     }
-    turn = MAIN_TURN_SECONDS if suite is MAIN else OTHER_TURN_SECONDS
+    turn = MAIN_TURN_SECONDS if suite in (MAIN, PRETRAINED) else OTHER_TURN_SECONDS
     method = Method(args.device, args.rounds, turn if args.device == "cpu" else GPU_TURN_SECONDS)
     warm = ["torch-compile"] if args.warm_torch_compile else []
 
@@ -134,6 +137,10 @@ def main() -> None:
         seconds = measure_imports("flux", "numpy")
         found["import flux ÷ import numpy"] = import_comparison(seconds)
         print(f"\n## Import\n\n{report.import_line(seconds)}")
+    if "token" in args.workloads and "flux" in packages and not args.quick:
+        first = median(measure_first_token())
+        found["Seconds to the first token"] = Comparison(first, FIRST_TOKEN_TARGET)
+        print(f"\nThe first token came {first:.2f} s after starting Python.")
     if args.check_targets and not check(found):
         failures.append("the check of targets failed")
     if failures:

@@ -20,7 +20,8 @@ from problems import (
     gauss_seidel,
     lu,
 )
-from workloads import Research, Workload
+from published import Classifying, Encoding, Prompt, Token, Tuning
+from workloads import Pretrained, Research, Workload
 
 FLUX = ("flux", "flux-eager")
 PEERS = ("torch", "torch-compile", "jax")
@@ -149,6 +150,36 @@ RESEARCH = Suite(
     rivals=(*PEERS, "numpy"),
 )
 
+TRANSFORMERS = "transformers", "transformers-bf16"
+FIRST_TOKEN_TARGET = 2.0  # seconds from starting Python, with warm caches
+
+
+def generating(problem: Prompt, target: float) -> Pretrained:
+    without = ("onnxruntime",) + ("transformers-bf16",) * (problem.dtype == "float32")
+    memory = 1.25 * problem.weight_bytes + 150e6
+    return Pretrained(problem, step_target=target, memory_target=memory, without=without)
+
+
+Exported = partial(Pretrained, step_target=1.0, without=TRANSFORMERS)
+
+PRETRAINED = Suite(
+    "Pretrained models",
+    {
+        "token": generating(Token(), 0.5),
+        "token_bf16": generating(Token(dtype="bfloat16"), 0.3),
+        "prompt": generating(Prompt(), 0.8),
+        # Adam's first steps magnify the rounding of gradients that are nearly zero.
+        "lora": Pretrained(
+            Tuning(), step_target=0.8, tolerance=1e-3, without=("transformers-bf16", "onnxruntime")
+        ),
+        "minilm_b1": Exported(Encoding(sentences=1)),
+        "minilm_b8": Exported(Encoding(sentences=8)),
+        "resnet50_b1": Exported(Classifying()),
+    },
+    (*FLUX, *TRANSFORMERS, "onnxruntime"),
+    rivals=(*TRANSFORMERS, "onnxruntime"),
+)
+
 GROWTH, GROWTH_TARGET = 10, 12
 
 
@@ -184,6 +215,7 @@ SUITES = {
     "scaling": SCALING,
     "examples": EXAMPLES,
     "research": RESEARCH,
+    "pretrained": PRETRAINED,
 }
 
 

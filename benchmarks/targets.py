@@ -5,7 +5,7 @@ from statistics import geometric_mean, median
 from typing import NamedTuple
 
 from measure import Result, Samples
-from suites import GROWTH_TARGET, MAIN, PEERS, RESEARCH, SCALING, Suite
+from suites import GROWTH_TARGET, MAIN, PEERS, PRETRAINED, RESEARCH, SCALING, Suite
 
 IMPORT_TARGET = 2.0
 COMPILED_TARGET = 1.0  # a compiled step over an eager one
@@ -13,6 +13,7 @@ EPOCH_TARGET = 2.0  # the seconds that compiling may add to a first epoch
 HEADLINES = {
     PEERS: "flux ÷ fastest peer",
     RESEARCH.rivals: "flux ÷ fastest peer",
+    PRETRAINED.rivals: "flux ÷ fastest peer",
     ("torch",): "flux ÷ PyTorch",
     ("jax",): "flux ÷ JAX",
     ("flux",): "`flux.compile` ÷ `train_step`",
@@ -77,6 +78,11 @@ def with_rivals(suite: Suite, name: str, result: Result, device: str) -> dict[st
         }
     target = (workload.step_target or suite.step_target) if device == "cpu" else None
     found = {HEADLINES[suite.rivals]: against(suite.rivals, target)}
+    if suite is PRETRAINED and workload.memory_target is not None:
+        peak = max(memory["flux"]) / 1e6 if "flux" in memory else None
+        found["flux's peak in MB"] = Comparison(peak, workload.memory_target / 1e6)
+        floor = [workload.model.weight_bytes / rate for rate in result.read_rates]
+        found["Reading the weights ÷ flux"] = compare(floor, step.get("flux"))
     if suite is RESEARCH:
         whole = {name: [sum(times)] for name, times in result.epoch.items()}
         best = min((whole[peer] for peer in PEERS if peer in whole), default=None)

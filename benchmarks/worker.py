@@ -14,7 +14,7 @@ import numpy as np
 from contenders import CONTENDERS, Entry, Job
 from networks import mlp
 from suites import WORKLOADS
-from workloads import Research, Workload
+from workloads import Workload
 
 FEWEST_STEPS = 3
 
@@ -25,10 +25,9 @@ Step = tuple[float, list[float]]  # its seconds, and the size of each of its res
 class Worker:
     def __init__(self, contender: str, workload: str, device: str) -> None:
         details = CONTENDERS[contender]
-        self.entry = Entry(device, details.compiled, details.channels_last, details.own_loop)
+        self.entry = Entry(device, *(getattr(details, name) for name in Entry._fields[1:]))
         self.workload = WORKLOADS[workload]
-        package = "contenders.research" if isinstance(self.workload, Research) else "contenders"
-        self.module = import_module(f"{package}.{details.module}")
+        self.module = import_module(f"{self.workload.package}.{details.module}")
         self.data = self.workload.batches()
         self.first_sights: dict[Shapes, float] = {}  # the seconds of each shape's first step
 

@@ -19,6 +19,7 @@ INPUT_BYTES = 64 * 2**20
 
 @dataclass(frozen=True)
 class Workload:
+    package = "contenders"  # where the contenders have its task
     model: Model | None
     input_shape: Shape
     task: Literal["train", "predict", "pull_back", "dihedral"] = "train"
@@ -67,6 +68,7 @@ class Workload:
 class Research:
     """A workload of the research suite. If it has ``runs``, they are timed instead of steps."""
 
+    package = "contenders.research"
     model: Problem
     step_target: float | None = None  # flux over the fastest of its rivals, once both are warm
     whole_target: float | None = None  # the same for the first run, from an empty cache
@@ -82,6 +84,14 @@ class Research:
         """Those of every run, one run after another."""
         rng = np.random.default_rng(DATA_SEED)
         return [self.model.batch(rng) for _ in range(max(self.runs, 1) * self.model.steps)]
+
+
+@dataclass(frozen=True)
+class Pretrained(Research):
+    """A workload of the pretrained suite."""
+
+    package = "contenders.pretrained"
+    memory_target: float | None = None  # flux's peak, in bytes
 
 
 def aligned_normal(rng: np.random.Generator, shape: Shape, dtype: type = np.float32) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Who competes. Only a contender's own process imports its framework.
 
 Each module has a function for each task that it enters: ``task(model, batches, entry)``. The tasks
-of the research suite are in modules of the same names under ``research``.
+of the research and the pretrained suites are in the folders of those names.
 """
 
 from collections.abc import Callable
@@ -17,6 +17,7 @@ class Entry(NamedTuple):
     compiled: bool
     channels_last: bool = True
     own_loop: bool = False  # the step is written out, in place of the framework's own
+    bfloat16: bool = False
 
 
 class Job(NamedTuple):
@@ -34,12 +35,15 @@ class Contender:
     compiled: bool = True
     channels_last: bool = True
     own_loop: bool = False
+    bfloat16: bool = False
     grace_seconds: float = 10  # a run is not cut off sooner, so that there is time to compile
 
     def missing_packages(self) -> list[str]:
         # flux is always there: it comes from this checkout.
         return [name for name in self.packages if name != "flux" and find_spec(name) is None]
 
+
+_HUGGING_FACE = "torch", "transformers"
 
 CONTENDERS = {
     "flux": Contender("flux", "with_flux", ("flux",), "FLUX_CACHE"),
@@ -56,4 +60,11 @@ CONTENDERS = {
     ),
     "jax": Contender("`jax.jit`", "with_jax", ("jax", "optax"), "JAX_COMPILATION_CACHE_DIR"),
     "numpy": Contender("NumPy, forward only", "with_numpy", ("numpy",), compiled=False),
+    "transformers": Contender("transformers", "with_transformers", _HUGGING_FACE, compiled=False),
+    "transformers-bf16": Contender(
+        "transformers, bfloat16", "with_transformers", _HUGGING_FACE, compiled=False, bfloat16=True
+    ),
+    "onnxruntime": Contender(
+        "ONNX Runtime", "with_onnxruntime", (*_HUGGING_FACE, "onnx", "onnxruntime")
+    ),
 }

@@ -36,6 +36,7 @@ nav:
       - datasets.md
   - Speed:
       - compiling.md
+      - precision.md
       - devices.md
       - cuda.md
       - distributed.md

@@ -95,5 +95,6 @@ FUNCTIONS = {
     "causal attention": lambda x: flux.dot_product_attention(x, x, x, nheads=2, causal=True),
     "attention with lengths": lambda x: flux.dot_product_attention(x, x, x, lengths=[3, 1]),
     "label_smoothing": lambda x: flux.label_smoothing(flux.softmax(x), 0.1),
+    "weighted_mean": lambda x: flux.weighted_mean(x, np.abs(x[:, 0, 0])),
     "ctc_loss": lambda x: flux.ctc_loss(x, np.array([[0, 1], [2, 2]]), target_lengths=[2, 1]),
 }

@@ -1,13 +1,13 @@
 """Pooling over the spatial axes of ``(N, *space, C)``."""
 
-import math
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from flux.core.operands import as_array
-from flux.core.trace import composite
+from flux.core.trace import composite, pure
 from flux.errors import ShapeError
 from flux.functional.activations.common import as_floats
 from flux.functional.fusing import fused
@@ -86,15 +86,22 @@ def adaptive_pool(pool: Pool, x: Array, size: Any) -> Array:
     _require_space("adaptive_pool", x, _rank_of(size))
     sizes = per_axis("adaptive_pool", "size", size, x.ndim - 2)
     for axis in range(x.ndim - 2, 0, -1):  # last first, so that a tie goes to the first in a window
-        n, m = x.shape[axis], sizes[axis - 1]
-        if n % m == 0:
-            x = pool(x.reshape(*x.shape[:axis], m, n // m, *x.shape[axis + 1 :]), (axis + 1,))
-        else:
-            spans = (slice(i * n // m, math.ceil((i + 1) * n / m)) for i in range(m))
-            x = np.stack(
-                [pool(x[(slice(None),) * axis + (span,)], (axis,)) for span in spans], axis
-            )
+        x = _one_axis(pool)(x, axis, sizes[axis - 1])
     return x
+
+
+@functools.cache
+def _one_axis(pool: Pool) -> Callable[..., Array]:
+    """As a pure function it sees the length vary, so its windows are formulas in that."""
+    return pure(functools.partial(_pooled_along, pool))
+
+
+def _pooled_along(pool: Pool, x: Array, axis: int, m: int) -> Array:
+    n = x.shape[axis]
+    if n % m == 0:
+        return pool(x.reshape(*x.shape[:axis], m, n // m, *x.shape[axis + 1 :]), (axis + 1,))
+    spans = (slice(i * n // m, -(-(i + 1) * n // m)) for i in range(m))
+    return np.stack([pool(x[(slice(None),) * axis + (span,)], (axis,)) for span in spans], axis)
 
 
 def first_max(x: Array, axes: Shape) -> Array:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from flux.compiler.graph import Graph, Input, Node
-from flux.core.primitive import Primitive, Typed
+from flux.core.primitive import Parametrised, Primitive, Typed
 from flux.core.sizes import evaluator
 from flux.loops.primitive import Scan
 from flux.ops.convolution import Convolve
@@ -73,7 +73,10 @@ def _digest_of(primitive: Primitive) -> int:
     if isinstance(primitive, Scan):
         steps = (step for _, (step, _) in primitive.body.numbered())
         return sum({_digest_of(step) for step in steps if not isinstance(step, _MOVES)})
-    return _checksum(getattr(primitive, "name", None) or type(primitive).__name__)
+    name = getattr(primitive, "name", None) or type(primitive).__name__
+    if isinstance(primitive, Parametrised):  # a float is no size, so each value needs a plan
+        name += repr([x for x in vars(primitive).values() if type(x) is float])
+    return _checksum(name)
 
 
 @functools.lru_cache(maxsize=1024)

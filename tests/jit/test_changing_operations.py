@@ -70,6 +70,13 @@ def test_a_function_that_never_repeats_makes_few_plans_and_then_settles_on_one(p
     assert len(plans) == 10 and all(modes[-200:])
 
 
+def test_a_setting_that_never_repeats_makes_few_plans(plans):
+    f = flux.compile(np.linalg.pinv)
+    for rcond in np.geomspace(1e-9, 1e-3, 50).tolist():
+        assert_allclose(f(np.eye(2), rcond), np.eye(2))
+    assert len(plans) == 7
+
+
 def test_its_plans_do_not_pile_up(plans, short_rests):
     f, x, kept = watched([]), np.arange(3.0), []
     for word in range(1200):

@@ -241,6 +241,10 @@ SPREADS = {
         lambda x, n: np.linalg.lstsq(x[:, :3], x[:, 3])[0],
         lambda n: normal(n, 4, dtype=float),
     ),
+    "the largest three": (
+        lambda x, n: x[np.argpartition(x, -3)[-3:]].sum() * np.partition(x, n // 2)[n // 2],
+        lambda n: normal(n, dtype=float),
+    ),
     "a transform": (
         lambda x, n: np.fft.irfft(np.fft.rfft(x) ** 2, n) / n,
         lambda n: normal(3, n, dtype=float),
@@ -261,6 +265,17 @@ def test_new_sizes_soon_need_no_plan(schedules, f, make):
         for got, wanted in zip(compiled(x, n), both(x, n), strict=True):
             assert_allclose(got, wanted, 1e-9, 1e-9)
         assert i < 6 or len(schedules) == before
+
+
+def test_an_adaptive_pool_has_a_plan_for_sizes_that_it_divides_and_one_for_others(schedules):
+    def gradient(x):
+        return flux.gradient(lambda x: np.sum(flux.AdaptiveMeanPool((3,))(x) ** 2), x)[0]
+
+    compiled = flux.compile(gradient)
+    for n in np.random.default_rng(0).permutation(np.arange(6, 40)):
+        x = normal(2, n, 2, dtype=float)
+        assert_allclose(compiled(x), gradient(x), 1e-12)
+    assert len(schedules) <= 3
 
 
 def test_a_formula_that_failed_is_not_guessed_again(schedules):

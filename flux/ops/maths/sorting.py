@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from flux.core.primitive import DType, Operands, Parametrised, Stackable, Typed
+from flux.core.sized import Sized
 from flux.ops.checks import INDEX
 from flux.tree.leaves import Array, Shape
 
@@ -27,17 +28,18 @@ class ArgSort(Permutation):
         return x.argsort(self.axis, self.kind)
 
 
-class ArgPartition(Permutation):
+class _Partition(Permutation, Sized):
     kth: Shape
+    sized = ("kth",)
 
+
+class ArgPartition(_Partition):
     def value(self, x: Array) -> Array:
         return x.argpartition(np.array(self.kth, INDEX), self.axis)
 
 
-class PartitionSources(Permutation):
+class PartitionSources(_Partition):
     """Where each entry of ``np.partition`` lay. ``np.argpartition`` may give another order."""
-
-    kth: Shape
 
     def value(self, x: Array) -> Array:
         parted, order = np.partition(x, np.array(self.kth, INDEX), self.axis), ArgSort(self.axis)

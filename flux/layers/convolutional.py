@@ -72,10 +72,11 @@ class Conv(Builtin):
             self.weight = as_floats(checked_kernel(name, kernel, groups))
             bias, act = bias if inputs is None else inputs, act if outputs is None else outputs
         else:
+            size = self._checked_size(kernel)
             self._require_sizes(inputs=inputs, outputs=outputs)
             require_groups(name, groups, inputs, outputs)
             grouped, whole = (outputs, inputs) if self._is_transposed else (inputs, outputs)
-            self.weight = self._drawn(init, *self._checked_size(kernel), grouped // groups, whole)
+            self.weight = self._drawn(init, *size, grouped // groups, whole)
         self.groups = groups
         self.bias = self._bias_for(bias, self.weight.dtype, self.channels[1])
         self.act = self._checked_act(act)

@@ -165,7 +165,7 @@ def _reads_padding(f: Function, features: int) -> bool:
         return False
     key = type(f) if isinstance(f, Layer) else f  # a gradient copies layers
     if key not in _padding_readers:
-        padded = np.float32([1, 8, 3, 0, 0])[None, :, None] * np.ones(features, np.float32)
+        padded = np.tile(np.array([[1], [8], [3], [0], [0]], np.float32), (1, 1, features))
         _padding_readers[key] = False
         with suppress(Exception), Trial():  # it may be written for one shape alone
             once, again, longer = f(padded[:, :3]), f(padded[:, :3]), f(padded)

@@ -121,6 +121,9 @@ def _paired(x: Any, y: Any, weights: Any = None) -> Any:
         )
     if isinstance(x, ImageFolder) and x.classes and y is not None:
         raise TypeError("x is a folder with labels, so y must be None. For others, pass x.images.")
+    for name, own, other in ("x", x, y), ("y", y, x):
+        if _is_list_of_columns(own, other):
+            raise TypeError(f"{name} is a list of {len(own)} arrays. Pass several as a tuple.")
     data = x if y is None else (x, y)
     if weights is None:
         return data
@@ -128,6 +131,14 @@ def _paired(x: Any, y: Any, weights: Any = None) -> Any:
     if isinstance(data, tuple):
         return *data, weights
     return mapobs(lambda batch: (*batch[0], batch[1]), (data, weights), batched=True)
+
+
+def _is_list_of_columns(data: Any, other: Any) -> bool:
+    """Recognise Keras's ``[a, b]`` for several inputs or targets, which here is two examples."""
+    if not (isinstance(data, list) and data and is_array(other) and other.ndim):
+        return False
+    rows = other.shape[0]
+    return len(data) != rows and all(is_array(part) and part.shape[:1] == (rows,) for part in data)
 
 
 def _checked_weights(weights: Any, count: int) -> Any:

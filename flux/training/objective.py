@@ -12,7 +12,7 @@ from flux.core.randomness import drawing_from
 from flux.data.image_folders import ImageFolder
 from flux.data.loader import DataLoader, borrowed_batches, is_plain_loader
 from flux.functional.arguments import number
-from flux.layers.padded import call_with
+from flux.layers.padded import Padded, call_with
 from flux.losses.common import weighted_mean
 from flux.losses.denominators import Weighed, Weighing, WeightedMean
 from flux.losses.domains import require
@@ -46,6 +46,7 @@ class _Head:
         self.classes = None if class_weight is None else ClassWeights(class_weight, self.reading)
         self._loss, self._keyword = prediction_first(loss), weights_keyword(loss)
         home = getattr(getattr(loss, "func", loss), "__module__", None) or ""
+        self._is_by_position = home.startswith("flux.") and home != "flux.losses.ctc"
         self.may_divide = self._keyword is not None and not home.startswith("flux.")
         """Whether the user's code may divide by the sum of the weights, unseen by flux."""
 
@@ -60,6 +61,22 @@ class _Head:
         with suppress(Exception):  # if the loss is at fault, the step will say so
             once, twice = (float(self(prediction, target, w)[0]) for w in (ones, 2 * ones))
             self.may_divide = abs(twice - once) < abs(once) / 10
+
+    def refuse_padding(self, x: Tree, *given: Tree) -> None:
+        """Raise if there is a target for each step of ``x``, and nothing marks the padded ones.
+
+        The lengths of ``x`` cannot stand in, as a translation has others.
+        """
+        prediction, target, weights = self.output.of(*given)
+        if not (self._is_by_position and all(map(is_array, (x, prediction, target)))):
+            return
+        has_steps = prediction.ndim > 2 and prediction.shape[:2] == target.shape[:2] == x.shape[:2]
+        if has_steps and self.reading.ignore_index is None and np.ndim(weights) < 2:
+            raise ValueError(
+                "x is padded and y has a target for each step, so the loss would count the "
+                "padding. Pass sample_weight=np.arange(steps) < lengths[:, None], or a loss such "
+                "as functools.partial(flux.logitcrossentropy, ignore_index=-100)."
+            )
 
     def __call__(self, prediction: Tree, target: Tree, weights: Array | None) -> tuple[Any, ...]:
         """Return the loss, and whatever was returned beside it."""
@@ -134,6 +151,8 @@ class Objective:
         def objective(model: Any, *batch: Any) -> Any:
             inputs, target, weights = _parts(batch)
             prediction = call_with(model, inputs)
+            for head in heads if isinstance(inputs, Padded) else ():
+                head.refuse_padding(inputs.x, prediction, target, weights)
             if has_outputs:
                 result = _combined(heads, prediction, target, weights)
             else:

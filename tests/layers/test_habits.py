@@ -36,6 +36,8 @@ def complaint(source):
         ("BatchNorm(3)(x, training=True)", "flux.trainmode(model)"),
         ("LSTM(3, 2)(x, training=True)", "flux.trainmode(model)"),
         ("Parallel(np.add, relu)(x, training=True)", "flux.trainmode(model)"),
+        ("Conv(32, 3)", "such as (3, 3) for images"),
+        ("fit(model, [x, x], x, mse)", "Pass several as a tuple"),
         ("flux.Sequential", "flux.Chain(a, b)"),
         ("Embedding(5, 2, mask_zero=True)", "flux.Padded"),
         ("Dense(32, activation='relu')", "Dense() got an unexpected keyword argument 'activation'"),

@@ -382,3 +382,27 @@ def test_a_lambda_that_ignores_labels_is_weighed_as_a_partial_is(batch_size, com
 
     found = trained(lambda p, y: ignoring(p, y), compiled and len(shape) == 1)
     np.testing.assert_allclose(found, trained(ignoring, False), rtol=1e-5)
+
+
+def test_padded_steps_with_targets_must_be_marked():
+    x, y, lengths = flux.randn32(3, 5, 2), np.ones((3, 5), int), np.array([5, 2, 3])
+    model, real = flux.GRU(2, 4), np.arange(5) < lengths[:, None]
+    evaluate = functools.partial(flux.evaluate, model, flux.Padded(x, lengths), compile=False)
+    with pytest.raises(ValueError, match="would count the padding"):
+        evaluate(y, logitcrossentropy)
+    wanted = pytest.approx(logitcrossentropy(model(x)[real], y[real]), rel=1e-5)
+    assert evaluate(y, logitcrossentropy, sample_weight=real)["loss"] == wanted
+    ignoring = functools.partial(logitcrossentropy, ignore_index=-1)
+    assert evaluate(np.where(real, y, -1), ignoring)["loss"] == wanted
+
+
+@pytest.mark.parametrize("steps", [4, 5])
+def test_metrics_find_the_classes_where_the_loss_does(steps):
+    rng = np.random.default_rng(0)
+    scores, y = rng.normal(size=(9, 4, steps)), rng.integers(0, 4, (9, steps))
+    loss = functools.partial(logitcrossentropy, axis=1)
+    options = {"metrics": [flux.accuracy, flux.F1("micro")], "batch_size": 2, "compile": False}
+    figures = flux.evaluate(flux.Chain(), scores, y, loss, **options)
+    assert [figures["accuracy"], figures["f1"]] == pytest.approx(
+        [np.mean(scores.argmax(1) == y)] * 2
+    )

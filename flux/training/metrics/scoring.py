@@ -159,9 +159,15 @@ class _Entry(NamedTuple):
     f: Metric
     keyword: str | None
     output: Output
+    axis: int
+    """Where the loss has the classes, which flux's metrics want last."""
 
     def __call__(self, name: str, *given: Tree) -> Any:
         prediction, target, weights = self.output.of(*given)
+        if self.axis != -1:
+            has_classes = np.ndim(target) == np.ndim(prediction)
+            target = np.moveaxis(target, self.axis, -1) if has_classes else target
+            prediction = np.moveaxis(prediction, self.axis, -1)
         if weights is None:
             return self.f(prediction, target)
         if self.keyword is None:
@@ -221,7 +227,8 @@ class Metrics:
         ordered = prediction_first(suited)
         if isinstance(f, Batchwise) and weights_keyword(f):
             ordered = functools.partial(_by_weight, ordered)
-        self.named[name] = _Entry(ordered, weights_keyword(suited), output)
+        axis = reading.axis if isinstance(f, Tallied) or _inner(f) is accuracy else -1
+        self.named[name] = _Entry(ordered, weights_keyword(suited), output, axis)
         if not (isinstance(f, Tallied) or _is_mean(f)):
             self.whole.append(name)
 

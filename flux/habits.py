@@ -30,6 +30,11 @@ _TABLE = {
     "Flatten Activation ReLU Softmax Lambda Rescaling": (
         "Any function serves as a layer: flux.flatten, flux.relu, lambda x: x / 255."
     ),
+    "Normalization Normalisation Standardize": "Write flux.Standardise().adapt(x).",
+    "StringLookup IntegerLookup CategoryEncoding TextVectorization": (
+        "Write flux.Lookup().adapt(x), with any text split into words."
+    ),
+    "image_dataset_from_directory ImageFolder": "Call flux.data.image_folder(path, size).",
     "SGD": "Plain SGD is flux.Descent(lr), and with momentum flux.Momentum(lr, rho).",
     "ModelCheckpoint": "Write flux.Checkpoint(path, monitor='val_loss').",
     "load_model": "A file holds no code. Make the model, and call flux.load(path, model).",
@@ -63,6 +68,8 @@ _TABLE = {
         "Sizes go by position, the input's first, which may be None: flux.Dense(None, 32), "
         "flux.Conv((3, 3), None, 32)."
     ),
+    "factor=": "RandomRotation takes degrees, and RandomErasing a probability, by position.",
+    "seed=": "Write rng=, or call flux.seed(n) first.",
     "use_bias=": "Write bias=.",
     "kernel_initializer=": "Write init=, or init_kernel= for a recurrent layer.",
     "strides=": "Write stride=.",

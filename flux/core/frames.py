@@ -115,4 +115,4 @@ def _kind(dtype: Any, frame: Any, place: int, cells: Array) -> np.dtype[Any]:
 
 
 def _is_number(cell: Any) -> bool:
-    return isinstance(cell, Real | np.bool_ | Decimal)
+    return isinstance(cell, Real | np.bool_ | Decimal) and not isinstance(cell, np.timedelta64)

@@ -59,6 +59,11 @@ def as_array(x: Any) -> Array:
         if type(x) is tuple and any(getattr(part, "ndim", 0) > 1 for part in x):
             # Such as outputs with their state, which NumPy would stack if their shapes agreed.
             raise TypeError("Expected one array but got a 'tuple' of them. Pick one, or np.stack.")
+        if isinstance(x, dict):
+            raise TypeError(
+                f"Expected one array but got a dict of {list(x)}. Pick from it first, as "
+                "flux.Chain(lambda x: x[name], layer) does."
+            )
         if is_cuda_array(x):
             return services.adopt_cuda_array(x)
         x = frame_rows(x) if is_frame(x) else x

@@ -14,6 +14,17 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVI
 _SUFFIXES = "avif bmp gif heic heif jfif jp2 jpe jpeg jpg pbm pgm png pnm ppm tga tif tiff webp"
 SUFFIXES = frozenset(f".{suffix}" for suffix in _SUFFIXES.split())
 
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
+"""What makes an image of each EXIF orientation upright."""
+
 
 @functools.cache
 def pillow_formats() -> list[str]:
@@ -49,13 +60,25 @@ def read_image(path: str, out: Array, crop: bool) -> int:
     return int(work)
 
 
+def _upright(image: Any) -> Any:
+    """Pillow's ``exif_transpose`` also writes the other tags anew, and fails on many cameras'."""
+    from PIL import ExifTags, Image
+
+    image.load()  # which turns a TIFF, and drops its tag
+    try:
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation))
+    except SyntaxError:  # the tags are garbled, but the picture is whole
+        return image
+    return image.transpose(Image.Transpose[turn]) if turn else image
+
+
 def _decoded(image: Any, height: int, width: int, channels: int, crop: bool) -> tuple[Array, int]:
     """Return the pixels, upright and at this size, and the value that stands for white."""
     from PIL import Image, ImageOps
 
     # A JPEG can be decoded at a half, a quarter or an eighth of its size, with far less work.
     image.draft(None, (max(height, width),) * 2)  # it may yet be turned
-    ImageOps.exif_transpose(image, in_place=True)
+    image = _upright(image)
     if image.mode.startswith(("I", "F")):  # which convert would clip to 255
         white = 1 if image.mode == "F" else 65535
         values = np.asarray(image, np.float32)

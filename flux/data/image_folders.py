@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -17,7 +18,7 @@ from flux.system.notices import notify
 from flux.tree.leaves import Array, Tree
 
 _SYSTEM_FILES = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini"}
-_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+_SPLIT = re.compile(r"(?<![a-z])(train(ing)?|val(id(ation)?)?|test(ing)?)(_?set)?(?![a-z])", re.I)
 _PIXELS_PER_THREAD = 20_000
 """Pillow lets go of the GIL only to work on pixels, so for small images more threads are slower."""
 
@@ -47,6 +48,8 @@ def image_folder(
             f"{root} holds no images. It needs a subfolder for each class, as in cat/1.jpg, with "
             f"files that end in {', '.join(sorted(SUFFIXES))}."
         )
+    if classes is None and "" not in found:
+        _require_classes(root, found)
     folder = ImageFolder(root, np.array(files, object), shape, bool(crop))
     if "" not in found:
         folder.classes = list(found)
@@ -172,17 +175,31 @@ def _by_class(root: Path) -> dict[str, list[str]]:
             found.setdefault(_tidy(entry.name), []).extend(files)
         else:
             notify(f"{entry.path} holds files but no images, so it is not a class.")
-    if not (classes := [name for name, files in found.items() if files]):
+    if not any(found.values()):
         return {"": loose}
-    is_nested = all(file.count(os.sep) > 1 for files in found.values() for file in files[-1:])
-    if {name.lower() for name in classes} <= _SPLITS and (is_nested or len(classes) > 1):
-        raise ValueError(
-            f"The subfolders of {root}, {classes}, are parts of a data set and not its classes. "
-            f"Pass one of them, such as {root / classes[-1]}."
-        )
     if loose:
         notify(f"{len(loose)} image(s) in {root}, such as {loose[0]}, are in no class's subfolder.")
     return dict(sorted(found.items()))
+
+
+def _require_classes(root: Path, found: dict[str, list[str]]) -> None:
+    """Refuse the folder above the one that was meant, whose subfolders would pass for classes."""
+    inner = {
+        name: sorted({Path(file).parts[1] for file in files if file.count(os.sep) > 1})
+        for name, files in found.items()
+        if files
+    }
+    splits = [name for name in inner if (_SPLIT.search if inner[name] else _SPLIT.fullmatch)(name)]
+    [(first, within), *others] = inner.items()
+    if len(splits) > 1:
+        problem = f"The subfolders of {root}, {splits}, are parts of a data set and not its classes"
+        meant = root / splits[-1]
+    elif not others and len(within) > (0 if splits else 1):
+        problem = f"{root} has only the subfolder {first!r}, so all its images would be one class"
+        meant = root / first
+    else:
+        return
+    raise ValueError(f"{problem}. Pass a folder such as {meant}, or list the classes in classes=.")
 
 
 def _images_under(folder: "os.DirEntry[str]", name: str, above: Sequence[Path]) -> Iterator[str]:

@@ -66,6 +66,8 @@ def _example(shape: Any, dtype: Any) -> Any:
         return shape
     if is_frame(shape):
         return frame_rows(shape)
+    if hasattr(shape, "to_numpy") or (type(shape) is list and shape and isinstance(shape[0], str)):
+        return np.array(shape)  # such as a column of text
     if isinstance(shape, Mapping):
         return {name: _example(part, dtype) for name, part in shape.items()}
     if isinstance(shape, Padded):

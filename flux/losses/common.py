@@ -36,7 +36,7 @@ def paired(loss: str, prediction: Array, target: Array) -> tuple[Array, Array]:
         raise ShapeError(
             f"{loss} got a prediction of shape {prediction.shape} and a target of shape "
             f"{target.shape}. They must be equal, as broadcasting would compare the wrong pairs: "
-            "reshape one, for example with target[:, None]."
+            "reshape one, for example with target[:, None], or end the model in lambda y: y[:, 0]."
         )
     return prediction, like(prediction, target)
 

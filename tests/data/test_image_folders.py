@@ -1,5 +1,6 @@
 import io
 import re
+import struct
 import tracemalloc
 
 import numpy as np
@@ -155,6 +156,31 @@ def test_a_damaged_image_is_named_when_it_is_read(Image, written, damage, name):
     assert folder[0][1] == 0
     with pytest.raises(ValueError, match=re.escape(f"{path} is not a readable image")):
         folder[:]
+
+
+@pytest.mark.parametrize(
+    "parts", [["pets"], ["seg_train", "seg_test"], ["Training Set", "Test Set", "extra"]]
+)
+def test_the_folder_above_the_classes_is_refused(written, tmp_path, parts):
+    for part in parts:
+        written(part, count=1)
+    with pytest.raises(ValueError, match="Pass a folder such as"):
+        image_folder(tmp_path, 4)
+    assert image_folder(tmp_path, 4, classes=parts).classes == parts
+
+
+def test_a_train_can_be_a_class(written):
+    names = ["bus", "freight train", "train"]
+    assert image_folder(written(classes=names, count=1), 4).classes == names
+
+
+def test_a_cameras_faulty_tags_do_not_cost_the_photo(Image, read_back):
+    image = Image.fromarray(np.uint8([[0, 255], [0, 0]]))
+    turned, text_for_a_number = (274, 3, 1, b"\6"), (282, 2, 3, b"72")
+    tags = b"".join(struct.pack("<HHI4s", *tag) for tag in (turned, text_for_a_number))
+    exif = b"Exif\0\0II*\0\x08\0\0\0\2\0" + tags + bytes(4)
+    assert_array_equal(read_back(image, "1.png", 2, exif=exif)[..., 0], [[0, 0], [0, 1]])
+    assert_array_equal(read_back(image, "1.png", 2, exif=b"garbled!")[..., 0], [[0, 1], [0, 0]])
 
 
 def test_wrong_folders_and_sizes_are_explained(written, tmp_path):

@@ -216,3 +216,34 @@ def test_what_was_learned_follows_into_copies(houses):
 def test_a_wrong_call_is_explained(houses, call, message):
     with pytest.raises((TypeError, ValueError, KeyError), match=message):
         eval(call)
+
+
+def test_one_row_of_a_frame_is_read_by_name(pd):
+    frame = pd.DataFrame({"age": [20.0, 40.0], "pay": [300.0, 100.0]})
+    scale = Standardise().adapt(frame)
+    assert scale(frame[["pay", "age"]].iloc[0]).tolist() == [-1, 1]
+    with pytest.raises(KeyError, match="no columns called 'pay'"):
+        scale(pd.Series({"age": 20, "rent": 300}))
+
+
+def test_a_column_that_holds_no_numbers_is_named(pd):
+    days = pd.date_range("2020", periods=2)
+    for cells in days, days - days[0], ["a", "b"]:
+        for table in pd.DataFrame, dict:
+            with pytest.raises(TypeError, match="the column 'when' holds"):
+                Standardise().adapt(table({"age": [1, 2], "when": pd.Series(cells)}))
+
+
+def test_rows_that_may_be_pairs_are_not_cut_to_their_first_entry():
+    for layer, rows in (Standardise(), [(1, 2), (3, 4)]), (Lookup(), [("a", "cat"), ("a", "dog")]):
+        with pytest.raises(TypeError, match="Pass the inputs alone"):
+            layer.adapt(rows)
+
+
+def test_summary_takes_a_dict_with_a_column_of_text(houses, capsys):
+    model = Chain(Lookup(columns="town", onehot=True).adapt(houses))
+    for towns in houses["town"].values, ["Aix"] * 60:
+        flux.summary(model, {"town": towns})
+        assert "(60, 4)" in capsys.readouterr().out
+    with pytest.raises(TypeError, match=r"a dict of \['area'\]. Pick from it"):
+        flux.summary(Dense(1, 1), {"area": (2, 1)})

@@ -106,6 +106,8 @@ class Adaptive(Builtin, Generic[T]):
                     "an array", f"a dict of {list(x)}", "Pick from it with columns=."
                 )
             return [_as_cells(x)]
+        if is_frame(x) and x.ndim == 1 and all(isinstance(name, str) for name in x.index):
+            x = x.to_dict()  # one row of a frame
         if isinstance(x, Mapping):
             return [_as_cells(x[[*x][place_of(name, [*x])]]) for name in layout.names]
         if is_frame(x) and x.ndim == 2:
@@ -125,7 +127,10 @@ def _as_cells(x: Any) -> Array:
         return x
     if is_frame(x):
         return frame_rows(x)
-    cells = np.asarray(x)
+    try:
+        cells = np.asarray(x)
+    except ValueError:
+        raise ShapeError("The rows of a batch must be of one length. Pad the short ones.") from None
     return np.array(x, object) if cells.dtype.kind == "U" else cells  # or NaN would become "nan"
 
 
@@ -138,6 +143,11 @@ def _inputs(data: Any) -> Iterator[Any]:
 
 def _batches(data: Any) -> Iterator[Any]:
     data = data[0] if isinstance(data, tuple) else data
+    if type(data) is list and data and type(data[0]) is tuple and np.isscalar(data[0][0]):
+        raise TypeError(
+            f"adapt cannot tell whether {data[0]} is one input or an (input, target) pair. "
+            "Pass the inputs alone, as lists or as an array."
+        )
     start, size, count = 0, 1, count_observations(data)
     while start < count:
         rows = slice(start, start := min(start + size, count))

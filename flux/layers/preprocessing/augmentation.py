@@ -137,13 +137,14 @@ class RandomRotation(_Augmentation):
     """
 
     def __init__(self, degrees: Any, *, fill: float = 0, rng: Any = None) -> None:
-        if not np.ndim(degrees) and 0 < number("RandomRotation", "degrees", degrees, 0, 360) < 1:
+        if not np.ndim(degrees):
+            number("RandomRotation", "degrees", degrees, 0, 360)
+        self.degrees = as_setting(degrees)
+        if 0 < max(map(abs, self._angles())) < math.radians(1):
             raise ValueError(
                 f"RandomRotation takes degrees, but {degrees} looks like a share of a turn, as in "
-                f"Keras. Pass {360 * degrees:g}, or ({-degrees}, {degrees}) if you mean degrees."
+                f"Keras. Multiply it by 360."
             )
-        self.degrees = as_setting(degrees)
-        self._angles()
         self.fill = number("RandomRotation", "fill", fill)
         super().__init__(rng)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flux.core.frames import is_frame
+from flux.core.frames import Table, is_frame
 from flux.core.operands import as_array
 from flux.dtypes import SINGLE, kind_of, wide_dtype
 from flux.errors import ShapeError
@@ -140,11 +140,14 @@ def _has_names(x: Any) -> bool:
 
 
 def _joined(parts: list[Array], layout: Layout) -> Array:
-    numbers = list(map(_as_numbers, parts))
+    numbers = list(map(_as_numbers, parts, layout.names or [None]))
     return np.stack(numbers, axis=-1) if isinstance(layout.columns, list) else numbers[0]
 
 
-def _as_numbers(x: Array) -> Array:
+def _as_numbers(x: Array, name: str | None) -> Array:
     """Also take Python's own numbers, with ``None`` for a gap, as in a row that came as JSON."""
-    is_plain = x.dtype.hasobject and all(isinstance(n, Real | None) for n in x.flat)
-    return np.asarray(x, np.float64) if is_plain else as_array(x)
+    if x.dtype.hasobject and all(isinstance(n, Real | None) for n in x.flat):
+        return np.asarray(x, np.float64)
+    if name is not None and kind_of(x.dtype) not in "fiubc":
+        raise Table.of(np.asarray(x), [name], [x.dtype]).refusal()
+    return as_array(x)

@@ -11,7 +11,8 @@ SINGLE = np.dtype(np.float32)
 def bfloat16() -> np.dtype[Any]:
     import ml_dtypes  # which takes longer than all of flux
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 @functools.cache

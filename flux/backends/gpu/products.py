@@ -9,6 +9,7 @@ import numpy as np
 from flux.backends.gpu.source import Call, Hardware, Routine, needs_wide_offsets
 from flux.compiler.codegen.source import ceil_div, template
 from flux.compiler.codegen.writer import KernelWriter
+from flux.compiler.graph import Node
 from flux.compiler.kernels import C_TYPES, Fold, Kernel, Operand
 from flux.compiler.program import Home, Launch, MatrixProduct, Ref
 from flux.core.sizes import computed_each, is_fixed, is_same, present
@@ -55,7 +56,7 @@ def widened_first(product: MatrixProduct) -> tuple[Launch, MatrixProduct] | None
     wide = Ref.fresh(Home.TEMPORARY, (depth, columns), SINGLE)
     if abs(source.layout.strides[0]) < abs(source.layout.strides[1]):
         wide = wide.seen_as(Layout((depth, columns), (1, depth)))
-    writer = KernelWriter((depth, columns), {}.__getitem__, set())
+    writer = KernelWriter((depth, columns), dict[Node, Ref]().__getitem__, set())
     writer.store(wide, writer.apply(Cast(SINGLE), (b.dtype, SINGLE), [writer.load(source)]))
     refs = a, wide.spread((*stack, depth, columns)), c
     return writer.finish(product.node, "widen"), product._replace(refs=refs)

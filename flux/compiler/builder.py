@@ -136,14 +136,14 @@ class GraphBuilder(Trace):
         # or for as long as any box did.
         self.__dict__ = {}
 
-    def _varying(self) -> Sizes:
+    def variables(self) -> Sizes:
         if self.sizes is None:
             self.sizes = Sizes.borrowed_from(self.table)
         return self.sizes
 
     def varying(self, size: int) -> Any:
         """Return a ``Size`` for the one integer that is known to change, from the first call on."""
-        return self._varying().variable("known to vary", size)
+        return self.variables().variable("known to vary", size)
 
     def graph(self, outputs: tuple[Node, ...], writes: Writes = ()) -> Graph:
         """Return what these and the checks depend on, in the order of the program."""
@@ -179,7 +179,7 @@ class GraphBuilder(Trace):
 
     def _new_node(self, key: tuple[Any, ...]) -> Node:
         if isinstance(key[0], Sized) and not self.is_symbolic:
-            key = self._varying().primitive((len(self.nodes), len(self.arrays)), key), *key[1:]
+            key = self.variables().primitive((len(self.nodes), len(self.arrays)), key), *key[1:]
         return self.table.get(key) or self.table.setdefault(key, Node.of(*key))  # type: ignore[no-any-return]
 
     def create(self, like: Box, primitive: Primitive, args: Operands) -> Array:
@@ -244,7 +244,7 @@ class GraphBuilder(Trace):
 
     def note_examples(self, count: int) -> None:
         place = "examples", len(self.nodes)
-        found = None if self.is_symbolic else self._varying().at(place, [count], None)
+        found = None if self.is_symbolic else self.variables().at(place, [count], None)
         self.examples = count if found is None else found[0]
 
     def maker_of(self, box: Box) -> Primitive | None:
@@ -300,7 +300,7 @@ class GraphBuilder(Trace):
         sizes = None
         if shape and not self.is_symbolic:
             place = kind, ordinal, len(self.nodes), len(shape), dtype, is_dense
-            if sizes := self._varying().at(place, shape if is_dense else shape + strides, key):
+            if sizes := self.variables().at(place, shape if is_dense else shape + strides, key):
                 key = place, self.device, *sizes
         if (node := self.table.get(key)) is not None:
             return node  # type: ignore[no-any-return]

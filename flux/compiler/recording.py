@@ -359,7 +359,7 @@ class Recording(StretchBuilder):
         if self._is_scattered or (last and last.primitive.ordinal >= len(self.held)):
             held = self._held_arrays()
             self.arrays.clear()
-            self._varying().restart()
+            self.variables().restart()
             self._hold_again(held)
             self._is_scattered = False
         del self.arrays[len(self.held) :]

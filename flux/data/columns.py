@@ -10,6 +10,8 @@ from flux.data.image_folders import ImageFolder
 from flux.data.loader import DataLoader
 from flux.data.observations import View, column_names, named_columns
 from flux.tree.containers import COLUMNS
+from flux.tree.flattening import Flattened
+from flux.tree.layer import Layer
 from flux.tree.leaves import Tree, is_array
 from flux.tree.walking import layers_of
 
@@ -38,7 +40,8 @@ def columns_in(data: Any) -> Columns:
 
 def columns_of(model: Tree) -> Columns:
     """Return those that ``model`` or a part of it was last trained on, or its layers adapted to."""
-    layers = layers_of(model)
+    # As layers_of, in a tenth of the time: each call of predict asks.
+    layers = [node for node in reversed(Flattened(model).inner) if isinstance(node, Layer)]
     notes = [vars(layer).get(COLUMNS, {}) for layer in layers]
     columns: Columns = dict(next(filter(None, notes), {}))
     if notes and _CLASSES not in notes[-1]:  # it has a new head

@@ -49,7 +49,7 @@ class Decoder:
             own.reserve(tokens.shape[-1])
             held += own.keys, own.values
         tokens, gaps, *held = map(recording.lend, (tokens, self._gaps, *held))
-        return self._plain.record(recording, _without_writes, tokens, gaps, length, *held)
+        return self._plain.record_once(recording, _without_writes, tokens, gaps, length, *held)
 
 
 def _next_logits(

@@ -14,6 +14,7 @@ from flux.devices.placement import delivered
 from flux.errors import ShapeError
 from flux.habits import knows_habits
 from flux.jit.compile import call_compiled
+from flux.jit.plain_models import call_model
 from flux.jit.plan_cache import cache_of
 from flux.layers.padded import call_with
 from flux.losses.denominators import weighed_call
@@ -46,7 +47,7 @@ def predict(model: Any, x: Any, batch_size: int = 256, compile: bool = True) -> 
         with evaluating(), Trial(keeps_draws=True):
             if cache is None:
                 return _call(model, batch)
-            return call_compiled(cache, _call, (model, batch), {})
+            return call_model(cache, _call, model, batch)
 
     results = (uninterrupted(run, batch) for batch in borrowed_batches(batches))
     sizes = [min(batch_size, count - start) for start in range(0, count, batch_size)]

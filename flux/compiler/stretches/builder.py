@@ -46,6 +46,8 @@ class StretchBuilder(Carrier):
 
     has_plan = True
     """Unless this stretch only joins the results of earlier ones, and so is left to NumPy."""
+    has_read = False
+    """Whether any value has been computed for Python, so that the graph may depend on it."""
     _uncut = 0  # the blocks in progress that hold nodes of this stretch
     _passed = 0  # how many of its checks have been run
     _tested = 0  # how many of its nodes came before the last test that Python made
@@ -67,6 +69,7 @@ class StretchBuilder(Carrier):
             self._uncut -= 1
 
     def value_of(self, node: Node) -> Any:
+        self.has_read = True
         if type(node := self.origins.get(node, node)) is Carried:
             return node.computed()
         if effects.recording.get() is not self:
@@ -95,6 +98,7 @@ class StretchBuilder(Carrier):
 
         Then begin a new one, or go ``back_to`` an earlier.
         """
+        self.has_read = True
         boxes = (pending := self.pending()) + self.glimpsed()
         scatters = set_aside(self, boxes, among=pending, wanted=wanted)
         tapes: list[Any] = [tape for tape in self.tapes if tape.open]
@@ -250,11 +254,11 @@ class StretchBuilder(Carrier):
             tape.segments[:] = segments
         self.renamed: dict[Node, Node] = {}
         if (binding := stretch.layouts.sizes) is None:
-            self._varying().restart()
+            self.variables().restart()
         elif (renaming := Renaming.needed_by(binding, self.table)) is None:
-            self._varying().restore(binding)
+            self.variables().restore(binding)
         else:
-            self._varying().restore(renaming.binding(binding))
+            self.variables().restore(renaming.binding(binding))
             self._rename(renaming)
             for tape in stretch.segments:
                 tape.follow(self.renamed)

@@ -1,6 +1,7 @@
 """Flux.jl for Python: plain NumPy differentiates, and training steps compile to native code.
 
-What this module, ``flux.data`` and ``flux.models`` export is the public API. All else may change.
+What this module, ``flux.data``, ``flux.linalg`` and ``flux.models`` export is the public API.
+All else may change.
 """
 
 import importlib as _importlib
@@ -10,6 +11,7 @@ from flux.core.services import services as _services
 from flux.devices.placement import adopt_cuda_array as _adopt_cuda_array
 from flux.exports import *  # noqa: F403
 from flux.habits import SPELLINGS as _SPELLINGS
+from flux.interop.hooks import install_hooks as _install_hooks
 
 __version__ = "0.2.0"
 
@@ -29,6 +31,7 @@ def _run_loop(scan: _typing.Any, args: _typing.Any) -> _typing.Any:
 _services.adopt_cuda_array = _adopt_cuda_array
 _services.native_call = _native_call
 _services.run_loop = _run_loop
+_install_hooks()
 
 if _typing.TYPE_CHECKING:
     from flux.lazy_exports import *  # noqa: F403

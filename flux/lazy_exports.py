@@ -29,11 +29,14 @@ from flux.loops.scan import scan
 from flux.loops.while_loop import while_loop
 from flux.losses.common import weighted_mean
 from flux.losses.ctc import ctc_loss
+from flux.numpy_api.sparse import SparseArray, sparse
 from flux.onnx.export import export_onnx
 from flux.optim.chains import AccumGrad, MixedPrecision, OptimiserChain
 from flux.optim.clip_and_decay import ClipGlobalNorm, ClipGrad, ClipNorm, SignDecay, WeightDecay
 from flux.optim.descents import AdaDelta, AdaGrad, Descent, Momentum, Nesterov, RMSProp, Rprop
 from flux.optim.schedules import CosAnneal, Exp, OneCycle, Step, Warmup
+from flux.solvers.linear import solve
+from flux.solvers.roots import fixed_point, root
 from flux.training.callbacks.averaging import EMA
 from flux.training.callbacks.files import Checkpoint, CSVLogger
 from flux.training.callbacks.plateau import EarlyStopping, ReduceLROnPlateau

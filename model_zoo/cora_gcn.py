@@ -21,19 +21,14 @@ try:
 except (OSError, ValueError) as error:
     parser.error(in_flags(error))
 
-# Both matrices are sparse, and are kept as the rows, columns and values of their entries.
 PAPERS, WORDS = x.shape
 rows, columns = np.nonzero(x)
-words = rows, columns, 1 / x.sum(axis=1)[rows]  # each paper's words sum to one
+words = flux.sparse(1 / x.sum(axis=1)[rows], (rows, columns), x.shape)  # each row sums to one
 
 rows, columns = np.hstack([edges, np.tile(np.arange(PAPERS), (2, 1))])  # its own neighbour too
 degree = np.bincount(rows).astype(np.float32)
-links = rows, columns, 1 / np.sqrt(degree[rows] * degree[columns])
+links = flux.sparse(1 / np.sqrt(degree[rows] * degree[columns]), (rows, columns), (PAPERS, PAPERS))
 words, links = flux.gpu((words, links), args.device)
-
-
-def sparse_product(rows, columns, values, dense):
-    return flux.scatter("add", values[:, None] * flux.gather(dense, columns), rows, PAPERS)
 
 
 class GCN(flux.Layer):
@@ -45,10 +40,8 @@ class GCN(flux.Layer):
         self.dropout = flux.Dropout(0.5)
 
     def __call__(self, words, links):
-        rows, columns, values = words
-        h = sparse_product(rows, columns, self.dropout(values), self.first)
-        h = flux.relu(sparse_product(*links, h))
-        return sparse_product(*links, self.dropout(h) @ self.second)
+        h = flux.relu(links @ (self.dropout(words) @ self.first))
+        return links @ (self.dropout(h) @ self.second)
 
 
 def loss(model, papers, topics):

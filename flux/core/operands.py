@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from flux.core.box import Box
+from flux.core.foreign import is_sparse
 from flux.core.frames import Table, frame_rows, is_frame
 from flux.core.services import services
 from flux.core.sizes import Size
@@ -59,6 +60,11 @@ def as_array(x: Any) -> Array:
         if type(x) is tuple and any(getattr(part, "ndim", 0) > 1 for part in x):
             # Such as outputs with their state, which NumPy would stack if their shapes agreed.
             raise TypeError("Expected one array but got a 'tuple' of them. Pick one, or np.stack.")
+        if is_sparse(x):
+            raise TypeError(
+                "This needs a dense array but got a sparse matrix. Multiply that by an array with "
+                "@, or pass it through Dense, first. Or else make it dense with .toarray()."
+            )
         if isinstance(x, dict):
             raise TypeError(
                 f"Expected one array but got a dict of {list(x)}. Pick from it first, as "

@@ -59,10 +59,10 @@ class Cursor(NamedTuple):
 class DataLoader:
     """Iterates over ``data`` in batches, as often as asked, and shuffles anew each time.
 
-    ``data`` is an array, a memory map, an HDF5 data set, a data frame, any object with ``__len__``
-    and ``__getitem__``, or a tuple or dict of those; each batch has the same structure. Only the
-    rows of a batch are ever read. The last batch may be shorter, unless ``drop_last`` is set.
-    A batch is a copy, so changing it leaves ``data`` as it was.
+    ``data`` is an array, a memory map, an HDF5 data set, a data frame, a sparse matrix, any object
+    with ``__len__`` and ``__getitem__``, or a tuple or dict of those; each batch has the same
+    structure. Only the rows of a batch are ever read. The last batch may be shorter, unless
+    ``drop_last`` is set. A batch is a copy, so changing it leaves ``data`` as it was.
 
     ``rng``, a seed or a NumPy generator, gives the loader an order of its own; without it,
     ``flux.seed`` decides. ``collate`` makes a batch from a list of observations, in place of

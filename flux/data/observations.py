@@ -1,7 +1,7 @@
 """Counting and reading the observations of a data set, without reading the rest.
 
 A data set is a source, or a tuple or dict of data sets of one length. A source is an array, a data
-frame, or any object with ``__len__`` and ``__getitem__``.
+frame, a sparse matrix, or any object with ``__len__`` and ``__getitem__``.
 """
 
 import copy
@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from flux.core.foreign import is_scipy_sparse, is_sparse
 from flux.core.frames import Table, frame_rows, is_frame
 from flux.core.operands import as_array, is_cuda_array
 from flux.data.stacking import stack_observations
@@ -73,13 +74,13 @@ class View(ABC):
 def map_sources(f: Callable[[Any], Any], data: Tree) -> Tree:
     if isinstance(data, tuple):
         return tuple.__new__(type(data), [map_sources(f, part) for part in data])
-    if isinstance(data, Mapping):
+    if isinstance(data, Mapping) and not is_sparse(data):
         return {name: map_sources(f, part) for name, part in data.items()}
     return f(data)
 
 
 def sources(data: Tree, path: str = "data") -> Iterator[tuple[str, Any]]:
-    if isinstance(data, tuple | Mapping):
+    if isinstance(data, tuple | Mapping) and not is_sparse(data):
         for key, part in enumerate(data) if isinstance(data, tuple) else data.items():
             yield from sources(part, f"{path}[{key!r}]")
     else:
@@ -121,7 +122,7 @@ def select(data: Tree, rows: Rows) -> Tree:
 
 def owned(x: Any) -> Any:
     """Copy the arrays and lists in ``x``: their source may reuse them, and the user alter them."""
-    if isinstance(x, Table):
+    if isinstance(x, Table) or is_scipy_sparse(x):
         return x.copy()
     if isinstance(x, np.ndarray):
         return np.array(x, subok=not isinstance(x, np.memmap))
@@ -158,7 +159,8 @@ def named_columns(array: Array, names: list[str]) -> Array:
 
 def is_computed(source: Any) -> bool:
     """Tell whether reading ``source`` runs the user's code, which may draw random numbers."""
-    return not (type(source) is list or is_frame(source) or _is_array_like(source))
+    is_table = is_frame(source) or is_sparse(source) or _is_array_like(source)
+    return not (is_table or type(source) is list)
 
 
 def _is_array_like(source: Any) -> bool:
@@ -167,6 +169,8 @@ def _is_array_like(source: Any) -> bool:
 
 
 def _as_source(source: Any) -> Any:
+    if is_sparse(source):
+        return source.tocsr()  # the one format that reads rows quickly
     if is_cuda_array(source):
         return as_array(source)
     first = source
@@ -184,7 +188,7 @@ def _as_source(source: Any) -> Any:
 
 
 def _shape(path: str, source: Any) -> tuple[int, ...]:
-    if is_array(source) or is_frame(source) or _is_array_like(source):
+    if is_array(source) or is_frame(source) or is_sparse(source) or _is_array_like(source):
         return tuple(source.shape)
     is_indexable = hasattr(source, "__len__") and hasattr(source, "__getitem__")
     if not is_indexable or isinstance(source, str | bytes):
@@ -198,6 +202,8 @@ def _shape(path: str, source: Any) -> tuple[int, ...]:
 def _read_one(source: Any, i: int) -> Tree:
     if isinstance(source, View):
         return source[i]
+    if is_sparse(source):
+        return source[[i]]  # a matrix of one row
     try:
         return owned(frame_rows(source, [i])[0] if is_frame(source) else source[i])
     except Exception as error:
@@ -208,7 +214,7 @@ def _read_one(source: Any, i: int) -> Tree:
 def _read_many(source: Any, rows: Rows) -> Tree:
     if isinstance(source, np.memmap):
         return np.array(source[rows])  # now, so that it is a worker that waits for the disk
-    if is_array(source):
+    if is_array(source) or is_sparse(source):
         return source[rows]
     if isinstance(source, View):
         return source._batch(rows)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from flux.core.foreign import is_sparse, scipy_module
 from flux.errors import ShapeError
 from flux.tree.leaves import Tree, is_array
 
@@ -28,6 +29,8 @@ def stack_observations(observations: Sequence[Any], path: str = "") -> Tree:
         return tuple.__new__(type(first), [column(i) for i in range(len(first))])
     if isinstance(first, Mapping):
         return {name: column(name) for name in first}
+    if is_sparse(first):
+        return scipy_module("sparse", "A sparse batch").vstack([x.tocsr() for x in observations])
     try:
         arrays = [each if is_array(each) else np.asarray(each) for each in observations]
     except ValueError as error:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from flux.core.foreign import is_sparse
 from flux.core.frames import is_frame
 from flux.data.image_folders import ImageFolder
 from flux.data.observations import (
@@ -41,6 +42,8 @@ def subset(data: Tree, rows: Array, copy: bool = False) -> Tree:
 
     def part(source: Any) -> Any:
         if is_array(source) and (is_run or not isinstance(source, np.memmap)):
+            return source[key]
+        if is_sparse(source):
             return source[key]
         if is_frame(source):
             return source.iloc[key]

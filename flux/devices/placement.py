@@ -7,11 +7,13 @@ import numpy as np
 
 from flux.backends.backend import opened
 from flux.core.box import Box, concrete, is_differentiated
+from flux.core.foreign import is_sparse
 from flux.core.operands import as_array, is_cuda_array
 from flux.dtypes import kind_of
 from flux.errors import DeviceError
 from flux.indexing.views import is_scalar, writable
 from flux.numpy_api.one_hot import OneHotArray
+from flux.numpy_api.sparse import MovedSparse
 from flux.tracker.classic import is_param, param
 from flux.tracker.custom_gradient import custom_gradient
 from flux.tree.buffer import Buffer, Facts
@@ -25,10 +27,10 @@ from flux.tree.walking import walk
 def gpu(tree: Tree, device: str | None = None) -> Tree:
     """Return a copy of ``tree`` on ``device``, with dtypes and ties kept.
 
-    It takes arrays, one-hot arrays, models, optimiser state and loaders. A device is ``"cuda"``,
-    ``"cuda:1"``, ``"opencl"``, ``"mlx"`` or ``"cpu"``. With none it uses ``$FLUX_DEVICE``, else
-    the best GPU present that has the arrays' dtypes, else the CPU, with one line that says why.
-    Under ``mpiexec``, ``"cuda"`` is this rank's own GPU.
+    It takes arrays, one-hot arrays, sparse matrices, models, optimiser state and loaders. A
+    device is ``"cuda"``, ``"cuda:1"``, ``"opencl"``, ``"mlx"`` or ``"cpu"``. With none it
+    uses ``$FLUX_DEVICE``, else the best GPU present that has the arrays' dtypes, else the CPU, with
+    one line that says why. Under ``mpiexec``, ``"cuda"`` is this rank's own GPU.
     """
     from flux.devices.choosing import chosen_device  # not with flux, which must load quickly
 
@@ -71,6 +73,8 @@ def _moved_tree(tree: Tree, name: str) -> Tree:
         if id(leaf) not in copies:
             if hasattr(type(leaf), "bound_for"):  # a loader moves batch by batch
                 copies[id(leaf)] = leaf, leaf.bound_for(name, delivered)
+            elif is_sparse(leaf):
+                copies[id(leaf)] = leaf, moved_sparse(leaf, name)
             elif hasattr(leaf, "map_arrays"):
                 copies[id(leaf)] = leaf, leaf.map_arrays(move)
             elif isinstance(leaf, np.ndarray | Box) or is_cuda_array(leaf):
@@ -102,6 +106,12 @@ def moved(x: Array, name: str) -> Array:
     return trace_of(name).upload(host)
 
 
+def moved_sparse(matrix: Any, name: str) -> Any:
+    """Return a copy of a SciPy matrix, or of one that was moved, on the device of this name."""
+    host = (matrix.host if isinstance(matrix, MovedSparse) else matrix).copy()
+    return host if name == "cpu" else MovedSparse(host, lambda x: moved(x, name))
+
+
 @custom_gradient
 def _transferred(x: Array, name: str, home: str) -> tuple[Array, Any]:
     return moved(x, name), lambda g: (moved(g, home), None, None)
@@ -113,6 +123,8 @@ def delivered(tree: Tree, name: str) -> Tree:
     def deliver(leaf: Any) -> Any:
         if isinstance(leaf, OneHotArray) and leaf.device != name:
             return leaf.map_arrays(deliver)
+        if is_sparse(leaf) and device_name(leaf) != name:
+            return moved_sparse(leaf, name)
         return moved(leaf, name) if is_array(leaf) and leaf.device != name else leaf
 
     return map_leaves(deliver, tree) if opened else tree

@@ -8,16 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from flux.core.foreign import is_scipy_sparse
 from flux.dtypes import kind_of
 from flux.tree.leaves import Array, is_array
 
 NUMBERS = "fiubc"
 _TEXT = "UTO"
 _SLAB_BYTES = 2**21
-
-
-def is_sparse(leaf: Any) -> bool:
-    return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(leaf)
 
 
 def is_foreign(leaf: Any) -> bool:
@@ -70,7 +67,7 @@ def cast(given: Array, dtype: np.dtype[Any]) -> Array:
     """Return ``given`` as ``dtype``, or raise OverflowError with a value that this would ruin."""
     if given.dtype == dtype:
         return given
-    if is_sparse(given):
+    if is_scipy_sparse(given):
         given = given.tocoo(copy=True)
         given.data = cast(given.data, dtype)
         return given
@@ -91,7 +88,7 @@ def same(a: Array, b: Array) -> bool:
     """Tell whether two arrays of any kind hold the same values. NaN equals NaN."""
     if a is b or a.shape != b.shape:
         return a is b
-    if is_sparse(a):
+    if is_scipy_sparse(a):
         return bool((a != b).sum() == 0)
     if a.dtype == b.dtype == object:  # whose entries may be arrays themselves
         pairs = zip(a.flat, b.flat, strict=True)

@@ -10,8 +10,9 @@ from urllib.parse import quote, unquote
 import h5py
 import numpy as np
 
+from flux.core.foreign import is_scipy_sparse
 from flux.dtypes import is_bfloat16
-from flux.io.arrays import NUMBERS, checksum, is_sparse, plain, slabs, widened_bits
+from flux.io.arrays import NUMBERS, checksum, plain, slabs, widened_bits
 from flux.io.keys import Key, Place, unmasked
 from flux.io.matching import Damaged, Stored
 from flux.system.interrupts import uninterrupted
@@ -83,7 +84,7 @@ def _write_all(sink: _Sink, places: Mapping[Key, Place], version: int) -> None:
 
 def _write_array(file: Any, name: str, place: Place) -> None:
     array, attributes = unmasked(place), {}
-    if is_sparse(array):
+    if is_scipy_sparse(array):
         array, attributes = _as_records(array.tocoo()), {"sparse_shape": array.shape}
     elif array.dtype.kind in "OT" and all(isinstance(entry, str) for entry in array.flat):
         array = array.astype(object).astype(str)

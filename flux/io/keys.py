@@ -10,9 +10,11 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from flux.core.box import fetched
-from flux.devices.placement import moved
-from flux.io.arrays import from_foreign, is_foreign, is_sparse, is_tensor, library_of
+from flux.core.foreign import is_scipy_sparse
+from flux.devices.placement import moved, moved_sparse
+from flux.io.arrays import from_foreign, is_foreign, is_tensor, library_of
 from flux.numpy_api.one_hot import OneHotArray
+from flux.numpy_api.sparse import MovedSparse
 from flux.tree.buffer import Buffer
 from flux.tree.containers import CONTAINERS, DICT, LIST, METHOD, RECORD, Container
 from flux.tree.leaves import Array, Tree, device_name, is_array
@@ -54,7 +56,7 @@ _OBJECT = RECORD._replace(children=_attributes)
 def _container_of(node: Any) -> Container | None:
     """Return how to look inside ``node``. Saving looks further than training does."""
     if holds_array(node):  # one sparse format is a dict
-        return None if is_sparse(node) else CONTAINERS[type(node)]
+        return None if is_scipy_sparse(node) else CONTAINERS[type(node)]
     if container := _METHOD if isinstance(node, MethodType) else CONTAINERS[type(node)]:
         return container
     if isinstance(node, deque | Mapping):
@@ -133,7 +135,8 @@ def array_places(tree: Tree) -> dict[Key, Place]:
 
 
 def holds_array(leaf: Any) -> bool:
-    return isinstance(leaf, Buffer) or is_array(leaf) or is_sparse(leaf) or is_foreign(leaf)
+    is_own = isinstance(leaf, Buffer | MovedSparse) or is_array(leaf)
+    return is_own or is_scipy_sparse(leaf) or is_foreign(leaf)
 
 
 def is_absent_bias(place: Place) -> bool:
@@ -144,7 +147,8 @@ def array_in(content: Any) -> Array | None:
     """Return what a place holds, or a one-hot array's indices. Only a device's is copied."""
     content = content.value if isinstance(content, Buffer) else content
     content = content.indices if isinstance(content, OneHotArray) else content
-    if content is None or is_sparse(content) or isinstance(content, np.ma.MaskedArray):
+    content = content.host if isinstance(content, MovedSparse) else content
+    if content is None or is_scipy_sparse(content) or isinstance(content, np.ma.MaskedArray):
         return content
     return from_foreign(content) if is_foreign(content) else np.asarray(fetched(content))
 
@@ -184,8 +188,10 @@ def store_in(content: Any, value: Array) -> None:
         held.inner = value  # its indices are checked wherever they are used
     elif isinstance(content, Buffer):
         content.value = value
-    elif is_sparse(content):  # whose pattern may change too
+    elif is_scipy_sparse(content):  # whose pattern may change too
         content.__dict__ = vars(type(content)(value))
+    elif isinstance(content, MovedSparse):
+        content.__dict__ = vars(moved_sparse(type(content.host)(value), content.device))
     elif is_tensor(content):
         content.detach().copy_(content.new_tensor(np.array(value, order="C")))
     else:

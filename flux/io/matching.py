@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from flux.io.arrays import can_load, cast, is_sparse, same
+from flux.core.foreign import is_scipy_sparse, is_sparse
+from flux.io.arrays import can_load, cast, same
 from flux.io.keys import Place, array_at, array_in, is_writable, store_in
 from flux.system.notices import notify
 from flux.tree.buffer import Facts
@@ -135,10 +136,10 @@ class Loading:
                     f"{dtype}. Nothing was loaded."
                 ) from None
             if is_sparse(place.content):
-                return type(place.content)(value)
+                return type(array_in(place.content))(value)
             if np.ma.is_masked(value) and not isinstance(place.content, np.ma.MaskedArray):
                 raise ValueError(f"{place.path} cannot keep a mask. Load the array's .filled().")
-            return value.toarray() if is_sparse(value) else value
+            return value.toarray() if is_scipy_sparse(value) else value
 
         return read
 

@@ -13,9 +13,10 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from flux.core.foreign import is_scipy_sparse
 from flux.dtypes import is_bfloat16
 from flux.io import shards
-from flux.io.arrays import cast, checksum, is_sparse, plain, slabs, widened_bits
+from flux.io.arrays import cast, checksum, plain, slabs, widened_bits
 from flux.io.keys import Place, unmasked
 from flux.io.matching import Damaged, Stored
 from flux.tree.leaves import Array, Shape
@@ -66,8 +67,8 @@ def write(
 def _form(place: Place) -> tuple[str, np.dtype[Any], tuple[int, ...]]:
     array = unmasked(place)
     dtype = plain(array.dtype)
-    if is_sparse(array) or dtype.name not in _CODES:
-        what = "is sparse" if is_sparse(array) else f"holds {dtype}"
+    if is_scipy_sparse(array) or dtype.name not in _CODES:
+        what = "is sparse" if is_scipy_sparse(array) else f"holds {dtype}"
         raise TypeError(f"{place.path} {what}, which safetensors cannot store. Use an .h5 file.")
     if array.dtype.name == "bfloat16":
         return "BF16", array.dtype, array.shape

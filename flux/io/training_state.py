@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from flux.core.budget import PlanBudget
+from flux.core.foreign import is_scipy_sparse
 from flux.core.randomness import set_stream_state, stream_state
 from flux.data.loader import Cursor
-from flux.io.arrays import is_sparse
 from flux.io.hdf5 import as_json, from_json
 from flux.io.keys import Key, Place, dotted, places
 from flux.io.matching import Damaged, Loading, Stored
@@ -38,7 +38,7 @@ def entries(model: Tree, opt: OptimiserState | None) -> dict[Key, Array]:
     def linked(note: Any) -> Any:
         """Store each array apart, with a link in its place."""
         note = note.fetched() if isinstance(note, OnDevice) else note
-        if isinstance(note, np.ndarray) or is_sparse(note):
+        if isinstance(note, np.ndarray) or is_scipy_sparse(note):
             name = str(len(found) - 1)
             found[*_NOTES, name] = note.astype(str) if note.dtype == object else note
             return {_LINK: name}

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from flux.core.foreign import is_sparse
 from flux.core.randomness import generator
 from flux.functional.activations.common import as_floats
 from flux.layers.common import Builtin
+from flux.numpy_api.sparse import as_sparse
 from flux.ops.random import uniform
 from flux.tree.leaves import Array, briefly
 from flux.tree.modes import is_training
@@ -38,6 +40,8 @@ class Dropout(Builtin):
     def __call__(self, x: Array) -> Array:
         if self.p == 0 or not is_training(self):
             return x
+        if is_sparse(x) and self.axis is None:  # a zero stays one whether it is dropped or not
+            return (x := as_sparse(x)).with_values(self(x.values))
         x = as_floats(x)
         axes = range(x.ndim) if self.axis is None else normalize_axis_tuple(self.axis, x.ndim)
         shape = tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape))

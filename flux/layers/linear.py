@@ -4,6 +4,7 @@ from typing import Any, Never
 
 import numpy as np
 
+from flux.core.foreign import is_sparse
 from flux.core.operands import as_array
 from flux.core.trace import pure
 from flux.dtypes import is_half, working_dtype
@@ -14,6 +15,7 @@ from flux.functional.initialisers import Initialiser, glorot_uniform, ones32
 from flux.layers.common import Builtin, cast_like
 from flux.layers.inferring import infers, last_axis
 from flux.numpy_api.one_hot import OneHotArray
+from flux.numpy_api.sparse import as_sparse
 from flux.ops.elementwise import cast
 from flux.ops.products import affine, is_long_product, weighted
 from flux.tracker.tape import TrackedArray
@@ -60,6 +62,7 @@ class Dense(Builtin):
         weight = self.weight
         is_eager = type(weight) is TrackedArray or type(x) is TrackedArray
         f = _fused_affine if is_eager and is_long_product(x, weight.shape[-1]) else _affine
+        f = _sparse_affine if is_sparse(x) else f
         try:
             y = f(weight, x, self.bias)
         except ShapeError as error:
@@ -81,6 +84,13 @@ def _affine(weight: Array, x: Array, bias: Array | None) -> Array:
 
 
 _fused_affine = fused(_affine)
+
+
+def _sparse_affine(weight: Array, x: Any, bias: Array | None) -> Array:
+    if (x := as_sparse(x)).shape[-1:] != weight.shape[:1]:
+        raise ShapeError(_complaint(weight.shape[0], x.shape))
+    y = x.with_values(cast(x.values, working_dtype(weight.dtype))) @ weight
+    return y if bias is None else y + bias
 
 
 def _complaint(features: int, given: tuple[int, ...]) -> str:

@@ -195,7 +195,7 @@ def _version_of(ufunc: np.ufunc) -> Callable[..., Any] | None:
     if ufunc not in UFUNC_CALLS and ufunc not in UFUNCS:
         load_rarer()
     special = sys.modules.get("scipy.special")
-    if getattr(special, ufunc.__name__, None) is ufunc:
+    if inspect.unwrap(getattr(special, ufunc.__name__, None)) is ufunc:  # type: ignore[arg-type]
         return UFUNC_CALLS.get(f"scipy.special.{ufunc.__name__}")
     return UFUNC_CALLS.get(ufunc) or UFUNCS.get(ufunc)
 

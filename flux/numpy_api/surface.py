@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from flux.core.box import Box, fetched, is_traced
+from flux.core.foreign import is_sparse
 from flux.core.operands import unlabelled
 from flux.core.trace import pure
-from flux.errors import LostGradientError
+from flux.errors import LostGradientError, NeedsOneValue
 from flux.fast_paths import fast_path
 from flux.indexing.keys import getitem, setitem
 from flux.indexing.views import assign, exposed, is_scalar, ordered, writable
@@ -35,6 +36,8 @@ def _binary(ufunc: np.ufunc, is_reflected: bool = False) -> Method:
 
     @fast_path
     def method(self: Box, other: Any) -> Array:
+        if is_sparse(other):
+            return NotImplemented
         return self.trace_.apply(primitive, (other, self) if is_reflected else (self, other))
 
     return method
@@ -75,7 +78,9 @@ _product = pure(matmul)
 
 
 def _matmul(a: Box, b: Any) -> Array:
-    return _product(a, b if isinstance(b, Box) else unlabelled(b))
+    if isinstance(b, Box):
+        return _product(a, b)
+    return NotImplemented if is_sparse(b) else _product(a, unlabelled(b))
 
 
 def _equality(ufunc: np.ufunc) -> Method:
@@ -243,8 +248,20 @@ class NumpySurface(Box):
         return call_function(self, function, args, kwargs)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        self.released("a plain NumPy array")
+        try:
+            self.released("a plain NumPy array")
+        except (LostGradientError, NeedsOneValue) as error:
+            from flux.numpy_api.scipy_calls import advice_for_scipy
+
+            if advice := advice_for_scipy():
+                error.args = (f"{advice}\n{error}",)
+            raise
         return np.array(exposed(self), dtype, copy=copy)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        from flux.numpy_api.array_api import namespace
+
+        return namespace
 
     def __float__(self) -> float:
         return float(fetched(self.released("a Python float")))
@@ -304,8 +321,8 @@ class NumpySurface(Box):
                 "  To store into one:    start from np.zeros_like(x) or np.zeros(n, like=x)\n"
                 "  For math.f(x):        np.f(x)\n"
                 "  For A.dot(x):         A @ x\n"
-                "  For SciPy:            np.linalg, np.fft, scipy.special's ufuncs, or else\n"
-                "                        flux.custom_gradient\n"
+                "  For SciPy:            np.linalg, flux.linalg, scipy.fft, scipy.special's\n"
+                "                        ufuncs, or else flux.custom_gradient\n"
                 "  To drop the gradient: flux.detach(x) or x.item()"
             )
         return self.concrete()

@@ -190,7 +190,7 @@ class Copy(Linear, Stackable):
     order: str = "C"
 
     def value(self, x: Array) -> Array:
-        return x.copy(self.order)
+        return x.copy(self.order) if hasattr(x, "copy") else np.array(x)  # or a Python number
 
     def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
         return g

@@ -59,6 +59,10 @@ class Gather(Linear):
         return self(table, *aligned([create(table, Iota((size,))), *indices], (True, *mapped[1:])))
 
 
+class Regather(Gather):
+    """A gather that each kernel makes anew, since its result would dwarf its table."""
+
+
 class ScatterAdd(Linear, Shaped):
     """Zeros, with each row of the first operand added at its index: the adjoint of a gather."""
 

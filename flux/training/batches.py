@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flux.core.capture import Loan
+from flux.core.foreign import is_sparse
 from flux.numpy_api.one_hot import OneHotArray
 from flux.tree.flattening import map_leaves
 from flux.tree.leaves import Tree, is_array
@@ -26,11 +27,11 @@ def lent(loan: Loan, batch: Tree) -> Tree:
 def count_examples(batch: Any) -> int:
     if type(batch) is tuple and batch and type(first := batch[0]) is np.ndarray and first.ndim:
         return len(first) or 1  # which spares every step a walk
-    return next((max(len(x), 1) for _, x, _ in walk(batch) if has_rows(x)), 1)
+    return next((max(np.shape(x)[0], 1) for _, x, _ in walk(batch) if has_rows(x)), 1)
 
 
 def has_rows(x: Any) -> bool:
-    return (is_array(x) or hasattr(x, "__array__")) and np.ndim(x) > 0
+    return (is_array(x) or hasattr(x, "__array__") or is_sparse(x)) and np.ndim(x) > 0
 
 
 class Output(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from flux.core.box import fetched
+from flux.core.foreign import is_sparse
 from flux.core.randomness import drawing_from
 from flux.data.loader import DataLoader, is_plain_loader, may_draw, read_rows
 from flux.data.observations import is_computed
@@ -113,7 +114,10 @@ def checksums(tree: Tree) -> list[int]:
     """Return one for each text, number and array, from a sample if that is large."""
     found = []
     for _, x, _ in walk(tree):
-        if is_array(x) or hasattr(x, "__array__") or isinstance(x, str | bytes | int | float):
+        if is_sparse(x):
+            x = x.tocsr()
+            found += checksums((x.data, x.indices, x.indptr))
+        elif is_array(x) or hasattr(x, "__array__") or isinstance(x, str | bytes | int | float):
             x = np.asarray(fetched(x.indices if isinstance(x, OneHotArray) else x))
             sample = x.reshape(-1)[:: x.size // _SAMPLE | 1]
             content = repr(sample.tolist()).encode() if x.dtype.hasobject else sample.tobytes()

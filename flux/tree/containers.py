@@ -123,6 +123,8 @@ _BY_BASE = {
 
 class _ContainerByType(dict[type, Container | None]):
     def __missing__(self, kind: type) -> Container | None:
+        if hasattr(kind, "tocoo"):  # one of SciPy's sparse formats is a dict
+            return self.setdefault(kind, None)
         fallback = RECORD if dataclasses.is_dataclass(kind) else None
         found = (container for base, container in _BY_BASE.items() if issubclass(kind, base))
         return self.setdefault(kind, next(found, fallback))

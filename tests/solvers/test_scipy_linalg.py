@@ -48,11 +48,17 @@ def test_values_and_derivatives(name, kind):
     flux.gradcheck(lambda s: f(a[0] + s[0] * a[1], b[0] + s[1] * b[1]), np.zeros(2), order=2)
 
 
-@pytest.mark.parametrize("shape", [(70, 70), (41, 9), (9, 41), (1, 5), (5, 1)])
+@pytest.mark.parametrize("shape", [(70, 70), (30, 30), (41, 9), (9, 41), (1, 5), (5, 1)])
 def test_lu_has_lapacks_pivots(shape):
     a = noise(*shape)
     for found, wanted in zip(flux.linalg.lu_factor(a), scipy.linalg.lu_factor(a), strict=True):
         np.testing.assert_allclose(found, wanted, atol=1e-11)
+
+
+@pytest.mark.parametrize("name", ["upper", "lower adjoint", "unit transposed", "lu", "lu adjoint"])
+def test_large_matrices(name):
+    a, b = noise(40, 40, kind="c") + 5 * np.eye(40), noise(40, 2)
+    np.testing.assert_allclose(*(CASES[name](la, a, b) for la in (flux.linalg, scipy.linalg)))
 
 
 def test_the_signatures_are_scipys():

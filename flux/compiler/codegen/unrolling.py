@@ -166,7 +166,9 @@ class _Unroller:
             return self.reduced(node, primitive, position)
         if isinstance(primitive, Assembly):
             return self.assembled(node, primitive, position)
-        rules = {MatMul: self.multiplied, Gather: self.gathered, ScatterAdd: self.scattered}
+        if isinstance(primitive, Gather):
+            return self.gathered(node, position)
+        rules = {MatMul: self.multiplied, ScatterAdd: self.scattered}
         return rules[type(primitive)](node, position)
 
     def behind(self, node: Node, view: View, position: Position) -> Element:

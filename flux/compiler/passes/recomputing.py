@@ -9,6 +9,7 @@ from flux.compiler.kernels import has_kernel
 from flux.compiler.statements import Formula
 from flux.core.sizes import is_same
 from flux.ops.elementwise import Pointwise
+from flux.ops.gathering import Regather
 from flux.ops.shapes import Broadcast, Iota, Reshape
 
 _DEEPEST_INLINE = 12
@@ -64,7 +65,7 @@ def recomputed_nodes(nodes: list[Node], uses: Counter[Node], is_exact: bool) -> 
         operations = frozenset({node}).union(*(part.operations for part in parts))
         if len(sources) <= _MOST_SOURCES and len(operations) <= _MOST_OPERATIONS:
             recipes[node] = _Recipe(sources, operations)
-    return set(recipes)
+    return {*recipes, *(n for n in nodes if isinstance(n.primitive, Regather) and has_kernel(n))}
 
 
 def _is_cheap(node: Node) -> bool:

@@ -3,6 +3,8 @@
 FAST_PATH(binary, "_binary.<locals>.method") {
     Object self = args[0], other = args[1], is_reflected = args[2], primitive = args[3];
     if (!is_box(self)) return NULL;
+    /* A class that is written in Python may be a sparse matrix's. */
+    if (!is_box(other) && PyType_HasFeature(Py_TYPE(other), Py_TPFLAGS_HEAPTYPE)) return NULL;
     const int swaps = is_reflected == Py_True;
     return apply_by(self, primitive, (Object[]){swaps ? other : self, swaps ? self : other}, 2);
 }

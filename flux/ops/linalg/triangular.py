@@ -1,20 +1,39 @@
 """Triangular systems, and the LU factors that turn any square system into two of them.
 
-NumPy has neither. Their values halve the matrix recursively, which leaves the work to matrix
-products, and serves a device's arrays too.
+NumPy has neither. Large matrices go to SciPy one by one. Small ones are halved recursively, a whole
+stack at once, which serves a device's arrays too.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from flux.core.box import create
+from flux.core.foreign import scipy_module
 from flux.core.primitive import DType, Operands, Parametrised, Stackable, Typed, broadcast_shapes
 from flux.ops.checks import INDEX
 from flux.ops.elementwise import Cast, aligned, cast, conjugate
 from flux.ops.linalg.factorisations import Factorisation
 from flux.ops.shapes import Iota, broadcast, on_diagonal
 from flux.tree.leaves import Array, Shape
+
+_SMALL = 32
+"""Rows."""
+
+
+def _is_large(a: Array) -> bool:
+    return isinstance(a, np.ndarray) and a.size > 0 and min(a.shape[-2:]) > _SMALL
+
+
+def _by_scipy(f: Callable[..., Array], shape: Shape, *stacks: Array) -> Array:
+    """Stack ``f(scipy.linalg, *matrices)``, each of which has this ``shape``."""
+    linalg = scipy_module("linalg", f"flux.linalg with more than {_SMALL} rows")
+    stack = broadcast_shapes(*(x.shape[:-2] for x in stacks))
+    result = np.empty(stack + shape, stacks[0].dtype)
+    for index in np.ndindex(stack) if result.size else ():
+        result[index] = f(linalg, *(broadcast(x, stack + x.shape[-2:])[index] for x in stacks))
+    return result
 
 
 def triangle(x: Array, lower: bool, strict: bool = False) -> Array:
@@ -47,8 +66,16 @@ class TriangularSolve(_System):
 
     @np.errstate(all="ignore")
     def value(self, a: Array, b: Array) -> Array:
+        if _is_large(a):
+            return _by_scipy(self._by_blas, b.shape[-2:], a, b)
         stack = broadcast_shapes(a.shape[:-2], b.shape[:-2])
         return self._by_halves(a, broadcast(b, stack + b.shape[-2:]))
+
+    def _by_blas(self, linalg: Any, a: Array, b: Array) -> Array:
+        """BLAS reads by columns, and so would copy a matrix that lies by rows."""
+        flips = a.flags.c_contiguous
+        options = {"lower": self.lower != flips, "trans_a": flips, "diag": self.unit}
+        return linalg.get_blas_funcs("trsm", [a])(1, a.T if flips else a, b, **options)
 
     def _by_halves(self, a: Array, b: Array) -> Array:
         if a.shape[-1] < 2:
@@ -104,6 +131,15 @@ class LU(Factorisation):
     """LAPACK's ``getrf``: both triangles in one matrix, and the pivots. It never raises."""
 
     may_refuse = False
+
+    def value(self, a: Array) -> Array:
+        def packed(linalg: Any, a: Array) -> Array:
+            lu, pivots, _ = linalg.get_lapack_funcs("getrf", [a])(a)
+            return np.concatenate([lu.ravel(), pivots], dtype=a.dtype)
+
+        return (
+            _by_scipy(packed, (sum(self._sizes(a.shape)),), a) if _is_large(a) else super().value(a)
+        )
 
     @np.errstate(all="ignore")
     def factorise(self, a: Array) -> Sequence[Array]:
@@ -166,9 +202,15 @@ class LUSolve(_System):
     transposed: bool
 
     def value(self, lu: Array, pivots: Array, b: Array) -> Array:
+        if _is_large(lu):
+            return _by_scipy(self._by_lapack, b.shape[-2:], lu, pivots, b)
         if self.transposed:
             return _swapped_back(_lower_flipped(lu.mT, _upper_flipped(lu.mT, b)), pivots[..., 0])
         return _upper(lu, _lower(lu, rows_at(b, RowOrder(lu.shape[-1])(pivots[..., 0]))))
+
+    def _by_lapack(self, linalg: Any, lu: Array, pivots: Array, b: Array) -> Array:
+        factors = lu, pivots[:, 0].astype(np.int32)
+        return linalg.lu_solve(factors, b, int(self.transposed), check_finite=False)
 
     def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
         lu, pivots, b = args

@@ -1,6 +1,7 @@
 """The ufuncs of ``scipy.special``. SciPy gives the values, and is loaded by whoever calls one."""
 
 import functools
+import inspect
 import math
 import sys
 from collections.abc import Callable
@@ -20,10 +21,10 @@ ROOT_2, ROOT_PI, ROOT_2PI = math.sqrt(2), math.sqrt(math.pi), math.sqrt(math.tau
 
 
 class _Loaded:
-    """``scipy.special``, looked up when it is used."""
+    """``scipy.special``, looked up when it is used, without the wrappers of ``SCIPY_ARRAY_API``."""
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(sys.modules["scipy.special"], name)
+        return inspect.unwrap(getattr(sys.modules["scipy.special"], name))
 
 
 special = _Loaded()
@@ -91,6 +92,8 @@ SLOPES: dict[str, tuple[Slope, ...]] = {
     "logit": (lambda out, x: 1 / (x * (1 - x)),),
     "xlogy": (lambda out, x, y: np.log(y), lambda out, x, y: over(x, y)),
     "xlog1py": (lambda out, x, y: np.log1p(y), lambda out, x, y: over(x, 1 + y)),
+    "entr": (lambda out, x: -np.log(x) - 1,),
+    "rel_entr": (lambda out, x, y: np.log(over(x, y)) + 1, lambda out, x, y: -over(x, y)),
 
     "i0": (lambda out, x: special.i1(x),),
     "i1": (lambda out, x: (special.i0(x) + special.iv(x.dtype.type(2), x)) / 2,),

@@ -94,7 +94,7 @@ class Sharing:
         return all(theirs == digest for _, theirs in found)
 
     def _cut(self, batch: Tree) -> Share:
-        lengths = {len(x) for _, x in _arrays(batch)}
+        lengths = {np.shape(x)[0] for _, x in _arrays(batch)}
         if len(lengths) != 1 or 0 in lengths:
             raise ShapeError(
                 "distributed=True splits a batch along the first axis of its arrays, which must "

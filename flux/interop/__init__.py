@@ -1,0 +1,1 @@
+"""Other libraries on our arrays, through their hooks. Each file is loaded with its library."""

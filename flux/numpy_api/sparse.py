@@ -1,0 +1,239 @@
+"""Sparse matrices, as the values, rows and columns of their entries."""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from flux.core.box import Box, fetched
+from flux.core.foreign import is_sparse, scipy_module
+from flux.core.operands import as_array, as_operand, unlabelled
+from flux.core.primitive import DType
+from flux.dtypes import wide_dtype, working_dtype
+from flux.errors import ShapeError
+from flux.ops.checks import CheckIndex
+from flux.ops.elementwise import cast
+from flux.ops.gathering import ScatterAdd, gather
+from flux.ops.shapes import broadcast, move_axes, reshape
+from flux.ops.sparse import SparseProduct
+from flux.tree.leaves import Array, Shape, device_name
+
+
+class _CheckEntry(CheckIndex):
+    labels = True  # a negative index is a mistake, and must not count from the end
+
+    def _complaint(self, culprit: int) -> str:
+        return f"A sparse matrix has an entry at {culprit} on an axis of size {self.size}."
+
+
+class _Extent:
+    """A shape that no walk enters, since a loop or a gradient would take it for data."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+
+
+class Sparse:
+    """What every sparse matrix of flux's can do."""
+
+    values: Array
+    rows: Array
+    columns: Array
+    extent: _Extent
+
+    ndim = 2
+    __array_ufunc__ = None  # so that NumPy's operators leave it to these
+
+    @property
+    def shape(self) -> Shape:
+        return self.extent.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.values.dtype  # type: ignore[no-any-return]
+
+    @property
+    def device(self) -> str:
+        return device_name(self.values)
+
+    @property
+    def T(self) -> "SparseArray":
+        return SparseArray(self.values, self.columns, self.rows, _Extent(self.shape[::-1]))
+
+    def with_values(self, values: Array) -> "SparseArray":
+        """Return the matrix that has other values in the same places."""
+        return SparseArray(broadcast(as_array(values), self.rows.shape), *self._pattern())
+
+    def _pattern(self) -> tuple[Array, Array, _Extent]:
+        return self.rows, self.columns, self.extent
+
+    def indices(self) -> tuple[Array, Array]:
+        """Return the row and the column of each entry, checked against the shape."""
+        return _CheckEntry(self.shape[0])(self.rows), _CheckEntry(self.shape[1])(self.columns)
+
+    def toarray(self) -> Array:
+        """Return it as a dense array."""
+        return ScatterAdd(self.shape)(self.values, *self.indices())
+
+    def tocsr(self) -> Any:
+        """Return a copy as SciPy's ``csr_array``. Tracked values refuse to be copied so."""
+        values = self.values.released("a SciPy matrix") if isinstance(self.values, Box) else None
+        entries = fetched(self.values if values is None else values)
+        places = fetched(self.rows), fetched(self.columns)
+        return scipy_module("sparse", "tocsr").csr_array((entries, places), self.shape)
+
+    def diagonal(self) -> Array:
+        """Return the main diagonal as a dense vector."""
+        rows, columns = self.indices()
+        own = np.where(rows == columns, self.values, np.zeros((), self.dtype))
+        return ScatterAdd(self.shape[:1])(own, rows)[: self.shape[1]]
+
+    def sum(self, axis: int | None = None) -> Array:
+        """Return the sum of all entries, or a dense vector of the sums along ``axis``."""
+        if axis is None:
+            return np.sum(self.values)
+        kept, values = (1, 0)[axis], self.values * 1  # which counts booleans
+        return ScatterAdd((self.shape[kept],))(values, self.indices()[kept])
+
+    def multiply(self, other: Array) -> "SparseArray":
+        """Return the elementwise product with a dense array that broadcasts to its shape."""
+        if not np.ndim(other := as_operand(other)):
+            return self.with_values(self.values * other)
+        return self.with_values(self.values * gather(broadcast(other, self.shape), *self.indices()))
+
+    def __matmul__(self, other: Any) -> Array:
+        x = _factor(other)
+        axis = max(x.ndim - 2, 0)
+        self._require_inner(x.shape[axis : axis + 1], 1, (self.shape, x.shape))
+        return move_axes(self._times(move_axes(x, (axis,), 0)), (0,), axis)
+
+    def __rmatmul__(self, other: Any) -> Array:
+        x = _factor(other)
+        self._require_inner(x.shape[-1:], 0, (x.shape, self.shape))
+        return move_axes(self.T._times(move_axes(x, (x.ndim - 1,), 0)), (0,), x.ndim - 1)
+
+    dot = __matmul__
+
+    def _require_inner(self, inner: Shape, axis: int, shapes: tuple[Shape, Shape]) -> None:
+        if inner != (self.shape[axis],):
+            raise ValueError(
+                f"matmul: shapes {shapes[0]} and {shapes[1]} do not share their inner dimension"
+            )
+
+    def _times(self, x: Array) -> Array:
+        """Multiply along the first axis of ``x``."""
+        dtype, rest = working_dtype(np.promote_types(self.dtype, x.dtype)), x.shape[1:]
+        factors = self.values, reshape(x, (x.shape[0], math.prod(rest)))
+        wide = (cast(factor, wide_dtype(dtype)) for factor in factors)
+        product = SparseProduct(self.shape[0])(*wide, *self.indices())
+        return cast(reshape(product, (self.shape[0], *rest)), dtype)
+
+    def __mul__(self, other: Any) -> "SparseArray":
+        return self.with_values(self.values * _scalar(other))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, other: Any) -> "SparseArray":
+        return self.with_values(self.values / _scalar(other))
+
+    def __neg__(self) -> "SparseArray":
+        return self.with_values(-self.values)
+
+    def __add__(self, other: Any) -> "SparseArray":
+        if not is_sparse(other):
+            raise TypeError("Adding that to a sparse matrix would fill it. Use .toarray() first.")
+        if (other := as_sparse(other)).shape != self.shape:
+            raise ShapeError(
+                f"Sparse matrices of shapes {self.shape} and {other.shape} do not add."
+            )
+        pairs = (self.values, other.values), (self.rows, other.rows), (self.columns, other.columns)
+        values, rows, columns = map(np.concatenate, pairs)
+        return SparseArray(values, rows, columns, self.extent)
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Any) -> "SparseArray":
+        return self + -other
+
+    def __rsub__(self, other: Any) -> "SparseArray":
+        return -self + other
+
+    def __repr__(self) -> str:
+        return f"<sparse {self.dtype}{list(self.shape)} with {self.values.size} entries>"
+
+
+@dataclass(eq=False, repr=False)
+class SparseArray(Sparse):
+    """A sparse matrix whose ``values`` may be tracked. ``flux.sparse`` makes one."""
+
+    values: Array
+    rows: Array
+    columns: Array
+    extent: _Extent
+
+
+class MovedSparse(Sparse):
+    """A SciPy matrix on a device. It is a leaf as that was, so its values are no parameters."""
+
+    def __init__(self, host: Any, move: Callable[[Array], Array]) -> None:
+        self.host, entries = host, as_sparse(host)
+        self.values, self.rows, self.columns = map(move, (entries.values, *entries._pattern()[:2]))
+        self.extent = entries.extent
+
+    def held_on(self) -> list[str]:
+        return [self.device]
+
+
+def sparse(values: Array, indices: tuple[Array, Array], shape: Shape) -> SparseArray:
+    """Return the matrix that has ``values`` at ``indices``, a pair ``(rows, columns)``.
+
+    Gradients reach ``values``, and repeated entries add up. The matrix has ``@``, ``.T``, sums
+    with other sparse matrices, and products with numbers. ``flux.solve`` takes it.
+    """
+    if len(indices) != 2 or np.ndim(shape) != 1 or len(shape) != 2 or min(shape) < 0:
+        raise ShapeError(
+            "sparse makes a matrix, as in sparse(values, (rows, columns), (height, width))."
+        )
+    values, rows, columns = map(as_array, (values, *indices))
+    if rows.ndim != 1 or columns.shape != rows.shape or values.shape not in ((), rows.shape):
+        raise ShapeError(
+            f"sparse needs three vectors of one length, but the values have shape {values.shape}, "
+            f"the rows {rows.shape} and the columns {columns.shape}."
+        )
+    if rows.size and not {rows.dtype.kind, columns.dtype.kind} <= {"i", "u"}:
+        raise TypeError(f"sparse needs integer indices but got {rows.dtype} and {columns.dtype}.")
+    extent = _Extent(tuple(map(operator.index, shape)))
+    checked = SparseArray(values, rows, columns, extent).indices()
+    return SparseArray(broadcast(values, rows.shape).copy(), *checked, extent)
+
+
+def as_sparse(x: Any) -> Sparse:
+    if isinstance(x, Sparse):
+        return x
+    if x.ndim != 2:
+        raise ShapeError(
+            f"flux takes a sparse array only as a matrix, but this has shape {x.shape}. Reshape it."
+        )
+    entries = x.tocoo()
+    return SparseArray(as_array(entries.data), entries.row, entries.col, _Extent(x.shape))
+
+
+def _factor(x: Any) -> Array:
+    if is_sparse(x):
+        raise TypeError(
+            "flux does not multiply two sparse matrices. Write A @ (B @ x), or multiply constant "
+            "ones in SciPy."
+        )
+    return as_array(unlabelled(x))
+
+
+def _scalar(x: Any) -> Array:
+    if is_sparse(x) or np.ndim(x):
+        raise TypeError(
+            "A sparse matrix is multiplied or divided by one number. Write A @ x for the matrix "
+            "product, or A.multiply(x) for the elementwise one."
+        )
+    return as_operand(x)

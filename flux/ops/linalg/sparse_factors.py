@@ -1,0 +1,78 @@
+"""SuperLU's factors of the latest sparse matrices, which the adjoint solve then finds again.
+
+They are looked up by a matrix's numbers, so they serve any trace and can never be stale.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from flux.core.foreign import scipy_module
+from flux.tree.leaves import Array
+
+_MOST_KEPT = 16
+_MOST_ENTRIES = 2**24
+"""Of all the factors that are kept beside the newest. Each takes about 12 bytes."""
+_WORST_RESIDUAL = 1e-4
+"""Relative to ``b``. Rounding gives a singular matrix factors too, but those solve nothing."""
+
+_SINGULAR = (
+    "Singular matrix: this sparse system has no one solution in float64. If it comes from a grid, "
+    "check that the boundary conditions fix the solution's level."
+)
+
+
+class _Factors:
+    def __init__(self, entries: tuple[Array, ...], side: int) -> None:
+        values, rows, columns = self.entries = tuple(map(np.copy, entries))
+        wide = values.astype(np.promote_types(values.dtype, np.float64))
+        self.matrix = scipy_module("sparse", "flux.solve").csc_array(
+            (wide, (rows, columns)), (side, side)
+        )
+        sizes = abs(self.matrix)
+        self.row_sizes, self.column_sizes = (sizes.sum(axis)[:, None] for axis in (1, 0))
+        try:
+            self.lu = scipy_module("sparse.linalg", "flux.solve").splu(
+                self.matrix, **self._options(sizes)
+            )
+        except RuntimeError as error:
+            if "singular" in str(error):
+                raise np.linalg.LinAlgError(_SINGULAR) from None
+            raise
+
+    def _options(self, sizes: Any) -> dict[str, Any]:
+        """A dominant diagonal needs no swaps of rows, which allows an order with half the fill."""
+        is_dominant = np.all(2.00001 * sizes.diagonal() >= self.column_sizes[:, 0])
+        if not is_dominant or (sizes.astype(bool) != sizes.T.astype(bool)).nnz:
+            return {}
+        symmetric = {"SymmetricMode": True}
+        return {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": 0.1, "options": symmetric}
+
+    def are_of(self, entries: tuple[Array, ...], side: int) -> bool:
+        is_alike = self.matrix.shape[0] == side and self.entries[0].dtype == entries[0].dtype
+        return is_alike and all(map(np.array_equal, self.entries, entries))
+
+    @np.errstate(all="ignore")
+    def solve(self, b: Array, transposed: bool) -> Array:
+        x = self.lu.solve(b.astype(self.matrix.dtype), "T" if transposed else "N")
+        sizes = self.column_sizes if transposed else self.row_sizes
+        missed = np.abs((self.matrix.T if transposed else self.matrix) @ x - b) / sizes
+        if np.any(missed.max(0) > _WORST_RESIDUAL * (np.abs(b) / sizes).max(0)):
+            raise np.linalg.LinAlgError(_SINGULAR)
+        return x.astype(b.dtype)
+
+
+_kept: list[_Factors] = []
+"""The newest first."""
+
+
+def solved(values: Array, rows: Array, columns: Array, b: Array, transposed: bool) -> Array:
+    if not b.size or not np.isfinite(values).all():
+        return np.full_like(b, np.nan)
+    entries = values, rows, columns
+    factors = next((each for each in [*_kept] if each.are_of(entries, len(b))), None)
+    if factors is None:
+        sizes = np.cumsum([each.lu.nnz for each in [*_kept]])
+        del _kept[min(np.count_nonzero(sizes <= _MOST_ENTRIES), _MOST_KEPT - 1) :]
+        _kept.insert(0, factors := _Factors(entries, len(b)))
+    return factors.solve(b, transposed)

@@ -1,0 +1,161 @@
+"""``root`` and ``fixed_point``."""
+
+import numpy as np
+import pytest
+import scipy.optimize
+from numpy.testing import assert_allclose
+from support.directions import assert_directions_agree
+
+import flux
+
+pytestmark = pytest.mark.usefixtures("loops_on_numpy")
+
+
+def cubic(x, p):
+    return x**3 + x - p
+
+
+def derivative(f):
+    return lambda p: flux.gradient(f, p)[0]
+
+
+def bracketing(g, x0):
+    return scipy.optimize.brentq(g, -5, 5)
+
+
+@pytest.mark.parametrize("solver", [None, scipy.optimize.root, scipy.optimize.newton, bracketing])
+def test_the_derivatives_of_a_cubics_root(solver):
+    def x(p):
+        return flux.root(cubic, 0.3, p, solver=solver)
+
+    found = x(2.0), derivative(x)(2.0), derivative(derivative(x))(2.0), flux.jvp(x, 2.0, 1.0)[1]
+    assert_allclose(found, [1, 0.25, -0.09375, 0.25], rtol=1e-9)
+    assert_allclose(flux.vmap(derivative(x))(np.array([2.0, 10.0])), [1 / 4, 1 / 13])
+
+
+def test_the_third_derivative_and_maps_inside_a_gradient():
+    def x(p, a=1.0):
+        return flux.root(lambda x: a * x**3 + x - p, 0.0)
+
+    assert_allclose(derivative(derivative(derivative(x)))(2.0), 84 / 4**5)
+    ps = np.array([[2.0, 10.0], [-2.0, 0.0]])
+
+    def mapped(ps, a):
+        return flux.vmap(flux.vmap(lambda p: x(p, a)))(ps)
+
+    assert_allclose(mapped(ps, 1.0), [[1, 2], [-1, 0]], atol=1e-15)
+    by_p, by_a = flux.gradient(lambda *args: np.sum(mapped(*args)), ps, 1.0)
+    assert_allclose(by_p, [[1 / 4, 1 / 13], [1 / 4, 1]])
+    assert_allclose(by_a, -8 / 13)
+
+
+def test_trees_lists_and_complex_numbers():
+    def f(x, p):
+        return {"a": x["a"] ** 3 + x["a"] - p * x["z"].real, "z": x["z"] ** 2 - (p[0] + 1j)}
+
+    def solution(p):
+        return flux.root(f, {"a": np.zeros(2), "z": 1 + 0j}, p)
+
+    p = np.array([1.5, -0.7])
+    assert_allclose(solution(p)["z"], np.sqrt(1.5 + 1j))
+    assert flux.gradcheck(solution, p)
+    assert_allclose(flux.root(lambda v: [v[0] + v[1] - 3, v[0] * v[1] - 2], [0, 5]), [1, 2])
+
+
+@pytest.mark.parametrize("rows", [2, 80], ids=["as a matrix", "by iteration"])
+@pytest.mark.parametrize("find", ["fixed_point", "root"])
+def test_an_equilibrium_model_has_the_gradient_of_many_steps(rows, find):
+    model = flux.f64(flux.Dense(4, 4, np.tanh))
+    model.weight *= 0.4
+    x = np.random.default_rng(0).normal(size=(rows, 4))
+
+    def implicit(model, x):
+        if find == "root":
+            return np.sum(flux.root(lambda z: model(z + x) - z, np.zeros_like(x)) ** 2)
+        return np.sum(flux.fixed_point(lambda z, m: m(z + x), np.zeros_like(x), model) ** 2)
+
+    def unrolled(model, x):
+        return np.sum(flux.scan(lambda z, _: (model(z + x), None), 0 * x, length=80)[0] ** 2)
+
+    (a, by_x), (b, wanted) = (flux.gradient(f, model, x) for f in (implicit, unrolled))
+    for pair in (a.weight, b.weight), (a.bias, b.bias), (by_x, wanted):
+        assert_allclose(*pair, atol=1e-8)
+
+
+@pytest.mark.parametrize("solver", [None, scipy.optimize.fixed_point])
+def test_a_fixed_point_in_both_directions(solver):
+    def x(p):
+        return flux.fixed_point(lambda x: p * np.cos(x), np.ones(2), solver=solver)
+
+    assert_allclose(x(np.ones(2)), 0.7390851332151607, rtol=1e-9)
+    assert_directions_agree(x, np.array([0.5, 1.0]))
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1, 1e12])
+def test_the_tolerance_follows_the_scale(scale):
+    assert_allclose(flux.root(lambda x: np.arctan(x / scale - 5), 0.0), 5 * scale, rtol=1e-12)
+    assert_allclose(flux.root(lambda x: x**2 - 2 * scale**2, 9 * scale), 2**0.5 * scale, rtol=1e-12)
+    assert_allclose(flux.fixed_point(lambda x: 0.95 * x + scale, 0.0), 20 * scale, rtol=1e-10)
+
+
+def test_roots_at_zero_and_in_single_precision():
+    assert abs(flux.root(lambda x: np.exp(x) - 1 + 0.1 * x, 1.0)) < 1e-15
+    assert abs(flux.fixed_point(lambda x: x / 2, 1.0)) < 1e-15
+    x = flux.root(cubic, np.zeros(2, np.float32), np.float32([2, 0]))
+    np.testing.assert_allclose(x, np.float32([1, 0]), atol=1e-6, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: flux.root(lambda x: x**2 + 1, 3.0), flux.SolverError, "no root"),
+        (lambda: flux.root(lambda x: x**2 - 1, 0.0), flux.SolverError, "singular"),
+        (lambda: flux.root(np.exp, 0.0, max_steps=9), flux.SolverError, "in 9 steps"),
+        (lambda: flux.fixed_point(lambda x: 9 * x + 1, 1.0), flux.SolverError, "attracts"),
+        (lambda: flux.fixed_point(lambda x: -x, 1.0, max_steps=9), flux.SolverError, "9 steps"),
+        (
+            lambda: flux.root(lambda x: x**2 + 1, 3.0, solver=scipy.optimize.root),
+            flux.SolverError,
+            "residual is still 1",
+        ),
+        (
+            lambda: flux.gradient(lambda p: flux.root(lambda x: x**3 - p, 0.0), 0.0),
+            flux.SolverError,
+            "Jacobian there is singular",
+        ),
+        (lambda: flux.root(np.sum, np.ones(2)), flux.ShapeError, "shaped like x0"),
+        (lambda: flux.root(lambda x: x - 1j, 0.0), TypeError, "complex x0"),
+        (lambda: flux.root(np.sin, 1.0, solver="hybr"), TypeError, "scipy.optimize.root"),
+    ],
+)
+def test_failures_are_loud(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+def test_compiled_roots_are_native_and_still_raise():
+    def slopes(p):
+        return flux.gradient(
+            lambda p: np.sum(flux.vmap(lambda p: flux.root(lambda x: x**2 - p, 1.0))(p)), p
+        )[0]
+
+    compiled, p = flux.compile(slopes), np.array([4.0, 9.0, 16.0])
+    assert_allclose(compiled(p), 0.5 / np.sqrt(p))
+    assert not flux.explain(slopes, p).library_calls
+    with pytest.raises(flux.SolverError):
+        compiled(-p)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("solver", [None, scipy.optimize.fixed_point])
+def test_an_equilibrium_model_trains_alike_compiled(solver):
+    def loss(model, x, y):
+        z = flux.fixed_point(lambda z: model(z) / 3 + x, np.zeros_like(x), solver=solver)
+        return flux.mse(z, y)
+
+    x, y = np.random.default_rng(0).normal(size=(2, 150, 3))
+    models = [flux.f64(flux.Dense(np.eye(3), True, np.tanh)) for _ in range(2)]
+    for model, compile in zip(models, (True, False), strict=True):
+        flux.train(loss, model, flux.DataLoader((x, y), 100), flux.Descent(0.1), 2, compile=compile)
+    assert_allclose(models[0].weight, models[1].weight, atol=1e-7)
+    assert not np.allclose(models[0].weight, np.eye(3))

@@ -148,3 +148,8 @@ def test_training_resumes_to_the_bit(tmp_path):
     flux.load(tmp_path / "run.h5", twin, twin_opt)
     assert fit(model, opt)["loss"] == fit(twin, twin_opt)["loss"]
     assert model.weight.tobytes() == twin.weight.tobytes()
+
+
+def test_a_cell_starts_from_a_state_in_float32():
+    _, state = flux.bf16(flux.GRU(2, 3, return_state=True))(flux.randn32(4, 0, 2))
+    assert_array_equal(state, np.zeros((4, 3), np.float32), strict=True)

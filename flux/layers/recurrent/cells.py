@@ -7,6 +7,7 @@ import numpy as np
 
 from flux.core.operands import as_array
 from flux.core.trace import pure
+from flux.dtypes import working_dtype
 from flux.functional.activations.common import Activation
 from flux.functional.activations.rectifiers import rrelu
 from flux.functional.arguments import is_count
@@ -82,7 +83,7 @@ class Cell(Builtin):
         weight = self.recurrent_weight
         shape = (*batch, len(weight))
         if state is None:
-            return np.zeros_like(weight, shape=shape)
+            return np.zeros_like(weight, working_dtype(weight.dtype), shape=shape)
         refuse_lengths(caller, state, batch)
         if holds_arrays(state) or np.shape(state) not in (shape, shape[-1:]):
             shared = f" or {shape[-1:]}" if batch else ""

@@ -151,5 +151,6 @@ def test_training_resumes_to_the_bit(tmp_path):
 
 
 def test_a_cell_starts_from_a_state_in_float32():
-    _, state = flux.bf16(flux.GRU(2, 3, return_state=True))(flux.randn32(4, 0, 2))
+    cell = flux.bf16(flux.GRUCell(2, 3))
+    state = cell._start(cell, None, (4,))
     assert_array_equal(state, np.zeros((4, 3), np.float32), strict=True)

@@ -36,6 +36,7 @@ from flux.optim.clip_and_decay import ClipGlobalNorm, ClipGrad, ClipNorm, SignDe
 from flux.optim.descents import AdaDelta, AdaGrad, Descent, Momentum, Nesterov, RMSProp, Rprop
 from flux.optim.schedules import CosAnneal, Exp, OneCycle, Step, Warmup
 from flux.solvers.linear import solve
+from flux.solvers.ode.odeint import odeint
 from flux.solvers.roots import fixed_point, root
 from flux.training.callbacks.averaging import EMA
 from flux.training.callbacks.files import Checkpoint, CSVLogger

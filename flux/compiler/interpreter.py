@@ -26,6 +26,8 @@ def evaluate(
                 values[node] = args[0]
             elif any(isinstance(arg, OnDevice) for arg in args):
                 values[node] = primitive(*args)
+            elif isinstance(primitive, Joint) and not primitive.is_check:
+                values[node] = primitive(*args)  # a long loop need not be slow if it cannot fail
             elif isinstance(primitive, Joint | Result):
                 values[node] = primitive.value(*args)
             else:

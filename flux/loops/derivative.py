@@ -69,11 +69,17 @@ def worth_keeping(body: Body, types: tuple[Type, ...]) -> tuple[int, ...]:
     for slot, (primitive, args) in body.numbered():
         if _is_costly(primitive, [kinds[arg] for arg in args]):
             found.add(slot)
+        if isinstance(primitive, Result) and _is_conditional(body.steps[args[0] - body.inputs][0]):
+            found.add(slot)  # its own derivative runs it again, and once is enough
         if isinstance(primitive, MatMul | Affine):  # the weights' product needs these stacked
             made = (arg for arg in args if arg >= body.inputs)
             free = View | Result
             found.update(a for a in made if not isinstance(body.steps[a - body.inputs][0], free))
     return tuple(sorted(found & varying))
+
+
+def _is_conditional(loop: Any) -> bool:
+    return hasattr(loop, "most") and not loop.most
 
 
 def _is_costly(primitive: Primitive, args: list[Type]) -> bool:

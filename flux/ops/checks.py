@@ -59,7 +59,10 @@ class CheckIndex(_Check, Sized):
 
 
 class Require(_Check):
-    """Raises ``error`` unless all its booleans are true. Unlike ``if``, it asks for no value."""
+    """Raises ``error`` unless all its booleans are true. Unlike ``if``, it asks for no value.
+
+    A subclass may take more operands, to show in its message.
+    """
 
     error: type[Exception]
     message: str

@@ -70,3 +70,12 @@ def test_while_loop_with_a_step_that_has_no_kernel(device, staged):
         return flux.while_loop(lambda x: x[0] < 9, lambda x: np.cumsum(np.sort(x))[::-1], x)
 
     assert_agrees(device, staged, f, np.float32([1, 0.5, 2]))
+
+
+@pytest.mark.slow
+def test_odeint(device, staged):
+    def loss(w, y0):
+        return np.sum(flux.odeint(lambda t, y: np.tanh(y @ w), y0, [0, 0.3, 1], rtol=1e-4) ** 2)
+
+    w, y0 = np.float32([[0.5, -1], [0.3, 0.2]]), np.float32([[1, -2], [0.5, 0]])
+    assert_agrees(device, staged, partial(flux.withgradient, loss), w, y0, looser=20)

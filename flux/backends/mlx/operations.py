@@ -184,7 +184,7 @@ _OPERATIONS: dict[type, Any] = {
     Uniform: _uniform,
     CheckIndex: _checked_index,
     CheckFinite: lambda _, node, x: mx.ones(node.shape, mx.bool_),
-    Require: lambda _, node, holds: holds,
+    Require: lambda _, node, holds, *shown: holds,
     Iota: lambda _, node: mx.arange(math.prod(node.shape)).reshape(node.shape),
     Reshape: lambda _, node, x: x.reshape(node.shape),
     Transpose: lambda view, node, x: x.transpose(view.axes),

@@ -217,7 +217,7 @@ def _sinc(w: Writer, primitive: Sinc, x: Value) -> Array:
 
 
 @translates(Require)
-def _require(w: Writer, check: Require, holds: Value) -> Value:
+def _require(w: Writer, check: Require, holds: Value, *shown: Value) -> Value:
     w.require(cast(holds, bool), check.message)
     return holds
 

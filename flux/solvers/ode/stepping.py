@@ -1,0 +1,251 @@
+"""The loops of a solve: a scan over the times that are asked for, around one of steps."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from flux.core.box import create
+from flux.core.primitive import DType, Operands, Stackable, Tangents, Typed
+from flux.errors import SolverError
+from flux.loops.body import Body
+from flux.loops.conditional import repeat
+from flux.loops.primitive import loop
+from flux.ops.checks import INDEX, Require
+from flux.ops.elementwise import cast, stop_gradient, where
+from flux.ops.shapes import Iota
+from flux.solvers.ode.methods import Field, Method, interpolated, rk4
+from flux.tree.leaves import Array
+
+_SAFETY, _LEAST_GROWTH = 0.9, 0.2
+_ORDER = 5
+"""Of the error in one step, as a power of its length."""
+
+
+class _Reached(Require):
+    """Its second operand is the time that was reached, for "some t" in the message."""
+
+    def value(self, holds: Array, t: Array) -> Array:  # type: ignore[override]
+        holds, t = np.broadcast_arrays(holds, t)
+        if not holds.all():
+            example = f" in example {', '.join(map(str, np.argwhere(~holds)[0]))}" * bool(t.ndim)
+            raise self.error(self.message.replace("some t", f"t = {t[~holds][0]:.7g}{example}"))
+        return holds
+
+    def signature(self, *args: Typed) -> tuple[DType, ...]:
+        return np.dtype(bool), args[1].dtype, np.dtype(bool)
+
+
+_in_order = Require(
+    ValueError,
+    "The times of odeint must be finite, and in rising or in falling order. Sort them, and put "
+    "the time of y0 first.",
+)
+_diverged = _Reached(
+    SolverError,
+    "odeint diverged at some t: no step from there, however short, was finite and within the "
+    "tolerance. Either the solution blows up, or y0 or f has NaN or infinity there. Correct f, or "
+    "end ts before that time.",
+)
+_overflowed = _Reached(
+    SolverError,
+    "odeint diverged after some t, where the state was last finite. rk4 does not control its "
+    "error, so pass a smaller dt, or use method='tsit5'.",
+)
+_TOO_MANY_STEPS = "odeint took max_steps steps and only reached some t. "
+_too_many = {
+    True: _Reached(
+        SolverError,
+        _TOO_MANY_STEPS + "If the equation is stiff, with some parts far quicker than others, use "
+        "method='stiff'. Otherwise loosen rtol and atol, or raise max_steps.",
+    ),
+    False: _Reached(SolverError, _TOO_MANY_STEPS + "Loosen rtol and atol, or raise max_steps."),
+}
+"""For an explicit method, and for an implicit one."""
+
+
+class _AsIf(Stackable):
+    """Its first operand, with the derivative of its second. A plan never computes that one."""
+
+    def value(self, x: Array, twin: Array) -> Array:
+        return x
+
+    decompose = value
+
+    def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array | None:
+        return g if i else None
+
+    def jvp(self, tangents: Tangents, out: Array, args: Operands) -> Array | None:
+        return tangents.get(1)
+
+
+class _State(NamedTuple):
+    t: Array
+    y: Array
+    h: Array
+    """The length of the step to try next, which has no sign."""
+    steps: Array
+    extras: Sequence[Array]
+    """The method's. If it has any, the time and the state before the last step follow."""
+
+    @staticmethod
+    def of(carries: Operands) -> "_State":
+        t, y, h, steps, *extras = carries
+        return _State(t, y, h, steps, extras)
+
+    @property
+    def carries(self) -> list[Array]:
+        return [*self[:-1], *self.extras]
+
+
+def solve_adaptively(method: Method, field: Body, operands: Operands) -> list[Array]:
+    y0, ts, rtol, atol, max_steps, *fixed = operands
+    solve = _Adaptive(method, _field(field, fixed), y0, ts, rtol, atol, max_steps)
+    (arrived, *carries), ys = loop(solve.advance, [np.array(True), *solve.first.carries], [ts])
+    last = _State.of(carries)
+    _too_many[method.is_explicit](arrived | (last.steps < max_steps), last.t)
+    _diverged(arrived & np.all(np.isfinite(last.y)), last.t)
+    return ys
+
+
+def solve_evenly(field: Body, has_dt: bool, operands: Operands) -> list[Array]:
+    y0, ts, dt, *fixed = operands
+    f = _field(field, fixed)
+    _direction(ts)
+
+    def in_pieces(t: Array, y: Array, gap: Array) -> Array:
+        count = stop_gradient(np.maximum(np.ceil(np.abs(gap) / dt - 1e-4), 1))  # but for rounding
+
+        def lap(carries: list[Array]) -> list[Array]:
+            _, done, y = carries
+            return [done + 1 < count, done + 1, rk4(f, t + gap * done / count, y, gap / count)]
+
+        return repeat(lap, [np.array(True), np.zeros_like(count), y])[2]
+
+    def advance(carries: list[Array], times: list[Array]) -> tuple[list[Array], list[Array]]:
+        (y, reached), (t, target) = carries, times
+        y = in_pieces(t, y, target - t) if has_dt else rk4(f, t, y, target - t)
+        return [y, where(np.all(np.isfinite(y)), stop_gradient(target), reached)], [y]
+
+    (y, reached), (ys,) = loop(advance, [y0, stop_gradient(ts[0])], [ts[:-1], ts[1:]])
+    _overflowed(np.all(np.isfinite(y)), reached)
+    return [np.concatenate([y0[None], ys])]
+
+
+class _Adaptive:
+    """A gradient is that of the steps that were taken, with their lengths held fixed."""
+
+    def __init__(
+        self,
+        method: Method,
+        f: Field,
+        y0: Array,
+        ts: Array,
+        rtol: Array,
+        atol: Array,
+        max_steps: Array,
+    ) -> None:
+        self.method, self.f, self.max_steps = method, f, max_steps
+        self.rtol, self.atol = rtol, atol + float(np.finfo(y0.dtype).tiny)
+        self.sign, self.end, self.origin = _direction(ts), *map(stop_gradient, (ts[-1], y0))
+        t0, slope = ts[0], f(ts[0], y0)
+        self.resting_step = stop_gradient(self._resting_step(t0, y0, slope))
+        h = stop_gradient(np.minimum(self._first_step(t0, y0, slope), self.resting_step))
+        zeros = np.zeros_like(y0)
+        extras = [slope, slope, zeros, zeros, t0, y0] if method.is_explicit else []
+        self.first = _State(t0, y0, h, np.zeros((), INDEX), extras)
+
+    def advance(self, carries: list[Array], row: list[Array]) -> tuple[list[Array], list[Array]]:
+        """Step on to the next of the times. The first carry is whether all were reached."""
+        (target,), state, interpolates = row, _State.of(carries[1:]), self.method.is_explicit
+
+        def is_short(state: _State) -> Array:
+            return self.sign * (target - state.t) > 0
+
+        def lap(carries: list[Array]) -> list[Array]:
+            new = self._stepped(_State.of(carries[1:]), self.end if interpolates else target)
+            moves = np.abs(new.t + self.sign * new.h - new.t) > 0
+            return [is_short(new) & moves & (new.steps < self.max_steps), *new.carries]
+
+        # With no interpolant, even a step of no length is needed for the target's derivative.
+        begins = carries[0] & is_short(state) if interpolates else carries[0]
+        state = _State.of(repeat(lap, [begins, *state.carries], is_harmless=True)[1:])
+        y = state.y
+        if interpolates:
+            _, *bulge, t, before = state.extras
+            part = (target - t) / where(state.t == t, 1, state.t - t)
+            y = interpolated(cast(part, y.dtype), before, y, bulge)
+        return [carries[0] & ~is_short(state), *state.carries], [y]
+
+    def _stepped(self, state: _State, bound: Array) -> _State:
+        """Try a step that does not pass ``bound``, and take it if it is good enough."""
+        t, y, wanted, steps, extras = state
+        gap = bound - t
+        lands = np.abs(gap) <= wanted
+        h = where(lands, gap, t + self.sign * wanted - t)
+        trial = self.method.step(self.f, t, y, h, extras)
+        scale = self.atol + self.rtol * np.maximum(np.abs(y), np.abs(trial.y))
+        error = _mean_square((trial.error + (trial.y - trial.y)) / scale)  # NaN unless finite
+        is_good = error <= 1
+
+        # A rejected step may have NaN anywhere, so to a derivative it is one of no length.
+        lands = stop_gradient(lands & is_good)
+        taken = where(lands, gap, stop_gradient(where(is_good, h, 0)))
+        twin = self.method.step(self.f, t, y, taken, extras)
+        new = _AsIf()(where(is_good, trial.y, y), twin.y)
+        if extras:
+            slope, *bulge = trial.extras
+            extras = [*map(_AsIf(), [where(is_good, slope, extras[0]), *bulge], twin.extras), t, y]
+
+        # In float32 the power is quick, and exact enough.
+        growth = _SAFETY * np.exp(np.log(cast(error, np.float32)) / (-2 * _ORDER))
+        growth = where(growth > _LEAST_GROWTH, growth, _LEAST_GROWTH)
+        h = np.minimum(np.abs(h), wanted) * np.minimum(growth, self.method.most_growth)
+        h = where(lands, np.maximum(h, wanted), h)
+        is_resting = _mean_square((new - self.origin) / scale) < 1
+        h = where(is_resting, np.minimum(h, self.resting_step), h)
+        return _State(where(lands, bound, t + taken), new, stop_gradient(h), steps + 1, extras)
+
+    def _first_step(self, t: Array, y: Array, slope: Array) -> Array:
+        """As in Hairer, Nørsett and Wanner, "Solving Ordinary Differential Equations I"."""
+        scale, span = self.atol + self.rtol * np.abs(y), np.abs(self.end - t)
+        size, speed = (cast(_norm(x / scale), t.dtype) for x in (y, slope))
+        probe = np.minimum(where(np.minimum(size, speed) > 1e-5, 0.01 * size / speed, 1e-6), span)
+        later = self.f(t + self.sign * probe, y + cast(self.sign * probe, y.dtype) * slope)
+        bend = np.maximum(speed, _norm((later - slope) / scale) / probe)
+        h = np.minimum(100 * probe, (0.01 / bend) ** (1 / _ORDER))
+        h = where(h > 0, h, where(probe > 0, probe, 1e-6))
+        return np.maximum(h, 16 * float(np.finfo(t.dtype).eps) * np.abs(t))
+
+    def _resting_step(self, t: Array, y: Array, slope: Array) -> Array:
+        """Return the longest step for a state that has yet to move.
+
+        Its error is zero whatever the step, but that of its derivatives is not, and a step that
+        kept growing would also miss a push that comes later.
+        """
+        rate = 16 / np.abs(self.end - t)
+        if self.method.is_explicit:
+            scatter = cast(create(y, Iota(y.shape)), y.dtype) * 0.618 + 0.5
+            nudge = float(np.finfo(y.dtype).eps) ** 0.5 * (1 + np.abs(y)) * (scatter % 1)
+            response = _norm(self.f(t, y + nudge) - slope) / _norm(nudge)
+            rate = where(response > rate, response, rate)
+        return 4 * (self.rtol + 1e-12) ** (1 / _ORDER) / rate
+
+
+def _field(body: Body, fixed: Operands) -> Field:
+    return lambda t, y: body.replay([cast(t, y.dtype), y, *fixed], y)[0]
+
+
+def _direction(ts: Array) -> Array:
+    ts = stop_gradient(ts)
+    sign = cast(where(ts[-1] < ts[0], -1, 1), ts.dtype)
+    _in_order(np.all(sign * (ts[1:] - ts[:-1]) >= 0) & np.all(np.isfinite(ts)))
+    return sign
+
+
+def _mean_square(x: Array) -> Array:
+    return np.mean(x * x)
+
+
+def _norm(x: Array) -> Array:
+    return np.sqrt(_mean_square(x))

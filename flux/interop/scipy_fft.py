@@ -28,9 +28,10 @@ def install(fft: ModuleType) -> None:
 
 
 def __ua_function__(method: Callable[..., Array], args: Any, kwargs: Any) -> Any:
-    if not isinstance(args[0] if args else kwargs.get("x"), Box):
+    name = method.__name__
+    if not isinstance(args[0] if args else kwargs.get("x"), Box) or name.endswith("fht"):
         return NotImplemented
-    call, name = _signature(method).bind(*args, **kwargs), method.__name__
+    call = _signature(method).bind(*args, **kwargs)
     call.apply_defaults()
     x, given = call.arguments["x"], call.arguments
     x = x.astype(np.float32) if x.dtype.itemsize < 4 and x.dtype.kind in "fV" else x

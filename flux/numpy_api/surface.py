@@ -58,6 +58,8 @@ def _in_place(operation: Method) -> Method:
 
 def _updated(x: Box, result: Array) -> Array:
     """Return what ``x += y`` leaves under the name ``x``."""
+    if result is NotImplemented:
+        raise TypeError("A sparse matrix cannot be stored in a dense array. Use .toarray().")
     if is_scalar(x):
         return result
     if is_traced(result) and (result.shape, result.dtype) == (x.shape, x.dtype):
@@ -80,7 +82,7 @@ _product = pure(matmul)
 def _matmul(a: Box, b: Any) -> Array:
     if isinstance(b, Box):
         return _product(a, b)
-    return NotImplemented if is_sparse(b) else _product(a, unlabelled(b))
+    return b.__rmatmul__(a) if is_sparse(b) else _product(a, unlabelled(b))
 
 
 def _equality(ufunc: np.ufunc) -> Method:

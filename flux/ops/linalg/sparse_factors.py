@@ -16,6 +16,13 @@ _MOST_ENTRIES = 2**24
 _WORST_RESIDUAL = 1e-4
 """Relative to ``b``. Rounding gives a singular matrix factors too, but those solve nothing."""
 
+_FOR_SYMMETRIC = {
+    "permc_spec": "MMD_AT_PLUS_A",
+    "diag_pivot_thresh": 0.1,
+    "options": {"SymmetricMode": True},
+    "panel_size": 4,  # a panel is as tall as the matrix, so a wider one leaves the cache
+}
+
 _SINGULAR = (
     "Singular matrix: this sparse system has no one solution in float64. If it comes from a grid, "
     "check that the boundary conditions fix the solution's level."
@@ -45,8 +52,7 @@ class _Factors:
         is_dominant = np.all(2.00001 * sizes.diagonal() >= self.column_sizes[:, 0])
         if not is_dominant or (sizes.astype(bool) != sizes.T.astype(bool)).nnz:
             return {}
-        symmetric = {"SymmetricMode": True}
-        return {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": 0.1, "options": symmetric}
+        return _FOR_SYMMETRIC
 
     def are_of(self, entries: tuple[Array, ...], side: int) -> bool:
         is_alike = self.matrix.shape[0] == side and self.entries[0].dtype == entries[0].dtype

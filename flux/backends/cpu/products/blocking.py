@@ -142,15 +142,8 @@ class Blocking(NamedTuple):
             block_n += width
         block = block_m, block_n, min(block_k, self.part_k)
         each = _TASK_WORK // _work(block_m, block_n, self.k) if self.part_k == self.k else 1
-        return Blocking(
-            *self[: self._fields.index("block_m")],
-            *block,
-            width,
-            panel_m,
-            *packing,
-            *ahead,
-            max(each, 1),
-        )
+        cut = self.stacks, self.m, self.n, self.k, self.part_k, self.segment_k
+        return Blocking(*cut, *block, width, panel_m, *packing, *ahead, max(each, 1))
 
 
 def parts_of(stacks: int, m: int, n: int, k: int) -> int:

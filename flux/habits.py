@@ -104,6 +104,9 @@ _TABLE = {
         "A rule holds only numbers, and meets the model later: opt = flux.setup(flux.Adam(1e-3), "
         "model), or flux.fit(model, x, y, loss, flux.Adam(1e-3))."
     ),
+    "dynamic_axes= dynamic_shapes=": "Write dynamic=, as in {'x': {1: 'time'}}. The batch is free.",
+    "input_names= output_names=": "A file's names are the model's parameters and its dict's keys.",
+    "opset_version= opset=": "The file has opset 20, or the earliest that has all its operators.",
     "min_delta=": "Write min_dist=.",
     "restore_best_weights=": "Write restore_best=.",
     "save_best_only=": "Pass monitor='val_loss', which saves only the best.",

@@ -65,6 +65,11 @@ class View(ABC):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError(f"{self!r} holds no array, so making one is a copy.")
+        if len(self) and isinstance(self._batch(np.arange(1)), tuple):
+            raise TypeError(
+                f"Expected one array, but {self!r} holds inputs with their targets. Take a batch, "
+                "as in x, y = data[:8], and pass its x."
+            )
         return np.asarray(self[:], dtype)
 
     def __repr__(self) -> str:

@@ -12,7 +12,7 @@ from flux.core.frames import is_frame
 from flux.core.randomness import drawing_from
 from flux.data.columns import columns_of, matched
 from flux.data.loader import DataLoader
-from flux.data.observations import View, as_dataset, count_observations, map_sources, select
+from flux.data.observations import as_dataset, count_observations, map_sources, select
 from flux.devices.placement import gpu
 from flux.errors import ShapeError
 from flux.functional.arguments import is_count
@@ -44,11 +44,8 @@ def build(model: Model, x: Any, /, *more: Any, **keywords: Any) -> Model:
     """
     if not unbuilt_layers(model):
         return model
-    if isinstance(x, DataLoader | View):
-        raise TypeError(
-            "build takes the inputs of one batch, not a loader or a data set. Pass the x of "
-            "x, y = data[:1], or of next(iter(loader))."
-        )
+    if isinstance(x, DataLoader):
+        raise TypeError("build takes the inputs of one batch, as in build(model, x), not a loader.")
     if type(x) is tuple and all(n is None or is_count(n) for n in x):
         raise TypeError(f"build takes a batch, but {x} is a shape. Pass flux.zeros32(1, ...).")
     inputs = matched(x if isinstance(x, tuple) and not more else (x, *more), columns_of(model))

@@ -36,6 +36,8 @@ class Free(NamedTuple):
     """Whether they were only guessed to belong together, from their lengths in the example."""
     may_be_fixed: bool = False
     """Whether ``dynamic=`` may not have meant them, as with the features of a second input."""
+    shortest: int | None = None
+    """The length from which on one file can follow the model, if it cannot from 1."""
     longest: int | None = None
     """The length up to which the model could be checked, if its cost cut that short."""
 

@@ -29,6 +29,9 @@ def translated(
         name, axes = own.name, own.axes
         lengths = [_length(writer, inputs.names[i], axis) for i, axis in axes]
         writer.lengths[variable] = lengths[0]
+        if own.shortest is not None:
+            limit = f"This file takes {name} from {own.shortest} on."
+            writer.require(lengths[0] >= own.shortest, limit)
         if own.longest is not None:
             limit = f"This file takes {name} up to {own.longest}. Export it with a longer example."
             writer.require(lengths[0] <= own.longest, limit)

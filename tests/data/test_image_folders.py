@@ -169,6 +169,11 @@ def test_the_folder_above_the_classes_is_refused(written, tmp_path, parts):
     assert image_folder(tmp_path, 4, classes=parts).classes == parts
 
 
+def test_a_folder_in_place_of_a_batch_is_explained(written):
+    with pytest.raises(TypeError, match="Take a batch"):
+        flux.build(flux.Dense(None, 2), image_folder(written(count=1), 4))
+
+
 def test_a_train_can_be_a_class(written):
     names = ["bus", "freight train", "train"]
     assert image_folder(written(classes=names, count=1), 4).classes == names

@@ -109,3 +109,8 @@ def test_a_loop_checks_its_indices():
     exported.check(np.arange(13) % 4)
     with pytest.raises(Exception, match="An index is out of range"):
         exported(np.array([0, -1, 2]))
+
+
+def test_the_logarithm_of_a_small_sigmoid_is_finite():
+    x = np.float32([-60, -20, -12, 0, 30])
+    Exported(lambda x: np.log(flux.sigmoid(x)), x).check(x)

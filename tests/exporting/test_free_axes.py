@@ -45,6 +45,7 @@ def check_at_other_sizes(source, example=(1, 4, 4)):
         "x[:, n // 2], x[:, 1:], x[:, ::-2], x[:, :100], x[:, -20:], x[:, 1::3], x[b // 3 :]",
         "x[:, np.arange(n - 2, n)]",
         "np.tri(n, dtype=np.float32) @ x",
+        "x[:, :-3].reshape(b, -1), x[:, :2:-1], x[:, -2::-2], np.hstack([x[:, -3:], x[:, :-3]])",
     ],
 )
 def test_what_follows_from_a_length(source):
@@ -59,6 +60,8 @@ def test_what_follows_from_a_length(source):
         "np.tri(n, k=-1, dtype=bool) & ~np.tri(n, k=-150, dtype=bool)",
         "x + sinusoids(n), 1 / np.arange(1, n + 1)",
         "x + TABLE[:n]",
+        "x + TABLE[-n:], 0.9 ** np.arange(n)[::-1], x[:, [0, n - 1]]",
+        "np.stack(np.meshgrid(np.linspace(0, 1, b), np.arange(n), indexing='ij'), -1)",
         "x + np.zeros((b, n, 4)), np.arange(n)[::-1], np.arange(b * n).reshape(b, n)",
         "np.outer(np.arange(n), [1, 0.3]), np.arange(0, n, 2), np.arange(n) / n",
         "x * math.log(n + 1), x * min(n, 30), x * (n % 2), x * (b + n), x * n**2, max(b, n)",
@@ -91,6 +94,8 @@ def test_a_step_of_the_programs_for_any_size(step):
         ("np.stack([row * 2 for row in x])", "Python loop over a free axis"),
         ("x * 2 if b == 1 else x", "other steps at batch=1"),
         ("np.tanh(x) if n > 600 else x", "other steps at batch=3, axis_1=1000"),
+        ("np.clip(x, -10, 10) if b > 1 else x", "other steps at batch=1"),
+        ("x[:, :2048] if n > 200 else x", "other steps"),
         ("x * (2 if n > 50000 else 3)", "a number from the length"),
         ("x * math.sin(n)", "a number from the length"),
         ("x[:, np.arange(n) * 7 % n]", "an array from the length"),
@@ -102,6 +107,19 @@ def test_a_step_of_the_programs_for_any_size(step):
 def test_what_no_file_can_follow_is_refused(source, reason):
     with pytest.raises(flux.ExportError, match=re.escape(reason)):
         Exported(model_of(source), normal(1, 4, 4), dynamic=1)
+
+
+@pytest.mark.parametrize(
+    ("source", "shortest"),
+    [("np.pad(x, ((0, 0), (2, 2), (0, 0)), 'reflect')", 3), ("np.roll(x, 11, 1)", 12)],
+)
+def test_a_file_stops_at_a_length_below_a_margin(source, shortest, caplog):
+    exported = Exported(model_of(source), normal(1, 20, 4), dynamic={1: "time"})
+    assert f"takes time from {shortest} on" in caplog.text
+    for length in shortest, 13, 211:
+        exported.check(normal(1, length, 4))
+    with pytest.raises(Exception, match=f"takes time from {shortest} on"):
+        exported(normal(1, shortest - 1, 4))
 
 
 def test_a_loop_over_a_fixed_axis_is_written_out():

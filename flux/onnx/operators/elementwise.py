@@ -75,6 +75,15 @@ def _direct(w: Writer, primitive: Elementwise, *args: Value) -> Any:
     return applied(w, operator, args, dtypes)
 
 
+@translates("log")
+def _log(w: Writer, primitive: Elementwise, x: Value) -> Any:
+    """ONNX Runtime's sigmoid is right only to 1e-7, and then 0, whose logarithm is infinite."""
+    maker, operands = x.made_by()
+    if isinstance(maker, Elementwise) and _OPERATORS.get(maker.name) == "Sigmoid":
+        return -_logaddexp(0, -cast(operands[0], x.dtype))
+    return _direct(w, primitive, x)
+
+
 @translates(Where)
 def _where(w: Writer, primitive: Where, *args: Value) -> Stored:
     return applied(w, "Where", args, primitive.signature(*(x.node for x in args)))

@@ -29,11 +29,12 @@ class NoFormula(Exception):
 class Formulas:
     """Knows each size that has been met, by its values, and builds new formulas on those."""
 
-    def __init__(self, points: Sequence[Sequence[int]]) -> None:
-        """The variables take the values of the first point."""
+    def __init__(self, points: Sequence[Sequence[int]], others: Sequence[Sequence[int]]) -> None:
+        """The variables take the values of the first point. The ``others`` give no values."""
         self.variables = [Variable(n) for n in points[0]]
-        self._points = points
+        self._points, self._others = points, others
         self._sizes: dict[tuple[int, ...], Size] = {}
+        self._counts: dict[tuple[int, ...], Size] = {}
         self._found: dict[Any, Any] = {}
         for variable, values in zip(self.variables, zip(*points, strict=True), strict=True):
             self._sizes[values] = variable.size
@@ -92,6 +93,17 @@ class Formulas:
         if values not in self._sizes:
             self._sizes[values] = _first(self._integers(np.array(values, object)))
         return self._sizes[values]
+
+    def count(self, values: Sequence[int]) -> Any:
+        """As ``integer``, for a length or a position. These stop at 0, as that of x[:-3] does."""
+        size = self.integer(values)
+        if type(size) is not Size or min(values) < 0:
+            return size
+        if (key := tuple(values)) not in self._counts:
+            points = (dict(zip(self.variables, point, strict=True)) for point in self._others)
+            stops = any(size.at(point.__getitem__) < 0 for point in points)
+            self._counts[key] = computed(max, size, 0) if stops else size
+        return self._counts[key]
 
     def real(self, values: Sequence[float], precision: float = 1e-15) -> Any:
         """``precision`` is that of the dtype in which the values were computed."""

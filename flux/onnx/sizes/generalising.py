@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -11,29 +12,42 @@ import numpy as np
 from flux.core.sized import Sized
 from flux.core.sizes import Size
 from flux.core.spans import span_from
-from flux.dtypes import kind_of
 from flux.errors import ExportError
 from flux.loops.body import Type
+from flux.onnx.sizes.comparing import agree, worth_comparing
 from flux.onnx.sizes.formulas import Formulas, NoFormula
 from flux.onnx.sizes.probing import Point, Probes
 from flux.onnx.sizes.tables import table_for
 from flux.onnx.steps import Constant, Program, Step
 from flux.ops.checks import Require
-from flux.ops.shapes import View
-from flux.tree.leaves import Array, is_array
+from flux.system.notices import notify
+from flux.tree.leaves import is_array
 
-_MOST_COMPARED = 2**28
-"""Elements in all the arrays of a call that is run to see whether another path means the same."""
-_COMPARED_PER_PATH, _PATHS_TRIED, _FEWEST_LENGTHS = 2, 3, 3
+_PATHS_TRIED, _FEWEST_LENGTHS = 3, 3
+_SHORT = 17
+"""A file may refuse lengths below this, which are less than a margin or a shift of the model's."""
+_FIXING = "Or fix the axis: leave it out of dynamic=, or for the batch pass dynamic={0: None}."
+
+Paths = list[list[Point]]
+"""Points, gathered by the steps that the model takes there. The commonest path is first."""
 
 
 def generalised(probes: Probes) -> tuple[Program, Formulas]:
     """Return a program whose sizes are formulas in the variables, one for each free axis."""
     _require_repeatable(probes.example, probes.record([x.shape for x in probes.inputs.arrays]))
     probes.explore()
+    try:
+        return _for_all(list(probes.programs), probes)
+    except ExportError:
+        with suppress(ExportError):
+            return _for_all_but_short(probes)
+        raise
+
+
+def _for_all(wanted: list[Point], probes: Probes) -> tuple[Program, Formulas]:
     paths: dict[Hashable, list[Point]] = {}
-    for point, program in probes.programs.items():
-        paths.setdefault(_path_of(program), []).append(point)
+    for point in wanted:
+        paths.setdefault(_path_of(probes.programs[point]), []).append(point)
     refusals = []
     for points, others in _choices(sorted(paths.values(), key=len, reverse=True)):
         try:
@@ -43,7 +57,32 @@ def generalised(probes: Probes) -> tuple[Program, Formulas]:
     raise refusals[0]
 
 
-def _choices(paths: list[list[Point]]) -> Iterator[tuple[list[Point], list[list[Point]]]]:
+def _for_all_but_short(probes: Probes) -> tuple[Program, Formulas]:
+    """Serve the longer inputs, and note in each free axis from which length on that holds."""
+    floors = [
+        1 if free.axes[0].axis == 0 else min(length, _SHORT)  # a batch of one must always run
+        for free, length in zip(probes.free, probes.given, strict=True)
+    ]
+    short = {point: [k for k, n in enumerate(point) if n < floors[k]] for point in probes.programs}
+    program, formulas = _for_all([point for point, axes in short.items() if not axes], probes)
+    first, shortest = [variable.value for variable in formulas.variables], [1] * len(floors)
+    for point in sorted(filter(short.get, short), key=lambda point: len(short[point])):
+        formulas.set_to(point)
+        if all(map(operator.ge, point, shortest)) and not agree(program, probes, point):
+            k = min(short[point], key=point.__getitem__)
+            shortest[k] = min(other[k] for other in short if other[k] > point[k])
+    formulas.set_to(first)
+    for k, length in enumerate(shortest):
+        if length > 1:
+            probes.free[k] = probes.free[k]._replace(shortest=length)
+            notify(
+                f"The file takes {probes.free[k].name} from {length} on, as the model treats "
+                "shorter inputs in another way."
+            )
+    return program, formulas
+
+
+def _choices(paths: Paths) -> Iterator[tuple[list[Point], Paths]]:
     """Yield the points to take formulas from, and groups of those that must then be tried."""
     for points in paths[:_PATHS_TRIED]:  # the commonest may skip a step that other lengths need
         others = [path for path in paths if path is not points]
@@ -53,14 +92,13 @@ def _choices(paths: list[list[Point]]) -> Iterator[tuple[list[Point], list[list[
             yield [point for point in points if point not in tiny], others + [[p] for p in tiny]
 
 
-def _along(
-    points: list[Point], others: list[list[Point]], probes: Probes
-) -> tuple[Program, Formulas]:
+def _along(points: list[Point], others: Paths, probes: Probes) -> tuple[Program, Formulas]:
     """Generalise the path that the model takes at ``points``, and try it at the ``others``."""
     points = sorted(points, key=lambda point: (point != probes.base, 1 in point, math.prod(point)))
+    rest = [point for point in probes.programs if point not in points]
     if any(len(set(lengths)) < _FEWEST_LENGTHS for lengths in zip(*points, strict=True)):
-        raise _other_path(probes, points[0], others[0][0])
-    formulas = Formulas(points)
+        raise _other_path(probes, points[0], others[0][0] if others else rest[0])
+    formulas = Formulas(points, rest)
     programs = [probes.with_origins(points[0]), *(probes.programs[point] for point in points[1:])]
     steps: list[Step] = []
     for versions in zip(*(program.steps for program in programs), strict=True):
@@ -70,9 +108,9 @@ def _along(
             raise _no_formula(versions[0]) from None
     program = Program(steps, programs[0].outputs)
     for path in others:
-        for point in sorted(path, key=math.prod)[:_COMPARED_PER_PATH]:
+        for point in worth_comparing(path, probes):
             formulas.set_to(point)
-            if not _agree(program, probes, point):
+            if not agree(program, probes, point):
                 raise _other_path(probes, points[0], point)
     formulas.set_to(points[0])
     return program, formulas
@@ -146,7 +184,7 @@ def _general_step(versions: Sequence[Step], earlier: list[Step], formulas: Formu
         operation = _general_constant([x.value for x in operations], formulas)  # type: ignore[union-attr]
     elif isinstance(operation, Sized) and any(x is not operation for x in operations):
         columns = zip(*(_taken_apart(x)[1] for x in operations), strict=True)
-        operation = _map_integers(lambda _: formulas.integer(next(columns)), operation)
+        operation = _map_integers(lambda _: formulas.count(next(columns)), operation)
     lengths = list(zip(*(step.type.shape for step in versions), strict=True))
     if first.args and not all(map(formulas.knows, lengths)):
         with suppress(AttributeError):  # the result of a loop asks the loop itself
@@ -156,7 +194,7 @@ def _general_step(versions: Sequence[Step], earlier: list[Step], formulas: Formu
                     formulas.at(i, size) == n for i, n in enumerate(values)
                 ):
                     formulas.learn(values, size)
-    shape = tuple(map(formulas.integer, lengths))
+    shape = tuple(map(formulas.count, lengths))
     formulas.learn_products(lengths)
     return first._replace(operation=operation, type=Type(shape, *first.type[1:]))
 
@@ -169,61 +207,6 @@ def _general_constant(values: Sequence[Any], formulas: Formulas) -> Any:
     return Constant(formulas.integer(values) if type(values[0]) is int else formulas.real(values))
 
 
-def _agree(general: Program, probes: Probes, point: Point) -> bool:
-    """Tell whether the model's own path at ``point`` gives what the general program does.
-
-    Paths differ harmlessly at special sizes: NumPy code skips a broadcast to length 1, say.
-    """
-    own = probes.programs[point]
-    computed = (s for s in own.steps if s.args and not isinstance(s.operation, View))
-    is_large = sum(math.prod(step.type.shape) for step in computed) > _MOST_COMPARED
-    if is_large or own.outputs.keys() != general.outputs.keys():
-        return False
-    has_run = False
-    for inputs in _trial_inputs(probes, point):
-        try:
-            wanted = own.evaluated(inputs)
-        except (ArithmeticError, IndexError, ValueError):  # these inputs are not allowed
-            continue
-        try:
-            found = general.evaluated(inputs)
-        except (ArithmeticError, IndexError, ValueError):
-            return False
-        if not all(_is_close(found[name], x) for name, x in wanted.items()):
-            return False
-        has_run = True
-        if all(np.isfinite(x).all() for x in wanted.values()):
-            break
-    return has_run
-
-
-def _trial_inputs(probes: Probes, point: Point) -> Iterator[list[Array]]:
-    """Yield random inputs, and then tamer ones, which more models accept."""
-    rng = np.random.default_rng(0)
-
-    def drawn(x: Array, shape: tuple[int, ...], most: float, is_positive: bool) -> Array:
-        if x.dtype.hasobject:
-            return rng.choice(x.ravel(), shape)
-        if kind_of(x.dtype) == "f":
-            return rng.uniform(0.1, 0.9, shape) if is_positive else rng.normal(size=shape)
-        highest = int(min(max(x.max(initial=0), 1), most))
-        return rng.integers(highest + 1, size=shape)
-
-    for most, is_positive in (math.inf, False), (min(point), False), (1, True), (0, True):
-        pairs = zip(probes.inputs.arrays, probes.shapes_at(point), strict=True)
-        yield [np.asarray(drawn(x, shape, most, is_positive)).astype(x.dtype) for x, shape in pairs]
-
-
-def _is_close(found: Array, wanted: Array) -> bool:
-    if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
-        return False
-    if kind_of(wanted.dtype) != "f":
-        return np.array_equal(found, wanted)
-    tolerance = max(1e-5, 4 * float(np.spacing(wanted.dtype.type(1))))
-    scale = float(abs(wanted[np.isfinite(wanted)]).max(initial=0))
-    return np.allclose(found, wanted, tolerance, tolerance * scale, equal_nan=True)
-
-
 def _spelt(point: Point, probes: Probes) -> str:
     return ", ".join(f"{free.name}={n}" for free, n in zip(probes.free, point, strict=True))
 
@@ -234,8 +217,7 @@ def _other_path(probes: Probes, usual: Point, point: Point) -> ExportError:
     return parting.origin.refusal(
         f"The model takes other steps at {_spelt(point, probes)} than at {_spelt(usual, probes)}, "
         "so no one file serves both. For a Python loop over a free axis, use flux.scan or "
-        "flux.vmap. For an `if` on its length, use np.where. Or fix the axis, as in "
-        "dynamic={0: None}."
+        f"flux.vmap. For an `if` on its length, use np.where. {_FIXING}"
     )
 
 
@@ -244,6 +226,6 @@ def _no_formula(step: Step) -> ExportError:
     return step.origin.refusal(
         f"The model makes {'an array' if is_table else 'a number'} from the length of a free axis, "
         "in Python and by no formula that flux knows. Compute it from the inputs, as in "
-        "np.ones_like(x).sum(axis) for a length, or np.cumsum of those ones for positions. Or fix "
-        "the axis, as in dynamic={0: None}."
+        "np.ones_like(x).sum(axis) for a length, or np.cumsum of those ones for positions. "
+        + _FIXING
     )

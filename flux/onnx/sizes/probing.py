@@ -99,7 +99,7 @@ class Probes:
     def explore(self) -> None:
         """Move each free axis alone, and then all together."""
         self._settle_guesses()
-        base = self._given()
+        base = self.given
         self.programs = {base: self.example}
         for k in range(len(base)):
             base = self._apart(base, k)
@@ -109,7 +109,9 @@ class Probes:
             self._works(tuple(int(rng.choice(own[: len(own) // 2 + 2])) for own in lengths))
         self.base = base
 
-    def _given(self) -> Point:
+    @property
+    def given(self) -> Point:
+        """The example's lengths."""
         return tuple(self.inputs.length_of(free.axes[0]) for free in self.free)
 
     def _settle_guesses(self) -> None:
@@ -164,7 +166,7 @@ class Probes:
         def at(length: int) -> Point:
             return (*base[:k], length, *base[k + 1 :])
 
-        found, given = [], max(base[k], self._given()[k])
+        found, given = [], max(base[k], self.given[k])
         lengths = sorted({*_LENGTHS, *_near(base[k]), given, 2 * given} - {0, -1})
         for length in lengths:
             if self._works(at(length)):

@@ -11,29 +11,31 @@ import numpy as np
 from flux.core.box import create
 from flux.core.primitive import DType
 from flux.core.sizes import is_fixed
+from flux.core.spans import span_from
 from flux.dtypes import kind_of
 from flux.errors import ShapeError
 from flux.onnx.sizes.formulas import Formulas, NoFormula
 from flux.onnx.steps import Table
 from flux.ops.checks import Require
 from flux.ops.elementwise import Cast, where
-from flux.ops.shapes import Broadcast, Iota, Slice, whole
+from flux.ops.shapes import Broadcast, Concatenate, Iota, Slice, whole
 from flux.tree.leaves import Array, Shape
 
 _AMPLE_LENGTH, _AMPLE_ENTRIES = 4096, 2**18
 """A stored table is no longer than it takes to reach both."""
+_MOST_JOINED = 8
 
 
 def table_for(arrays: Sequence[Array], formulas: Formulas) -> Table:
     """Return what makes each of ``arrays``, which come from the probes in order."""
-    shape = tuple(map(formulas.integer, zip(*(x.shape for x in arrays), strict=True)))
+    shape = tuple(map(formulas.count, zip(*(x.shape for x in arrays), strict=True)))
     free = [axis for axis, size in enumerate(shape) if not is_fixed(size)]
     same = [axis for axis in free if all(_is_same_along(x, axis) for x in arrays)]
     key = tuple(slice(1 if axis in same else None) for axis in range(len(shape)))
     cores = [x[(*key, ...)] for x in arrays]
     core = tuple(1 if axis in same else size for axis, size in enumerate(shape))
     free = [axis for axis in free if axis not in same]
-    for family in _ramps, _shifts, _bands, _corners:
+    for family in _ramps, _shifts, _bands, _corners, _far_corners, _joins:
         with suppress(NoFormula, ArithmeticError), np.errstate(all="ignore"):
             for make, settings in family(cores, core, free, formulas):
                 return Table(_spread, (shape, make, settings))
@@ -191,3 +193,30 @@ def _corners(arrays: list[Array], shape: Shape, free: list[int], _: Formulas) ->
         and all(x.shape[axis] >= max(_AMPLE_LENGTH, 2 * first.shape[axis]) for axis in free)
     )
     yield _corner, (shape, min(ample, key=np.size, default=largest))
+
+
+def _far_corner(like: Array, axes: Shape, shape: Shape, table: Array) -> Array:
+    backwards = (
+        span_from(n - 1, n, -1) if axis in axes else span_from(0, n) for axis, n in enumerate(shape)
+    )
+    return Slice(tuple(backwards))(_corner(like, shape, table))
+
+
+def _far_corners(
+    arrays: list[Array], shape: Shape, free: list[int], formulas: Formulas
+) -> Iterator[Any]:
+    """Whatever depends on the distance from the end alone, as the weights of a decay do."""
+    for _, settings in _corners([np.flip(x, free) for x in arrays], shape, free, formulas):
+        yield _far_corner, (tuple(free), *settings)
+
+
+def _joined(like: Array, axis: int, *parts: Table) -> Array:
+    join = Concatenate(axis, tuple(range(len(parts) + 1)))
+    return join(*(make(like, *settings) for make, settings in parts))
+
+
+def _joins(arrays: list[Array], shape: Shape, _: list[int], formulas: Formulas) -> Iterator[Any]:
+    """A few tables side by side, as in ``[0, n - 1]`` or a stack of coordinates."""
+    for axis in [a for a, n in enumerate(shape) if is_fixed(n) and 1 < n <= _MOST_JOINED][-1:]:
+        parts = zip(*(np.split(x, shape[axis], axis) for x in arrays), strict=True)
+        yield _joined, (axis, *(table_for(part, formulas) for part in parts))

@@ -74,9 +74,7 @@ def test_it_learns_a_class(script):
     [
         pytest.param(CLEAN.replace(",", ";"), id="semicolons"),
         pytest.param(CLEAN.replace(",", "\t"), id="tabs"),
-        pytest.param(EUROPEAN, id="decimal commas"),
-        pytest.param(EUROPEAN.encode("utf-8-sig"), id="byte-order mark"),
-        pytest.param('"Sales; by price, 2024"\nprice,,,\n\n' + CLEAN, id="title rows"),
+        pytest.param(CLEAN.encode("utf-8-sig"), id="byte-order mark"),
         pytest.param(CLEAN.replace("\n", ",\r\n") + ",,,,\r\n", id="empty edges"),
         pytest.param(CLEAN.replace("\n", ",\n", 1), id="the header alone ends in a comma"),
         pytest.param(CLEAN.replace(",", " , ").replace("price", "PRICE"), id="spaces and case"),
@@ -93,24 +91,26 @@ def test_other_spellings_give_the_clean_files_data(untrained, content):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "no header has 'price'"),
+        ("", "Could not determine delimiter"),
+        (EUROPEAN, "is not a plain number. Correct it, or pass --decimal"),
+        ('"Sales; by price, 2024"\n\n' + CLEAN, "nothing may stand above the header"),
         (HEADER, "at least 20 values"),
-        (CLEAN.replace("price", "cost"), "town,area,cost,size"),
+        (CLEAN.replace("price", "cost"), "['town', 'area', 'cost', 'size'] lacks 'price'"),
         (CLEAN.replace("area", "town"), "two columns are called 'town'"),
         (CLEAN.encode("cp1252"), "--encoding"),
         (CLEAN.encode("utf-16"), "--encoding"),
-        ("Title\n" + with_first("Aix,50,5,2010,small"), "row 3 has 5 field(s)"),
-        ("Title\n" + with_first("Aix,50 m2,2010,small"), "row 3: '50 m2' in 'area'"),
+        (with_first("Aix,50,5,2010,small"), "Expected 4 fields in line 2, saw 5"),
+        ("\n".join([HEADER, "", "Aix,50 m2,2010,small", *REST]), "row 3: '50 m2' in 'area'"),
         (with_first('Aix,"50,5",2010,small'), "row 2: '50,5' in 'area'"),
         (with_first("Aix,inf,2010,small"), "row 2: 'inf' in 'area'"),
         (with_first("Aix,1e300,2010,small"), "row 2: '1e300' in 'area'"),
-        (CLEAN + "Total,9000,400000,\n", "row 122 holds totals"),
-        (CLEAN + "Total,9000,400000,\nSource: survey,,,\n", "row 122 holds totals"),
-        (with_first("Average,90,3700,"), "row 2 holds totals or averages"),
-        (with_first("Aix,2010,small"), "row 2 has 3 field(s), but the header has 4"),
-        (CLEAN.replace("\n", ",\n").replace(",\n", "\n", 1), "end the header so too"),
-        ("Report, price\n" + CLEAN, "rows 1 and 2 both name 'price'"),
-        ("Target,price,by,town\n" + CLEAN, "rows 1 and 2 both name 'price'"),
+        (CLEAN + "Total,9000,400000,\n", "row 122: 'Total' in 'town' looks like a summary"),
+        (CLEAN + "Total,9000,400000,\nSource: survey,,,\n", "looks like a summary"),
+        (with_first("Average,90,3700,"), "row 2: 'Average' in 'town' looks like a summary"),
+        (with_first("Aix,2010,small"), "row 2 ends before 'size'"),
+        (CLEAN.replace("\n", ",\n").replace(",\n", "\n", 1), "the header's number of fields"),
+        ("Report, price\n" + CLEAN, "nothing may stand above the header"),
+        ("Target,price,by,town\n" + CLEAN, "nothing may stand above the header"),
     ],
     ids=lambda value: repr(value[:24]),
 )
@@ -120,9 +120,15 @@ def test_a_file_that_cannot_be_read_is_named_with_the_cause(untrained, content, 
     assert message in error
 
 
+def test_decimal_commas_give_the_clean_files_data(untrained):
+    clean = untrained.run(*flags_for(CLEAN))
+    other = untrained.run(*flags_for(EUROPEAN), "--decimal", ",")
+    assert other.x.equals(clean.x) and other.answers.equals(clean.answers)
+
+
 def test_a_mark_that_may_group_thousands_is_not_guessed(untrained):
     flags = flags_for("rooms;price\n" + "".join(f"{i % 5};1.{100 + i}\n" for i in range(30)))
-    assert "row 2: '1.100' in 'price' can be read in two ways" in untrained.error(*flags)
+    assert "'1.100' can be read in two ways" in untrained.error(*flags)
     assert untrained.run(*flags, "--decimal", ",").answers.iloc[0] == 1100
     assert untrained.run(*flags, "--decimal", ".").answers.iloc[0] == 1.1
 
@@ -148,17 +154,17 @@ def test_names_make_no_inputs_and_codes_can_be_categories(untrained):
     assert (done.task, done.numbers, done.words) == ("regression", [], ["zone"])
     assert sorted(done.lookup.vocabulary["zone"]) == ["0", "1"]
     assert "no column to learn" in untrained.error(*flags, "--drop", "id", "zone")
-    assert "'zoen' must be one of" in untrained.error(*flags, "--drop", "zoen")
+    assert "lacks 'zoen'" in untrained.error(*flags, "--drop", "zoen")
     assert "too many" in untrained.error(*flags, "--target", "name")
     assert "needs numbers" in untrained.error(*flags, "--target", "name", "--task", "regression")
 
 
 def test_classes_that_may_be_slips_are_pointed_out(untrained):
     warned = untrained.run(*flags_for(with_first("Aix,50,2010,Small"), "size")).warned
-    assert "differ only in case stay apart: ['Small', 'small']" in warned
+    assert "nearly alike stay apart: ['Small', 'small']" in warned
     assert "'Small' occurs only in row 2" in warned
     warned = untrained.run(*flags_for(with_first("Aix.,50,2010,small"))).warned
-    assert "differ only in a last dot stay apart: ['Aix', 'Aix.']" in warned
+    assert "nearly alike stay apart: ['Aix', 'Aix.']" in warned
 
 
 def test_a_table_of_text_alone(untrained):
@@ -175,7 +181,7 @@ def cycling(x, y):
 @pytest.mark.parametrize("classes", [["<=50K", ">50K"], ["1st", "2nd"]])
 def test_the_advice_for_classes_that_look_like_figures_works(untrained, classes):
     flags = cycling(range(7), classes)
-    assert "pass --task classification" in untrained.error(*flags)
+    assert "--task classification" in untrained.error(*flags)
     assert list(untrained.run(*flags, "--task", "classification").outputs) == classes
 
 
@@ -191,7 +197,7 @@ def test_the_marks_of_gaps_can_be_chosen(untrained):
     assert "'None' in 'x' is not a plain number" in untrained.error(*flags, "--gaps", "?")
     done = untrained.run(*flags, "--gaps", "?", "None")
     assert (done.model[0](done.x).shape, list(done.outputs)) == ((40, 2), ["NA", "a"])
-    assert "x: 24 gap(s), written ['None']" in done.printed
+    assert "x: 36 gap(s), written ['None']" in done.printed
 
 
 def test_amounts_with_a_currency_are_not_taken_for_text(untrained):

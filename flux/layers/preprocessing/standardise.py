@@ -140,14 +140,14 @@ def _has_names(x: Any) -> bool:
 
 
 def _joined(parts: list[Array], layout: Layout) -> Array:
-    numbers = list(map(_as_numbers, parts, layout.names or [None]))
+    numbers = list(map(_as_numbers, parts, layout.names or [""]))
     return np.stack(numbers, axis=-1) if isinstance(layout.columns, list) else numbers[0]
 
 
-def _as_numbers(x: Array, name: str | None) -> Array:
+def _as_numbers(x: Array, name: str) -> Array:
     """Also take Python's own numbers, with ``None`` for a gap, as in a row that came as JSON."""
     if x.dtype.hasobject and all(isinstance(n, Real | None) for n in x.flat):
         return np.asarray(x, np.float64)
-    if name is not None and kind_of(x.dtype) not in "fiubc":
+    if name and kind_of(x.dtype) not in "fiubc":
         raise Table.of(np.asarray(x), [name], [x.dtype]).refusal()
     return as_array(x)

@@ -1,4 +1,4 @@
-"""What users of Keras and PyTorch write from habit, and how flux spells it."""
+"""What users of Keras, PyTorch and transformers write from habit, and how flux spells it."""
 
 import functools
 import re
@@ -53,7 +53,7 @@ _TABLE = {
     ),
     ".state_dict .get_weights": "Call flux.state(model).",
     ".load_state_dict .set_weights": "Call flux.loadmodel(model, state).",
-    ".save .save_weights": "Call flux.save(path, model).",
+    ".save .save_weights .save_pretrained": "Call flux.save(path, model).",
     ".load_weights": "Call flux.load(path, model).",
     ".to .cuda .cpu device=": "Use model = flux.gpu(model), or flux.cpu(model).",
     ".half .float .double .bfloat16 dtype=": "Use model = flux.f16(model), or bf16, f32 or f64.",
@@ -110,6 +110,18 @@ _TABLE = {
     "min_delta=": "Write min_dist=.",
     "restore_best_weights=": "Write restore_best=.",
     "save_best_only=": "Pass monitor='val_loss', which saves only the best.",
+    ".from_pretrained": "Call flux.models.pretrained(name_or_folder).",
+    ".generate": "Call flux.models.generate(model, tokens, max_new_tokens).",
+    ".merge_and_unload": "Call flux.merge_lora(model).",
+    "input_ids= token_type_ids=": "Call model(tokens, mask), with segments= for a pair of texts.",
+    "pixel_values=": "Call model(images), with the channels as the last axis.",
+    "labels=": "A model returns logits. Pass them and the labels to flux.logitcrossentropy.",
+    "num_labels=": "Write classes=.",
+    "torch_dtype=": "Write dtype=, with NumPy's dtype or 'bfloat16'.",
+    "do_sample=": "A temperature above 0 draws the tokens, and one of 0 takes the likeliest.",
+    "eos_token_id=": "Write stop=.",
+    "pad_token_id=": "Pass the prompts without padding, or with mask=.",
+    "r= lora_alpha= target_modules=": "Write flux.lora(model, rank, alpha, where).",
 }
 SPELLINGS = {habit: advice for habits, advice in _TABLE.items() for habit in habits.split()}
 

@@ -132,6 +132,14 @@ def checked_function(layer: Layer, role: str, f: Any) -> Function:
     return f  # type: ignore[no-any-return]
 
 
+class Composite(Builtin):
+    """Prints its parts, any of which may have been replaced."""
+
+    def __repr__(self) -> str:
+        parts = {name: x for name, x in vars(self).items() if name[0] != "_" and x is not None}
+        return spelled(self, [f"{name}={describe(x)}" for name, x in parts.items()])
+
+
 def spelled(layer: Layer, entries: list[str]) -> str:
     one_line = f"{type(layer).__name__}({', '.join(entries)})"
     if len(one_line) <= 88 and "\n" not in one_line:

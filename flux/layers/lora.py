@@ -11,6 +11,7 @@ from flux.dtypes import wide_dtype
 from flux.functional.activations.common import identity
 from flux.functional.arguments import is_count, positive
 from flux.functional.initialisers import rand32
+from flux.habits import knows_habits
 from flux.layers.linear import Dense
 from flux.layers.weight_norm import WeightNorm
 from flux.ops.elementwise import cast
@@ -70,6 +71,7 @@ class LoRA(Layer):
         return "" if attribute == "base" else super()._label(attribute)  # its paths stay the same
 
 
+@knows_habits
 def lora(model: Tree, rank: int, alpha: float | None = None, where: Where = None) -> Tree:
     """Return ``model`` with an adapter on each chosen ``Dense`` layer, and all else frozen.
 
@@ -134,19 +136,22 @@ def _chosen(model: Tree, where: Where) -> list[Dense]:
         for path, node, owner in walk(model)
         if type(node) is Dense and not isinstance(owner, WeightNorm)
     }
-    if where is None or callable(where):
+    if where is None or (callable(where) and not isinstance(where, Layer | type)):
         paths = [path for path, layer in layers.items() if where is None or where(path, layer)]
     else:
-        names = [where] if isinstance(where, str) else where
+        names = where if isinstance(where, Iterable) and not isinstance(where, str) else [where]
         paths = [path for name in names for path in _named(name, layers)]
     if not paths:
         raise ValueError(f"lora found no Dense layer{' that where= chooses' if layers else ''}.")
     return [layer for path, layer in layers.items() if path in paths]
 
 
-def _named(name: str, paths: Iterable[str]) -> list[str]:
+def _named(name: Any, paths: Iterable[str]) -> list[str]:
     if not isinstance(name, str):
-        raise TypeError(f"lora needs names, or a function of a path and a layer, not {name!r}.")
+        raise TypeError(
+            "lora needs names for where, or a function of a path and a layer, but got a "
+            f"{type(name).__name__}."
+        )
     if not (found := [path for path in paths if f".{name}." in f".{path}."]):
         kinds = dict.fromkeys(re.sub(r"(?<=\.)\d+(?=\.)", "0", path) for path in paths)
         raise ValueError(

@@ -11,13 +11,14 @@ from flux.errors import ShapeError
 from flux.functional.activations.common import Activation, relu
 from flux.functional.activations.smooth import gelu_erf
 from flux.functional.initialisers import Initialiser, zeros32
-from flux.layers.containers import Chain
+from flux.layers.containers import Chain, Composite
 from flux.layers.dropout import Dropout
 from flux.layers.embedding import Embedding
 from flux.layers.linear import Dense
 from flux.layers.norms import LayerNorm
+from flux.layers.padded import call_with
 from flux.layers.transformer.block import TransformerBlock
-from flux.models.common import Tokens, at_edge, small_normal
+from flux.models.common import Tokens, at_edge, is_packed, mask_from, small_normal
 from flux.models.config import Config
 from flux.models.weights import Names, Weights
 from flux.ops.products import weighted
@@ -25,7 +26,7 @@ from flux.tree.layer import Layer
 from flux.tree.leaves import Array
 
 
-class BERT(Layer):
+class BERT(Composite):
     """An encoder of text, in which every token sees every other.
 
     With a number of ``classes``, a head classifies each text from its first token, or with
@@ -72,11 +73,17 @@ class BERT(Layer):
         self.head: Layer | None = Dense(size, classes, init=init) if classes else None
         self.context, self.per_token = context, per_token
 
-    def __call__(self, tokens: Array, mask: Array = None, segments: Array = None) -> Array:
+    def __call__(
+        self, tokens: Array, mask: Array = None, segments: Array = None, *, lengths: Array = None
+    ) -> Array:
         """Return the logits, or with no head each token's hidden state.
 
-        ``mask`` is true for real tokens. ``segments`` says which text of a pair each belongs to.
+        ``mask`` is true for real tokens, or ``lengths`` counts them. ``segments`` says which text
+        of a pair each belongs to.
         """
+        if is_packed(tokens, mask, segments, lengths):
+            return call_with(self, tokens)
+        mask = mask_from(self, tokens, mask, lengths)
         x = self.features(tokens, mask, segments)
         if self.head is None:
             return x
@@ -85,9 +92,11 @@ class BERT(Layer):
             x = x if self.pooler is None else self.pooler(x)
         return self.head(self.head_dropout(x))
 
-    def features(self, tokens: Array, mask: Array = None, segments: Array = None) -> Array:
+    def features(
+        self, tokens: Array, mask: Array = None, segments: Array = None, *, lengths: Array = None
+    ) -> Array:
         """Return the hidden state of each token."""
-        batch = Tokens(self, tokens, mask, self.context)
+        batch = Tokens(self, tokens, mask_from(self, tokens, mask, lengths), self.context)
         x = self.embedding(batch.ids) + self.positions(batch.positions)
         if segments is not None and (shape := as_array(segments).shape) != x.shape[:-1]:
             raise ShapeError(f"BERT needs segments of shape {x.shape[:-1]} but got {shape}.")
@@ -191,7 +200,9 @@ def _add_head(
     init: Initialiser,
 ) -> None:
     words = model.embedding.weight
-    model.per_token = task == "ForTokenClassification" if classes else task != _CLASSIFIERS[0]
+    model.per_token = task == "ForTokenClassification" or not (
+        classes or task in ("Model", "ForSequenceClassification")
+    )
     if classes or task in _CLASSIFIERS:
         model.head = Dense(words.shape[1], classes or config.labels, init=init)
     elif task != "Model":

@@ -1,15 +1,19 @@
 """What the families share: their first weights, and the checks of tokens, masks and images."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 from flux.core.box import create
 from flux.core.operands import as_array
 from flux.errors import ShapeError
+from flux.functional.arguments import checked_lengths
 from flux.functional.initialisers import randn32
 from flux.ops.checks import Require
-from flux.ops.shapes import Iota
+from flux.ops.shapes import Iota, counted
 from flux.tree.layer import Layer
-from flux.tree.leaves import Array
+from flux.tree.leaves import Array, Shape, is_array
 
 _ONES_AND_ZEROS = Require(
     ValueError, "A mask must hold 1 or True for each real token, and 0 or False for padding."
@@ -40,19 +44,47 @@ class Tokens:
         self.mask = self.visible = None
         if mask is None:
             return
-        mask, wanted = as_array(mask), (*ids.shape[:-1], total)
-        if mask.shape != wanted:
-            cached = f", with the {earlier} tokens in its cache," if earlier else ""
-            raise ShapeError(f"{name} needs a mask of shape {wanted}{cached} but got {mask.shape}.")
-        if mask.dtype != bool:
-            _ONES_AND_ZEROS((mask == 0) | (mask == 1))
-            mask = mask != 0
+        mask = checked_mask(name, mask, (*ids.shape[:-1], total), earlier)
         self.mask, self.visible = mask, mask[..., None, None, :]
-        counted = np.cumsum(mask, axis=-1)[..., earlier:] - 1
-        self.positions = np.where(mask[..., earlier:], counted, self.positions)
+        before = np.cumsum(mask, axis=-1)[..., earlier:] - 1
+        self.positions = np.where(mask[..., earlier:], before, self.positions)
+
+
+def checked_mask(caller: str, mask: Array, shape: Shape, earlier: int = 0) -> Array:
+    mask = as_array(mask)
+    if mask.shape != shape:
+        cached = f", with the {earlier} tokens in its cache," if earlier else ""
+        raise ShapeError(f"{caller} needs a mask of shape {shape}{cached} but got {mask.shape}.")
+    if mask.dtype == bool:
+        return mask
+    _ONES_AND_ZEROS((mask == 0) | (mask == 1))
+    return mask != 0
+
+
+def is_packed(tokens: Any, *others: Any) -> bool:
+    """Tell whether ``tokens`` holds all the inputs, as a ``Chain`` passes them on."""
+    is_several = isinstance(tokens, tuple) and any(map(is_array, tokens))
+    return is_several and all(other is None for other in others)
+
+
+def mask_from(model: Layer, ids: Array, mask: Array, lengths: Array) -> Array:
+    """Return the ``mask``, or one that keeps the first ``lengths`` tokens of each row."""
+    if lengths is None:
+        return mask
+    name = type(model).__name__
+    if mask is not None:
+        raise TypeError(f"{name} needs a mask or lengths, but got both.")
+    ids = _as_ids(name, ids)
+    lengths = checked_lengths(name, lengths, ids.shape[:-1], ids.shape[-1])
+    return counted(ids, ids.shape[-1]) < lengths[..., None]
 
 
 def _as_ids(name: str, ids: Array) -> Array:
+    if is_packed(ids) or isinstance(ids, Mapping):  # NumPy would stack a tuple
+        raise TypeError(
+            f"{name} needs one array of tokens but got a {type(ids).__name__}. Pass the tokens and "
+            "the mask as two arguments, or to fit and predict as a tuple."
+        )
     if isinstance(ids, list | tuple) and len({np.shape(row) for row in ids}) > 1:
         raise ShapeError(
             f"{name} needs rows of one length. Pad them, and pass a mask of the real tokens."

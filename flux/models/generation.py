@@ -11,6 +11,8 @@ from flux.core.randomness import generator
 from flux.devices.placement import delivered
 from flux.errors import NonFiniteError, ShapeError
 from flux.functional.arguments import is_count, is_whole, number, read
+from flux.habits import knows_habits
+from flux.models.common import checked_mask
 from flux.models.decoding import Decoder
 from flux.models.language import LanguageModel
 from flux.tree.layer import Wrapped
@@ -20,6 +22,7 @@ _MOST_RESERVED = 512
 """New tokens that a cache has room for at first. A generous limit then costs no memory."""
 
 
+@knows_habits
 def generate(
     model: Any,
     tokens: Any,
@@ -29,22 +32,24 @@ def generate(
     top_p: float | None = None,
     stop: int | Iterable[int] | None = None,
     *,
+    mask: Any = None,
     stream: bool = False,
     rng: Any = None,
     compile: bool = True,
 ) -> Any:
     """Return a list of the new tokens of a prompt, or such a list for each prompt of a batch.
 
-    Prompts may differ in length, and hold no padding. With ``temperature=0`` each token is the
-    likeliest. Otherwise it is drawn from the ``top_k`` likeliest, and of those from the fewest
-    that hold ``top_p`` of the probability. A token in ``stop`` is its prompt's last.
+    Prompts may differ in length. If they are padded, ``mask`` marks their real tokens. With
+    ``temperature=0`` each token is the likeliest. Otherwise it is drawn from the ``top_k``
+    likeliest, and of those from the fewest that hold ``top_p`` of the probability. A token in
+    ``stop`` is its prompt's last.
 
     With ``stream=True`` the result is an iterator that yields each token as it is found: for a
     batch, a list of them, with ``None`` for a prompt that has stopped. ``rng``, a seed or a NumPy
     generator, gives the call draws of its own; without it, ``flux.seed`` decides.
     """
     model = _checked_model(model)
-    is_batch, prompts = _as_prompts(tokens)
+    is_batch, prompts = _as_prompts(tokens, mask)
     if not is_count(max_new_tokens):
         raise ValueError(f"generate needs a count for max_new_tokens but got {max_new_tokens!r}.")
     if (longest := max(map(len, prompts))) + max_new_tokens > model.context:
@@ -133,8 +138,8 @@ def _checked_model(model: Any) -> LanguageModel:
     return model
 
 
-def _as_prompts(tokens: Any) -> tuple[bool, list[Array]]:
-    """Tell whether ``tokens`` is a batch, and return its prompts."""
+def _as_prompts(tokens: Any, mask: Any) -> tuple[bool, list[Array]]:
+    """Tell whether ``tokens`` is a batch, and return its prompts without their padding."""
     rows = read(tokens) if is_array(tokens) else tokens
     is_sequence = isinstance(rows, list | tuple) or np.ndim(rows) > 0
     is_batch = is_sequence and any(np.ndim(row) for row in rows[:1])
@@ -146,6 +151,9 @@ def _as_prompts(tokens: Any) -> tuple[bool, list[Array]]:
             "generate needs a list of integer tokens, such as tokenizer.encode(text).ids, or a "
             "list of such prompts."
         )
+    if mask is not None:
+        real = read(checked_mask("generate", mask, read(rows).shape)).reshape(len(prompts), -1)
+        prompts = [prompt[kept] for prompt, kept in zip(prompts, real, strict=True)]
     if not all(map(len, prompts)):
         raise ValueError(
             "generate needs at least one token in each prompt. To write from nothing, pass the "

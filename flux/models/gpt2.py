@@ -14,7 +14,7 @@ from flux.layers.norms import LayerNorm
 from flux.layers.transformer.block import TransformerBlock
 from flux.models.common import small_normal
 from flux.models.config import Config
-from flux.models.language import LanguageModel
+from flux.models.language import LanguageModel, stored_head
 from flux.models.weights import Names, SideBySide, Weights
 from flux.tree.leaves import Array
 
@@ -74,10 +74,7 @@ def configured(
     config = config.with_defaults(activation_function="gelu_new", tie_word_embeddings=True)
     config.require(scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
     config.require(add_cross_attention=False, is_causal=True)
-    if classes:
-        weights.discard("lm_head", "score")
-    elif task == "ForSequenceClassification":
-        classes = config.labels
+    is_tied, classes = stored_head(config, weights, task, "wte.weight", classes)
     model = GPT2(
         config["vocab_size"],
         config["n_embd"],
@@ -89,11 +86,12 @@ def configured(
         eps=config.get("layer_norm_epsilon", 1e-5),
         dropout_prob=config.get("resid_pdrop", 0.1),
         attention_dropout_prob=config.get("attn_pdrop", 0.1),
-        tied=config["tie_word_embeddings"] and weights.tie("wte.weight", "lm_head.weight"),
+        tied=is_tied,
         classes=classes,
         init=init,
     )
     model.dropout = Dropout(config.get("embd_pdrop", 0.1))
+    model.pad_token = config.get("pad_token_id")
     return model, _names
 
 

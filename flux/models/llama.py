@@ -14,7 +14,7 @@ from flux.layers.transformer.block import TransformerBlock
 from flux.layers.transformer.rotary import Rotary
 from flux.models.common import small_normal
 from flux.models.config import Config
-from flux.models.language import LanguageModel
+from flux.models.language import LanguageModel, stored_head
 from flux.models.weights import Names, Weights
 
 
@@ -84,15 +84,11 @@ def configured(
 ) -> tuple[Llama, Callable[[Llama], Names]]:
     kind = config["model_type"]
     task = config.task(kind.capitalize(), ["ForCausalLM", "ForSequenceClassification", "Model"])
-    config = config.with_defaults(hidden_act="silu", **_VARIANTS[kind])
+    config = config.with_defaults(hidden_act="silu", tie_word_embeddings=False, **_VARIANTS[kind])
     config.require(rope_interleaved=False, is_causal=True)
-    if classes:
-        weights.discard("lm_head", "score")
-    elif task == "ForSequenceClassification":
-        classes = config.labels
+    is_tied, classes = stored_head(config, weights, task, "embed_tokens.weight", classes)
     size, nheads = config["hidden_size"], config["num_attention_heads"]
     head_size = config.get("head_dim") or size // nheads
-    is_tied = config.get("tie_word_embeddings", False)
     model = Llama(
         config["vocab_size"],
         size,
@@ -108,10 +104,11 @@ def configured(
         bias=True,
         eps=config.get("rms_norm_eps", 1e-6),
         attention_dropout_prob=config.get("attention_dropout") or 0,
-        tied=is_tied and weights.tie("embed_tokens.weight", "lm_head.weight"),
+        tied=is_tied,
         classes=classes,
         init=init,
     )
+    model.pad_token = config.get("pad_token_id")
     for block in model.blocks:
         attention, mlp = block.attention, block.feedforward
         if not (config.get("attention_bias") or kind == "qwen2"):

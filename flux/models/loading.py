@@ -9,6 +9,7 @@ import numpy as np
 
 from flux.dtypes import bfloat16
 from flux.functional.arguments import is_count
+from flux.habits import knows_habits
 from flux.io import safetensors
 from flux.layers.precision import bf16, f16, f32, f64
 from flux.models import bert, gpt2, llama, resnet, vit
@@ -38,6 +39,7 @@ _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _PEFT = "adapter_config.json"
 
 
+@knows_habits
 def pretrained(
     name_or_folder: str | os.PathLike[str],
     dtype: Any = np.float32,
@@ -52,9 +54,7 @@ def pretrained(
     commit on the hub. An architecture or a setting that flux lacks raises a ``ValueError``, and so
     do weights that do not fill the model exactly.
     """
-    dtype = bfloat16() if isinstance(dtype, str) and dtype == "bfloat16" else np.dtype(dtype)
-    if dtype.name not in _DTYPES:
-        raise ValueError(f"pretrained needs one of {', '.join(_DTYPES)} for dtype, not {dtype}.")
+    dtype = _checked_dtype(dtype)
     if classes is not None and not (is_count(classes) and classes > 0):
         raise ValueError(f"pretrained needs a positive integer for classes but got {classes!r}.")
     source, folder = os.fspath(name_or_folder), Path(name_or_folder).expanduser()
@@ -71,6 +71,14 @@ def pretrained(
         folder = _downloaded(source, folder.name, _WHOLE, _INDEX, "model*-of-*.safetensors", _PEFT)
     with safetensors.tensors_in(_weights_in(folder, source), "torch") as (tensors, _):
         return _loaded(family, config, Weights(source, tensors, family.prefix), dtype, classes)
+
+
+def _checked_dtype(dtype: Any) -> Any:
+    name = np.dtype(dtype).name if isinstance(dtype, type) else str(dtype)
+    if name not in _DTYPES:
+        names = ", ".join(map(repr, _DTYPES))
+        raise ValueError(f"pretrained needs one of {names} for dtype, or NumPy's, not {name}.")
+    return bfloat16() if name == "bfloat16" else np.dtype(name)
 
 
 def _loaded(

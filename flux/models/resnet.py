@@ -6,7 +6,7 @@ from typing import Any
 
 from flux.functional.activations.common import Activation, identity, relu
 from flux.functional.initialisers import Initialiser, kaiming_normal
-from flux.layers.containers import Chain
+from flux.layers.containers import Chain, Composite
 from flux.layers.convolutional import Conv
 from flux.layers.linear import Dense
 from flux.layers.norms import BatchNorm
@@ -14,11 +14,10 @@ from flux.layers.pools import GlobalMeanPool, MaxPool
 from flux.models.common import checked_images
 from flux.models.config import Config
 from flux.models.weights import Names, Weights
-from flux.tree.layer import Layer
 from flux.tree.leaves import Array
 
 
-class ResNet(Layer):
+class ResNet(Composite):
     """Stages of residual blocks, with ``depths`` blocks and ``widths`` channels. By default, 18.
 
     A block is two 3 by 3 convolutions. With a ``bottleneck`` it narrows the channels by that
@@ -64,7 +63,7 @@ class ResNet(Layer):
         return self.mean(self.stages(self.pool(x)))
 
 
-class Residual(Layer):
+class Residual(Composite):
     """``relu(path(x) + shortcut(x))``."""
 
     def __init__(

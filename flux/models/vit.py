@@ -10,7 +10,7 @@ from flux.functional.activations.common import Activation
 from flux.functional.activations.smooth import gelu_erf
 from flux.functional.geometry import per_axis
 from flux.functional.initialisers import Initialiser
-from flux.layers.containers import Chain
+from flux.layers.containers import Chain, Composite
 from flux.layers.convolutional import Conv
 from flux.layers.dropout import Dropout
 from flux.layers.linear import Dense
@@ -19,11 +19,10 @@ from flux.layers.transformer.block import TransformerBlock
 from flux.models.common import checked_images, small_normal
 from flux.models.config import Config
 from flux.models.weights import Names, Weights
-from flux.tree.layer import Layer
 from flux.tree.leaves import Array
 
 
-class ViT(Layer):
+class ViT(Composite):
     """A transformer over the patches of an image, and one more token, which the head reads.
 
     ``image`` and ``patch`` are a side in pixels, or a height and a width. With ``classes=None``

@@ -124,6 +124,8 @@ def test_adapters_of_a_half_precision_model_are_float32(convert):
         ("lora(base, 2, where=['query', 'q_proj'])", "'q_proj'.* like body.0.attention.query"),
         ("lora(base, 2, where=lambda path, layer: False)", "no Dense layer that where= chooses"),
         ("lora(base, 2, where=[base['head']])", "needs names"),
+        ("lora(base, 2, where=base['head'])", "needs names.* got a Dense"),
+        ("lora(base, r=2)", r"flux.lora\(model, rank"),
         ("lora(LayerNorm(4), 2)", "no Dense layer"),
         ("lora(Dense(None, 2), 2)", "flux.build"),
         ("lora([base, ones32(3)], 2)", r"model\[1\] is in no flux.Layer"),

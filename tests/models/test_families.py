@@ -55,6 +55,27 @@ def test_padding_on_either_side_changes_nothing(name, classes):
     assert_allclose(flux.vmap(model)(np.array(tokens), mask), model(tokens, mask), atol=1e-5)
 
 
+@pytest.mark.parametrize("name", TEXT)
+def test_a_model_in_a_chain_is_told_of_the_padding(name):
+    model, lengths = TEXT[name](init=lively), np.array([5, 2])
+    mask = np.arange(5) < lengths[:, None]
+    wanted = np.array([model(row[real]).mean(0) for row, real in zip(TOKENS, mask, strict=True)])
+    pooled = flux.Chain(model, flux.GlobalMeanPool())
+    found = flux.predict(pooled, flux.Padded(TOKENS, lengths), compile=False)
+    assert_allclose(found, wanted, atol=1e-5)
+    assert_array_equal(flux.Chain(model)(TOKENS, mask), model(TOKENS, mask))
+    assert_array_equal(model.features(TOKENS, lengths=lengths), model.features(TOKENS, mask))
+    with pytest.raises(TypeError, match="a mask or lengths, but got both"):
+        model(TOKENS, mask, lengths=lengths)
+    with pytest.raises(TypeError, match="as two arguments"):
+        model.features((TOKENS, mask))
+
+
+def test_an_error_names_a_whole_model_briefly():
+    with pytest.raises(flux.ShapeError, match=r"^ViT at model\[0\] needs one array"):
+        flux.Chain(FAMILIES["ViT"]())(IMAGES, IMAGES[0])
+
+
 @pytest.mark.parametrize("name", ["Llama", "GPT2"])
 def test_a_text_in_pieces_gives_the_logits_of_the_whole(name):
     model, mask = TEXT[name](init=lively), np.array([[1] * 5, [0, 1, 1, 1, 1]])
@@ -83,6 +104,7 @@ def test_the_papers_sizes():
     [
         ("BERT", ([1] * 9,), "context of 8 tokens but got 9"),
         ("BERT", ("Hello",), r"tokenizer.encode\(text\).ids"),
+        ("BERT", ({"input_ids": TOKENS},), "to fit and predict as a tuple"),
         ("BERT", ([[1, 2], [3]],), "rows of one length"),
         ("BERT", (TOKENS, None, [0, 1]), r"segments of shape \(2, 5\)"),
         ("GPT2", ([],), r"tokens of shape \(..., time\)"),

@@ -154,3 +154,14 @@ def test_nan_is_not_taken_for_a_token(model):
     model.head.weight[0, 7] = np.nan
     with pytest.raises(flux.NonFiniteError, match="logits are not finite"):
         generate(model, [1], 3, compile=False)
+
+
+def test_a_mask_takes_the_padding_off_the_prompts():
+    model = flux.models.Llama(10, 8, 1, nheads=2, init=flux.randn32)
+    padded, mask = np.array([[0, 0, 3, 1], [4, 1, 5, 0]]), [[0, 0, 1, 1], [1, 1, 1, 0]]
+    wanted = generate(model, [[3, 1], [4, 1, 5]], 5, compile=False)
+    assert generate(model, padded, 5, compile=False) != wanted
+    assert generate(model, padded, 5, mask=mask, compile=False) == wanted
+    assert generate(model, padded[0], 5, mask=mask[0], compile=False) == wanted[0]
+    with pytest.raises(flux.ShapeError, match=r"mask of shape \(2, 4\)"):
+        generate(model, padded, 5, mask=mask[0])

@@ -83,6 +83,14 @@ def test_a_tied_head_under_either_name_or_both(kept, tmp_path):
     model = pretrained(write_llama(tmp_path, stored, tie_word_embeddings=True))
     assert model.head is None
     assert_is(model, arrays)
+    assert_array_equal(pretrained(tmp_path, classes=2).features(TOKENS), model.features(TOKENS))
+
+
+def test_a_classifier_reads_the_last_token_that_is_not_the_pad_token(tmp_path):
+    model = pretrained(write_llama(tmp_path, pad_token_id=0), classes=3)
+    wanted = model.head(model.features(TOKENS)[-1])  # which holds a 0 in its middle
+    for mask in None, [1] * 7, [1] * 6 + [0]:
+        assert_allclose(model([*TOKENS, 0, 0], mask), wanted, atol=1e-6)
 
 
 def test_a_head_that_differs_is_not_tied_away(tmp_path):
@@ -180,7 +188,10 @@ def test_folders_that_are_not_whole(tmp_path):
         pretrained(tmp_path)
 
 
-@pytest.mark.parametrize("option", [{"dtype": np.int8}, {"classes": 0}, {"revision": "main"}])
+@pytest.mark.parametrize(
+    "option",
+    [*({"dtype": x} for x in (np.int8, None, "auto")), {"classes": 0}, {"revision": "main"}],
+)
 def test_a_wrong_option_is_named(option, tmp_path):
     with pytest.raises(ValueError, match=next(iter(option))):
         pretrained(write_llama(tmp_path), **option)

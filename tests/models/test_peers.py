@@ -107,6 +107,13 @@ def test_the_segments_of_a_pair(tmp_path):
     assert_close(pretrained(tmp_path)(tokens, segments=tokens % 2), wanted, 1e-4)
 
 
+@pytest.mark.parametrize("family", ["Qwen2", "GPT2"])
+def test_a_classifier_of_texts_that_end_in_the_pad_token(family, tmp_path):
+    peer, tokens = written(tmp_path, family, "ForSequenceClassification"), random_tokens(50)
+    tokens[0, -1:] = tokens[1, -4:] = 0
+    assert_close(pretrained(tmp_path)(tokens), output_of(peer, input_ids=tokens), 1e-4)
+
+
 def test_the_settings_of_an_older_transformers(tmp_path):
     peer = written(tmp_path, "Qwen2", "ForCausalLM", rope_parameters=LLAMA_3, **WINDOWS)
     config = json.loads((tmp_path / "config.json").read_text())

@@ -6,8 +6,7 @@ from typing import Any
 from flux.functional.activations.common import Activation, identity
 from flux.functional.activations.smooth import gelu
 from flux.functional.initialisers import Initialiser, glorot_uniform
-from flux.layers.common import Builtin
-from flux.layers.containers import spelled
+from flux.layers.containers import Composite
 from flux.layers.dropout import Dropout
 from flux.layers.inferring import infers
 from flux.layers.linear import Dense
@@ -16,19 +15,11 @@ from flux.layers.transformer.attention import MultiHeadAttention
 from flux.layers.transformer.cache import KVCache
 from flux.layers.transformer.rotary import Rotary
 from flux.tree.layer import Layer
-from flux.tree.leaves import Array, describe
+from flux.tree.leaves import Array
 from flux.tree.shape_errors import LayerShapeError
 
 
-class _Composite(Builtin):
-    """Prints its parts, any of which may have been replaced."""
-
-    def __repr__(self) -> str:
-        parts = {name: x for name, x in vars(self).items() if name[0] != "_" and x is not None}
-        return spelled(self, [f"{name}={describe(x)}" for name, x in parts.items()])
-
-
-class FeedForward(_Composite):
+class FeedForward(Composite):
     """``down(act(up(x)))``, from ``size`` features to ``hidden`` and back.
 
     With ``gated=True`` it is ``down(act(gate(x)) * up(x))``, which for ``swish`` is SwiGLU.
@@ -56,7 +47,7 @@ class FeedForward(_Composite):
         return self.down(self.up(x) if self.gate is None else self.gate(x) * self.up(x))
 
 
-class TransformerBlock(_Composite):
+class TransformerBlock(Composite):
     """Self-attention and then a ``FeedForward``, each as ``x + dropout(f(norm(x)))``.
 
     With ``norm_first=False`` each is ``norm(x + dropout(f(x)))``, as in BERT. ``norm`` makes a norm

@@ -41,7 +41,7 @@ def columns_in(data: Any) -> Columns:
 def columns_of(model: Tree) -> Columns:
     """Return those that ``model`` or a part of it was last trained on, or its layers adapted to."""
     # As layers_of, in a tenth of the time: each call of predict asks.
-    layers = [node for node in reversed(Flattened(model).inner) if isinstance(node, Layer)]
+    layers: list[Any] = [x for x in reversed(Flattened(model).inner) if isinstance(x, Layer)]
     notes = [vars(layer).get(COLUMNS, {}) for layer in layers]
     columns: Columns = dict(next(filter(None, notes), {}))
     if notes and _CLASSES not in notes[-1]:  # it has a new head

@@ -27,8 +27,8 @@ def tensors(batches: list[Batch]) -> list[tuple[Tensor, ...]]:
 def greedy(model: Any, tokens: Tensor, count: int) -> Iterator[int]:
     tokens, cache = tokens[None], None
     for _ in range(count):
-        output = model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
-        tokens, cache = output.logits.argmax(-1), output.past_key_values
+        output = model(tokens, cache=cache, use_cache=True, logits_to_keep=1)
+        tokens, cache = output.logits.argmax(-1), output.cache
         yield tokens.item()
 
 

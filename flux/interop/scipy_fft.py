@@ -43,7 +43,7 @@ def __ua_function__(method: Callable[..., Array], args: Any, kwargs: Any) -> Any
         return getattr(np.fft, name)(x, *_sizes_and_axes(x, given), given["norm"])
     if kind in ("dctn", "dstn"):
         sizes, axes = _sizes_and_axes(x, given)
-        for n, axis in zip(sizes or [None] * len(axes), axes, strict=True):
+        for n, axis in zip(sizes or [x.shape[axis] for axis in axes], axes, strict=True):
             x = _trigonometric(name[:-1], x, n, axis, given)
         return x
     return NotImplemented

@@ -6,6 +6,7 @@ other operand do as before.
 
 import functools
 import operator
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -44,7 +45,7 @@ def _reflected_star(matrix: Any, other: Any) -> Any:
 
 def _is_product(matrix: Any, other: Any) -> bool:
     """For the older ``spmatrix``, ``*`` is the matrix product."""
-    return other.ndim and type(matrix).__name__.endswith("_matrix")  # type: ignore[no-any-return]
+    return bool(other.ndim) and isinstance(matrix, sys.modules["scipy.sparse"].spmatrix)
 
 
 def _as_ours(operation: Operation) -> Operation:

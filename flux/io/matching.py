@@ -136,7 +136,7 @@ class Loading:
                     f"{dtype}. Nothing was loaded."
                 ) from None
             if is_sparse(place.content):
-                return type(array_in(place.content))(value)
+                return array_at(place).__class__(value)
             if np.ma.is_masked(value) and not isinstance(place.content, np.ma.MaskedArray):
                 raise ValueError(f"{place.path} cannot keep a mask. Load the array's .filled().")
             return value.toarray() if is_scipy_sparse(value) else value

@@ -21,7 +21,8 @@ class _Namespace(ModuleType):
     @staticmethod
     def asarray(x: Any, /, dtype: Any = None, *, device: Any = None, copy: Any = None) -> Array:
         parts = x if isinstance(x, list | tuple) else [x]
-        if (like := next((part for part in parts if isinstance(part, Box)), None)) is None:
+        like: Array = next((part for part in parts if isinstance(part, Box)), None)
+        if like is None:
             return np.asarray(x, dtype, copy=copy)
         if like is x:
             return x.astype(x.dtype if dtype is None else dtype, copy=bool(copy))

@@ -61,14 +61,13 @@ class Sparse:
 
     @property
     def T(self) -> "SparseArray":
+        """The transpose, which shares its arrays."""
         return SparseArray(self.values, self.columns, self.rows, _Extent(self.shape[::-1]))
 
     def with_values(self, values: Array) -> "SparseArray":
         """Return the matrix that has other values in the same places."""
-        return SparseArray(broadcast(as_array(values), self.rows.shape), *self._pattern())
-
-    def _pattern(self) -> tuple[Array, Array, _Extent]:
-        return self.rows, self.columns, self.extent
+        values = broadcast(as_array(values), self.rows.shape)
+        return SparseArray(values, self.rows, self.columns, self.extent)
 
     def indices(self) -> tuple[Array, Array]:
         """Return the row and the column of each entry, checked against the shape."""
@@ -80,8 +79,8 @@ class Sparse:
 
     def tocsr(self) -> Any:
         """Return a copy as SciPy's ``csr_array``. Tracked values refuse to be copied so."""
-        values = self.values.released("a SciPy matrix") if isinstance(self.values, Box) else None
-        entries = fetched(self.values if values is None else values)
+        is_ours = isinstance(self.values, Box)
+        entries = fetched(self.values.released("a SciPy matrix") if is_ours else self.values)
         places = fetched(self.rows), fetched(self.columns)
         return scipy_module("sparse", "tocsr").csr_array((entries, places), self.shape)
 
@@ -132,6 +131,7 @@ class Sparse:
         return cast(reshape(product, (self.shape[0], *rest)), dtype)
 
     def __mul__(self, other: Any) -> "SparseArray":
+        """Only a number, since for an array SciPy's two kinds of matrix disagree."""
         return self.with_values(self.values * _scalar(other))
 
     __rmul__ = __mul__
@@ -156,10 +156,10 @@ class Sparse:
     __radd__ = __add__
 
     def __sub__(self, other: Any) -> "SparseArray":
-        return self + -other
+        return self.__add__(-other)
 
     def __rsub__(self, other: Any) -> "SparseArray":
-        return -self + other
+        return (-self).__add__(other)
 
     def __repr__(self) -> str:
         return f"<sparse {self.dtype}{list(self.shape)} with {self.values.size} entries>"
@@ -180,7 +180,8 @@ class MovedSparse(Sparse):
 
     def __init__(self, host: Any, move: Callable[[Array], Array]) -> None:
         self.host, entries = host, as_sparse(host)
-        self.values, self.rows, self.columns = map(move, (entries.values, *entries._pattern()[:2]))
+        arrays = entries.values, entries.rows, entries.columns
+        self.values, self.rows, self.columns = map(move, arrays)
         self.extent = entries.extent
 
     def held_on(self) -> list[str]:

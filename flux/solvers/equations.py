@@ -76,7 +76,7 @@ class Unknowns:
     def shape(self) -> tuple[int, ...]:
         """That of the one real array, or else of the vector."""
         is_one = [*self._shapes] == [self._name] and self._dtypes[self._name].kind == "f"
-        return self._shapes[self._name] if is_one else self.start.shape
+        return self._shapes[self._name] if is_one else (self.start.size,)
 
 
 def _inexact(dtype: np.dtype[Any]) -> np.dtype[Any]:

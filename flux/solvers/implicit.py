@@ -20,16 +20,11 @@ from flux.loops.outlines import WithBody
 from flux.loops.staging import staged
 from flux.ops.checks import Require
 from flux.solvers.equations import Map, epsilon, held_still, length, recorded, replayed, signs_like
-from flux.solvers.krylov import Krylov
+from flux.solvers.krylov import MOST_BY_LU, Krylov
 from flux.tracker.forward import with_tangents
 from flux.tracker.gradients import pullback
 from flux.tracker.vmap import Batch, vmap
 from flux.tree.leaves import Array, Shape
-
-MOST_DENSE = 256
-"""Unknowns, up to which a linear function is written out as a matrix."""
-_MOST_UNCHECKED = 32
-"""And up to which LU is as quick as NumPy's solve, which would raise at a singular matrix."""
 
 _require_solved = Require(
     SolverError,
@@ -150,6 +145,7 @@ def solution(body: Body, x: Array, constants: Operands, krylov: Krylov) -> Array
 def solved(f: Map, b: Array, krylov: Krylov) -> Array:
     """Return the ``x`` for which a linear ``f(x)`` is ``b``."""
     body, constants = recorded(f, b)
+    krylov = krylov.beside([b, *constants])
     (x,) = staged(_checked_search, (body, krylov), held_still([b, *constants]))
     body, constants = recorded(lambda x: replayed(body, constants)(x) - b, b)
     return solution(body, x, constants, krylov)
@@ -169,11 +165,11 @@ def _checked_search(body: Body, krylov: Krylov, arrays: Operands) -> Operands:
 
 def searched(f: Map, b: Array, krylov: Krylov) -> Array:
     """Solve a linear system. Where that fails, the result is not finite."""
-    if (size := b.shape[0]) > MOST_DENSE:
+    if (size := b.shape[0]) > krylov.most_dense:
         x, left = krylov.solve(f, b)
         return np.where(left <= length(b) / 2, x, np.nan)
     matrix = vmap(f)(np.zeros_like(b) + np.eye(size, dtype=b.dtype)).T
-    if size > _MOST_UNCHECKED:
+    if size > MOST_BY_LU:
         return np.linalg.solve(matrix, b)
     x = lu_solve(lu_factor(matrix, check_finite=False), b, check_finite=False)
     return np.where(np.all(b == 0), 0, x)

@@ -10,8 +10,10 @@ from flux.ops.checks import INDEX
 from flux.ops.rows import SetDistinctRows
 from flux.ops.shapes import reshape
 from flux.solvers.equations import Map, epsilon, length, peak
-from flux.tree.leaves import Array
+from flux.tree.leaves import Array, device_name
 
+MOST_BY_LU = 32
+"""Unknowns, up to which LU is as quick as NumPy's solve, which would raise if singular."""
 _REMEMBERED = 24
 """Directions. A symmetric system loses nothing by forgetting the older ones."""
 _STAGNANT = 0.01
@@ -24,6 +26,13 @@ class Krylov(NamedTuple):
     is_positive: bool = False
     rtol: float | None = None
     max_steps: int = 10_000
+    most_dense: int = 256
+    """Unknowns, up to which a linear function is written out as a matrix instead."""
+
+    def beside(self, arrays: Operands) -> "Krylov":
+        """Return the settings for the device of these arrays, as not all have NumPy's solve."""
+        is_on_host = all(device_name(x) == "cpu" for x in arrays)
+        return self if is_on_host else self._replace(most_dense=MOST_BY_LU)
 
     def tolerance(self, b: Array) -> float:
         return epsilon(b) ** (2 / 3) if self.rtol is None else self.rtol

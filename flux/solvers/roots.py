@@ -89,27 +89,33 @@ def _found(
 
     body, constants = recorded(residual, unknowns.start)
     given = held_still([unknowns.start, *constants])
+    krylov = Krylov().beside(given)
     if solver is not None:
         x = _Delegated.of(body, solver, unknowns.shape, is_fixed_point, rtol)(*given)
+    elif is_fixed_point:
+        (x,) = staged(_iterated, (body, rtol, max_steps), given)
     else:
-        (x,) = staged(_iterated if is_fixed_point else _newton, (body, rtol, max_steps), given)
-    return unknowns.tree(solution(body, x, constants, Krylov()))
+        (x,) = staged(_newton, (body, rtol, max_steps, krylov), given)
+    return unknowns.tree(solution(body, x, constants, krylov))
 
 
-def _newton(body: Body, rtol: float | None, max_steps: int, arrays: Operands) -> Operands:
+def _newton(
+    body: Body, rtol: float | None, max_steps: int, krylov: Krylov, arrays: Operands
+) -> Operands:
     x0, *constants = arrays
     f, eps = replayed(body, constants), epsilon(x0)
     rtol = eps**0.5 if rtol is None else rtol  # and the last step then squares the error
-    krylov, scale = Krylov(rtol=eps**0.4), np.where(peak(x0) == 0, 1, peak(x0))
+    krylov, scale = krylov._replace(rtol=eps**0.4), np.where(peak(x0) == 0, 1, peak(x0))
 
     def lap(carries: list[Array]) -> Operands:
-        _, _, x, step, size, damping, count = carries
+        x, step, size, damping, count = carries[2:]
         trial = x + damping * step
         r = f(trial)
         onward = searched(slope(f, trial), -r, krylov)
         is_better = (length(r) < (1 - 1e-4 * damping) * size) & np.all(np.isfinite(onward))
         x, step = np.where(is_better, trial, x), np.where(is_better, onward, step)
-        size, damping = np.where(is_better, length(r), size), np.where(is_better, 1, damping / 2)
+        size = np.where(is_better, length(r), size)
+        damping = np.where(is_better, 1, damping / 2)
         is_close = np.all(np.abs(step) <= rtol * np.abs(x) + eps * (16 * peak(x) + peak(x0)))
         is_stalled = (damping < _STALLED) & (peak(step) <= rtol * np.maximum(peak(x), scale))
         has_begun = size < np.inf
@@ -143,7 +149,7 @@ def _iterated(body: Body, rtol: float | None, max_steps: int, arrays: Operands) 
     rtol = eps ** (2 / 3) if rtol is None else rtol
 
     def lap(carries: list[Array]) -> Operands:
-        _, _, x, last, before, greatest, count = carries
+        x, last, before, greatest, count = carries[2:]
         step = f(x)
         x, size = x + step, peak(step)
         greatest = np.maximum(greatest, peak(x))

@@ -77,10 +77,10 @@ def test_a_loop_holds_them_and_leaves_ties_and_errors_to_numpy(numpy_calls):
     def run(x, stack):
         return flux.withgradient(lambda x: (np.sum((r := flux.scan(lap, x, stack))[0]), r[1]), x)
 
-    compiled, x, stack = flux.compile(run), rng.normal(size=5), rng.normal(size=(3, 5, 5))
+    compiled, x, stack = flux.compile(run), rng.normal(size=4), rng.normal(size=(3, 4, 4))
     np.testing.assert_allclose(compiled(x, stack)[1], run(x, stack)[1], atol=1e-10)
     assert not numpy_calls
-    tied = stack.round() + 5 * np.eye(5)
+    tied = stack.round() + 5 * np.eye(4)
     np.testing.assert_array_equal(compiled(x, tied)[0][1], np.argsort(tied.reshape(3, -1)))
     stack[1, 2] = stack[1, 0]
     with pytest.raises(np.linalg.LinAlgError, match="Singular matrix"):

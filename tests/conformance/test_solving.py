@@ -56,11 +56,13 @@ def test_lu_and_triangular_solves(device, staged):
 
 
 @pytest.mark.slow
-def test_roots_and_sparse_solves(device, staged):
+@pytest.mark.parametrize("blocks", [1, 10], ids=["as a matrix", "by iteration"])
+def test_roots_and_sparse_solves(device, staged, blocks):
     def f(matrix, p):
         def solution(p):
             return flux.solve(matrix, flux.root(lambda x: x**3 + x - p, np.zeros_like(p)))
 
         return with_gradients(solution)(p)
 
-    assert_agrees(device, staged, f, MATRIX, normal(4))
+    matrix = scipy.sparse.block_diag([MATRIX] * blocks)
+    assert_agrees(device, staged, f, matrix, normal(4 * blocks))

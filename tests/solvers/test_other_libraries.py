@@ -99,6 +99,7 @@ import scipy.integrate, scipy.stats
 more = [scipy.special.logsumexp, scipy.special.softmax, scipy.special.log_softmax, scipy.fft.rfft]
 more += [scipy.integrate.trapezoid, scipy.stats.zscore, scipy.stats.skew, scipy.stats.entropy]
 more += [lambda x: scipy.special.xlogy(np.ones(3), x), scipy.special.digamma]
+more += [lambda x: scipy.stats.entropy(x, x**2)]
 """
 
 

@@ -50,6 +50,26 @@ def test_each_format_multiplies_on_both_sides(kind):
         same_gradients(lambda x: (x * matrix).toarray(), lambda x: DENSE * x, x)
 
 
+def test_a_product_in_place():
+    def f(x, matrix):
+        x = 2 * x
+        x @= matrix
+        return x
+
+    square = scipy.sparse.csr_array(DENSE[:4])
+    same_gradients(lambda x: f(x, square), lambda x: f(x, DENSE[:4]), rng.normal(size=4))
+
+
+def test_a_product_reads_the_matrix_as_it_was_at_that_line():
+    def f(x):
+        y = np.sum(matrix @ x)
+        matrix.data[:] = 0
+        return y
+
+    matrix = scipy.sparse.csr_array(DENSE)
+    assert_allclose(flux.gradient(f, np.ones(4))[0], DENSE.sum(0))
+
+
 def dense(values):
     result = np.zeros_like(values, shape=(5, 4))
     np.add.at(result, PLACES, values)

@@ -31,8 +31,9 @@ _SINGULAR = (
 
 class _Factors:
     def __init__(self, entries: tuple[Array, ...], side: int) -> None:
-        values, rows, columns = self.entries = tuple(map(np.copy, entries))
-        wide = values.astype(np.promote_types(values.dtype, np.float64))
+        values, rows, columns = entries[0].copy(), *(x.astype(np.intc) for x in entries[1:])
+        self.entries = values, rows, columns  # with indices as narrow as SuperLU's
+        wide = values.astype(np.promote_types(values.dtype, np.float64), copy=False)
         self.matrix = scipy_module("sparse", "flux.solve").csc_array(
             (wide, (rows, columns)), (side, side)
         )
@@ -79,6 +80,6 @@ def solved(values: Array, rows: Array, columns: Array, b: Array, transposed: boo
     factors = next((each for each in [*_kept] if each.are_of(entries, len(b))), None)
     if factors is None:
         sizes = np.cumsum([each.lu.nnz for each in [*_kept]])
-        del _kept[min(np.count_nonzero(sizes <= _MOST_ENTRIES), _MOST_KEPT - 1) :]
+        del _kept[min(int(np.sum(sizes <= _MOST_ENTRIES)), _MOST_KEPT - 1) :]
         _kept.insert(0, factors := _Factors(entries, len(b)))
     return factors.solve(b, transposed)

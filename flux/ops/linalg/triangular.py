@@ -191,9 +191,9 @@ def _eliminated(a: Array) -> tuple[Array, Array, Array]:
     rest, late, reorder = _eliminated(right[..., half:, :] - below @ beside)
     below = np.take_along_axis(below, reorder[..., None], -2)
     halves = [np.concatenate(pair, -1) for pair in ([corner, beside], [below, rest])]
-    order = [order[..., :half], np.take_along_axis(order[..., half:], reorder, -1)]
+    orders = [order[..., :half], np.take_along_axis(order[..., half:], reorder, -1)]
     pivots = np.concatenate([early, late + half], -1)
-    return np.concatenate(halves, -2), pivots, np.concatenate(order, -1)
+    return np.concatenate(halves, -2), pivots, np.concatenate(orders, -1)
 
 
 class LUSolve(_System):

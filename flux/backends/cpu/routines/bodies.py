@@ -20,8 +20,12 @@ from flux.ops.maths.sorting import ArgSort, SearchSorted
 from flux.ops.shapes import Layout
 from flux.tree.leaves import Shape
 
-_SMALL = 32
-"""Rows and columns, beyond which LAPACK repays a call of NumPy."""
+_SMALL, _SMALL_TRIANGLES = 16, 32
+"""Rows, beyond which LAPACK repays a call of NumPy, or the slower one of SciPy."""
+_MOST_COLUMNS = 64
+_SHORT = 16
+"""Entries, beyond which NumPy's unstable sort, which is vectorised, repays a call."""
+_STABLE = "stable", "mergesort"
 _FACTORED = "load eliminate refuse_singular"
 
 
@@ -49,7 +53,9 @@ def body_for(primitive: Primitive, refs: Sequence[Ref]) -> Body | None:
             return lanes
         case ArgSort():
             lanes = _lanes("argsort", primitive.axis, refs, "X OUT", 50)
-            lanes.constants["is_stable"] = int(primitive.kind in ("stable", "mergesort"))
+            is_stable = lanes.constants["is_stable"] = int(primitive.kind in _STABLE)
+            if not is_stable and lanes.constants["n"] > _SHORT:
+                return None
             return lanes._replace(memory=32 * lanes.constants["n"])
         case SearchSorted() if refs[0].dtype == refs[1].dtype:
             stack, (n,) = refs[1].layout.shape, refs[0].layout.shape
@@ -116,7 +122,8 @@ def _of_matrices(primitive: Primitive, refs: Sequence[Ref]) -> Body | None:
             return None
     (m, n), shape = refs[0].layout.shape[-2:], refs[-1].layout.shape
     stack, columns = shape[: len(shape) - result_axes], shape[-1] if result_axes == 2 else 1
-    if max(m, n, columns) > _SMALL:
+    most = _SMALL_TRIANGLES if isinstance(primitive, LU | LUSolve | TriangularSolve) else _SMALL
+    if max(m, n) > most or columns > _MOST_COLUMNS:
         return None
     operands = [*(ref.spread(stack + ref.layout.shape[-2:]) for ref in refs[:-1]), refs[-1]]
     constants = {"m": m, "n": n, "columns": columns} | {k: int(v) for k, v in settings.items()}

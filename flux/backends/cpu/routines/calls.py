@@ -67,7 +67,7 @@ def _rendered(body: Body, each: int, tasks: int) -> Routine:
         f"char *const memory = args[{count + 1}] + task * {body.memory};",
         *(f"const i64 {name} = {value};" for name, value in body.constants.items()),
         *macros,
-        *loop("item", f"task * {each}", stop, unravel("item", axes), pointers, body.lines),
+        *loop("item", f"task * {each}", stop, unravel("item", axes), [*pointers], body.lines),
         *(f"#undef {name}" for name in body.operands),
         "return declined[task] = 0;",
         "decline: declined[task] = 1;",

@@ -43,7 +43,8 @@ class GPT(flux.Layer):
 
     def __call__(self, tokens):
         """Return the logits of the character after each token."""
-        return self.head(self.blocks(self.embedding(tokens) + self.positions))
+        x = self.embedding(tokens) + self.positions[: tokens.shape[-1]]
+        return self.head(self.blocks(x))
 
 
 def sample(model, tokens, length):

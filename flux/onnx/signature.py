@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flux.core.box import fetched
+from flux.core.foreign import is_sparse
 from flux.core.frames import Table, frame_rows, is_frame
 from flux.core.operands import as_array
 from flux.data.columns import columns_of, matched
@@ -16,6 +17,7 @@ from flux.dtypes import kind_of
 from flux.errors import ExportError
 from flux.layers.padded import Padded
 from flux.numpy_api.one_hot import OneHotArray
+from flux.numpy_api.sparse import SparseArray, as_sparse
 from flux.tree.containers import CONTAINERS, LAYER
 from flux.tree.leaves import Array, Tree, describe, is_array
 
@@ -53,6 +55,8 @@ class Inputs:
         self._named = kwargs
         self.names: list[str] = []
         self.arrays: list[Array] = []
+        self._entries: dict[Axis, str] = {}
+        """The axes that count the entries of sparse matrices, with a name for each matrix."""
         self._mapped(self._note)
         if not self.arrays:
             raise TypeError(
@@ -66,11 +70,13 @@ class Inputs:
         args, kwargs = self._mapped(lambda *_: next(given))
         return model(*args, **kwargs)
 
-    def _mapped(self, f: Callable[[str, Any], Array]) -> tuple[list[Any], dict[str, Any]]:
+    def _mapped(self, f: Callable[..., Array]) -> tuple[list[Any], dict[str, Any]]:
         args = [_map_arrays(f, x, name) for name, x in self._positional]
         return args, {name: _map_arrays(f, x, name) for name, x in self._named.items()}
 
-    def _note(self, name: str, leaf: Any) -> Array:
+    def _note(self, name: str, leaf: Any, entries: str = "") -> Array:
+        if entries:
+            self._entries[Axis(len(self.arrays), 0)] = entries
         self.names.append(unused(name, self.names))
         self.arrays.append(_as_input(name, leaf))
         return leaf
@@ -85,10 +91,12 @@ class Inputs:
         """Return the batch and the axes in ``dynamic``, gathered by name."""
         by_input = isinstance(dynamic, Mapping) and any(isinstance(key, str) for key in dynamic)
         names: dict[Axis, str | None] = {}
-        certain: set[str | None] = set()
-        if firsts := [Axis(i, 0) for i, x in enumerate(self.arrays) if x.ndim]:
+        certain: set[str | None] = set(self._entries.values())
+        firsts = [Axis(i, 0) for i, x in enumerate(self.arrays) if x.ndim]
+        if firsts := [axis for axis in firsts if axis not in self._entries]:
             length = self.length_of(firsts[0])
             names = {axis: BATCH for axis in firsts if self.length_of(axis) == length}
+        names |= self._entries
         for key, given in dynamic.items() if by_input else [(None, dynamic)]:
             for axis, name in _named_axes(given):
                 names |= dict.fromkeys(self._axes_at(key, axis), name)
@@ -142,6 +150,12 @@ def _map_arrays(
     """Replace each array with ``f(its name, it)``. The outermost keys are names by themselves."""
     if isinstance(node, OneHotArray) and not is_output:
         return node.map_arrays(lambda indices: f(name, indices))
+    if is_sparse(node) and not is_output:
+        matrix, parts = as_sparse(node), ("values", "rows", "columns")
+        given = {
+            part: f(f"{name}_{part}", getattr(matrix, part), f"{name}_entries") for part in parts
+        }
+        return SparseArray(**given, extent=matrix.extent)
     if is_frame(node) and node.ndim == 2 and isinstance(frame_rows(node), Table):
         node = {str(column): cells for column, cells in node.items()}  # their types differ
     if is_array(node) or hasattr(type(node), "__array__"):

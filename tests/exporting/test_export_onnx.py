@@ -243,3 +243,13 @@ def test_large_weights_lie_beside_the_file_and_are_replaced_with_it(monkeypatch,
     assert {file: file.read_bytes() for file in path.parent.iterdir()} == old
     Exported(second, x, path=path, dynamic={0: None}).check(x)
     assert len(list(path.parent.iterdir())) == 2
+
+
+def test_a_matrix_of_scipys_is_an_input_with_any_number_of_entries():
+    sparse = optional("scipy.sparse")
+    few, more = (sparse.csr_array(np.tri(3, k=k, dtype=np.float32)) for k in (-1, 1))
+    exported = Exported(lambda x, a: x @ a, normal(3, 3), few)
+    entries = {f"a_{part}": ["a_entries"] for part in ("values", "rows", "columns")}
+    assert exported.inputs == {"x": ["batch", 3], **entries}
+    x, more = normal(5, 3), more.tocoo()
+    assert np.allclose(exported(x, more.data, more.row, more.col)[0], x @ more, atol=1e-5)

@@ -33,7 +33,8 @@ def classifier(v):
 
 def graph(n):
     rows, columns = tokens(2, n, below=6)
-    return [(rows, columns, normal(n)), (columns, rows, normal(n, seed=1))]
+    words = flux.sparse(normal(n), (rows, columns), (6, 6))
+    return [words, words.T + words]
 
 
 # For each script: its model, from its variables; the inputs for a batch of n; and the free axes.
@@ -41,7 +42,7 @@ MODELS = {
     "char_rnn": (lambda v: v.model, lambda n: [tokens(n, n + 2)], 1),
     "cora_gcn": (lambda v: v.model, graph, None),
     "dihedral": (lambda v: v.each, lambda n: [normal(n, 4, 3).astype(float)], None),
-    "gpt": (lambda v: v.model, lambda n: [tokens(n, 6)], None),
+    "gpt": (lambda v: v.model, lambda n: [tokens(n, min(n + 1, 6))], 1),
     "image_classifier": (classifier, lambda n: [normal(n, 8, 8, 3)], None),
     "mnist_conv": (lambda v: v.model, digits, None),
     "mnist_dcgan": (

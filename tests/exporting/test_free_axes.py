@@ -122,6 +122,15 @@ def test_a_file_stops_at_a_length_below_a_margin(source, shortest, caplog):
         exported(normal(1, shortest - 1, 4))
 
 
+@pytest.mark.slow
+def test_each_side_of_a_square_example_gets_its_shortest_length(caplog):
+    model = model_of("np.pad(x, ((0, 0), (3, 3), (3, 3)), 'reflect')")
+    exported = Exported(model, normal(1, 8, 8), dynamic=(1, 2))
+    assert "axis_1 from 4 on" in caplog.text and "axis_2 from 4 on" in caplog.text
+    exported.check(normal(2, 4, 37))
+    exported.check(normal(2, 11, 4))
+
+
 def test_a_loop_over_a_fixed_axis_is_written_out():
     model = model_of("sum(x[:, t] / (t + 1) for t in range(n))")
     Exported(model, normal(4, 4, 4)).check(normal(13, 4, 4))

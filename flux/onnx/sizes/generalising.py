@@ -59,9 +59,10 @@ def _for_all(wanted: list[Point], probes: Probes) -> tuple[Program, Formulas]:
 
 def _for_all_but_short(probes: Probes) -> tuple[Program, Formulas]:
     """Serve the longer inputs, and note in each free axis from which length on that holds."""
+    # A batch of one must run, and so must the example, and the point that each axis moves from.
     floors = [
-        1 if free.axes[0].axis == 0 else min(length, _SHORT)  # a batch of one must always run
-        for free, length in zip(probes.free, probes.given, strict=True)
+        1 if free.axes[0].axis == 0 else min(*lengths, _SHORT)
+        for free, *lengths in zip(probes.free, probes.given, probes.base, strict=True)
     ]
     short = {point: [k for k, n in enumerate(point) if n < floors[k]] for point in probes.programs}
     program, formulas = _for_all([point for point, axes in short.items() if not axes], probes)

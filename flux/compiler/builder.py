@@ -211,6 +211,19 @@ class GraphBuilder(Trace):
                 raise
         return f(*args)  # on plain integers, for its message to show them
 
+    def call_staged(self, f: Callable[..., Operands], args: Operands) -> Operands:
+        """``f`` may hold sizes as plain integers, which only a real call lets vary."""
+        own = [x for x in args if isinstance(x, Box)]
+        if not self.open or Size in map(type, args) or any(x.trace_ is not self for x in own):
+            return f(*args)
+        nodes = [
+            self.add_number(x) if type(x) in (int, float) else self.nodes_of([x])[0] for x in args
+        ]
+        if any(node.varies for node in nodes):
+            return f(*map(self.box, nodes))
+        found = self.memoised((f, *nodes), lambda: self.nodes_of(f(*map(self.box, nodes))))
+        return [*map(self.box, found)]
+
     def memoised(self, parts: Iterable[Hashable], f: Callable[..., T], *args: Any) -> T:
         """Call ``f``, which returns nodes, or add again what it recorded for the same ``parts``."""
         key = len(self.arrays), len(self.numbers), *parts

@@ -59,6 +59,10 @@ class Trace:
     def call_pure(self, f: Callable[..., Array], args: Operands) -> Array:
         return f(*args)
 
+    def call_staged(self, f: Callable[..., Operands], args: Operands) -> Operands:
+        """As ``call_pure``, for a function of arrays and numbers alone that has several results."""
+        return f(*args)
+
     def call_composite(self, f: Callable[..., Array], args: Operands) -> Array:
         return f(*args)
 

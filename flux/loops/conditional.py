@@ -21,6 +21,7 @@ from flux.ops.elementwise import stop_gradient, where
 from flux.ops.gathering import Gather, gather
 from flux.ops.rows import SetDistinctRows
 from flux.ops.shapes import Iota, move_axes, reshape
+from flux.system.interrupts import is_insistent
 from flux.tracker.vmap import Batch
 from flux.tree.leaves import Array
 
@@ -60,6 +61,8 @@ class While(Scan):
         return range(self.most) if self.most else count()
 
     def _goes_on(self, carries: Operands) -> bool:
+        if is_insistent():
+            raise KeyboardInterrupt
         return bool(carries[0])
 
     def keeping(self, wanted: tuple[int, ...], args: Operands) -> "While":

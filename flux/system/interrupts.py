@@ -1,6 +1,7 @@
 """Making Ctrl-C wait for the end of a step."""
 
 import sys
+import threading
 
 # The wrappers in ``signal`` convert to enums, which takes ten times as long as the calls.
 from _signal import SIGINT, getsignal, signal  # type: ignore[import-not-found]
@@ -37,6 +38,16 @@ def allow_interrupts(*functions: Callable[..., Any], presses: int) -> None:
     _PRESSES_TO_LEAVE.update({f.__code__: presses for f in functions})
 
 
+def is_insistent() -> bool:
+    """Tell whether Ctrl-C has been pressed twice. Native code asks, so no signal may raise here."""
+    hold = getsignal(SIGINT)
+    is_main = threading.current_thread() is threading.main_thread()
+    return is_main and type(hold) is _Hold and hold.presses >= 2
+
+
+_BARRIERS = uninterrupted.__code__, is_insistent.__code__
+
+
 class _Hold:
     """Stands in for the handler. It reads the stack when a signal comes, so steps pay nothing."""
 
@@ -46,7 +57,7 @@ class _Hold:
     def __call__(self, number: int, frame: FrameType | None) -> None:
         self.presses += 1
         caller = frame
-        while caller is not None and caller.f_code is not uninterrupted.__code__:
+        while caller is not None and caller.f_code not in _BARRIERS:
             if self.presses >= _PRESSES_TO_LEAVE.get(caller.f_code, self.presses + 1):
                 self.presses = 0
                 self.handler(number, frame)

@@ -1,5 +1,7 @@
 """A while_loop gives what Python's ``while`` gives, under every transform."""
 
+import signal
+import threading
 from functools import partial
 
 import numpy as np
@@ -95,7 +97,7 @@ def test_a_second_derivative_does_too(loops_on_numpy, monkeypatch):
     assert_close(found, wanted)
 
 
-def test_each_example_takes_its_own_laps(staged):
+def test_each_example_takes_its_own_laps(loops_on_numpy, staged):
     xs, f = X * np.array([[1], [1e-3], [50]]), partial(settling, flux.while_loop)
     wanted = [flux.withgradient(partial(settling, python_while), x, W) for x in xs]
 
@@ -152,6 +154,24 @@ def test_a_long_eager_loop_becomes_a_plan_and_a_short_one_does_not(builds):
     assert count(10**6) == (10**6, 499999500000) and len(builds) == 1
 
 
+def test_a_second_ctrl_c_ends_a_loop_that_never_would(native):
+    count = flux.compile(lambda n: flux.while_loop(lambda i: i != n, lambda i: i + 2, 0 * n))
+    assert count(np.array(8)) == 8
+
+    def press():
+        while not done.wait(0.05):
+            signal.raise_signal(signal.SIGINT)
+
+    done, previous = threading.Event(), signal.signal(signal.SIGINT, lambda *_: None)
+    (presser := threading.Thread(target=press)).start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            count(np.array(7))
+    finally:
+        done.set(), presser.join(), signal.signal(signal.SIGINT, previous)
+    assert count(np.array(4)) == 4
+
+
 def test_numbers_promote_and_arguments_are_left_alone():
     def lap(state):
         total, x = state
@@ -194,6 +214,7 @@ def test_mistakes_are_named(condition, body, error, words):
         flux.while_loop(condition, body, X)
 
 
+@pytest.mark.slow
 def test_it_exports_as_a_loop():
     exported = Exported(lambda x: settling(flux.while_loop, x, np.float32(W)), np.float32([X]))
     assert "Loop" in exported.operators

@@ -71,6 +71,39 @@ def test_solutions_and_gradients_agree_with_scipy(native, f, y0, ts, p, method):
         assert_allclose(grad[i], (above - below) / (2 * step[i]), rtol=1e-5)
 
 
+def kepler(t, y, p):
+    pull = p[0] * (y[0] ** 2 + y[1] ** 2) ** -1.5
+    return [y[2], y[3], -pull * y[0], -pull * y[1]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("f", "y0", "ts", "p", "method", "within"),
+    [
+        (van_der_pol, [2, 0], np.linspace(0, 2000, 5), [1000], "stiff", 1e-4),  # jumps
+        (kepler, [1, 0, 0, 0.1], [0, 3, 7], [1], "tsit5", 5e-3),  # near collisions
+        (van_der_pol, [2, 0], np.linspace(0, 200, 5), [100], "tsit5", 1e-4),  # barely stable steps
+    ],
+)
+def test_hard_gradients_are_right_at_the_default_tolerances(native, f, y0, ts, p, method, within):
+    def loss(x, **tight):
+        return np.sum(flux.odeint(f, x[:-1], ts, x[-1:], method=method, **tight)[:, 0] ** 2)
+
+    x = np.array([*y0, *p], float)
+    (found,), (wanted,) = (
+        flux.gradient(each, x) for each in (loss, partial(loss, rtol=1e-12, atol=1e-14))
+    )
+    assert np.linalg.norm(found - wanted) < within * np.linalg.norm(wanted)
+
+
+@on_numpy
+def test_a_state_that_has_settled_keeps_to_stable_steps():
+    def end(supply):
+        return flux.odeint(lambda t, y: supply - 10 * y, 0.0, [0, 30])[-1]
+
+    assert_allclose(flux.gradient(end, 1.0)[0], 0.1, rtol=1e-6)
+
+
 def forced(solve, y0, ts, rate):
     return np.sum(np.sin(solve(lambda t, y, rate: rate * t * y, y0, ts, rate)))
 

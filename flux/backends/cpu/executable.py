@@ -24,12 +24,14 @@ from flux.compiler.program import EndLoop, Home, LibraryCall, Loop, Ref
 from flux.compiler.timings import Timing
 from flux.core.sizes import Size, evaluator, is_fixed, is_same
 from flux.fast_paths import fast_path
+from flux.system.interrupts import is_insistent
 from flux.system.notices import notify
 from flux.tree.leaves import Array
 
 _RUNTIME = Function(template("c/runtime.c", __file__), flags=("-O1", "-pthread"))
 _BAND = Function(template("c/band.c", __file__))
 _RUN = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_char_p)
+_GIVES_UP = ctypes.CFUNCTYPE(ctypes.c_int)(is_insistent)
 _END_LOOP, _LOOP, _WHILE = 1, 2, 3
 """As ``enum mark`` in runtime.c."""
 
@@ -118,6 +120,8 @@ class Executable:
                 if not self._call_library(segment, operands, numbers):
                     return None
             elif self._native(segment, frame):
+                if is_insistent():  # a while_loop has given up
+                    raise KeyboardInterrupt
                 return None
         return fresh
 
@@ -203,8 +207,11 @@ class _Linker:
         args: list[Argument] = []
         for _, start, stride, alternates in loop.cursors:
             args += self._frame.argument(start), Argument.at(stride), Argument.at(alternates)
-        mark, laps = (_WHILE, loop.laps or 2**62) if loop.is_conditional else (_LOOP, loop.laps)
-        return _Phase(mark, loop.cursors[0].storage.ordinal, laps, args)
+        first = loop.cursors[0].storage.ordinal
+        if not loop.is_conditional:
+            return _Phase(_LOOP, first, loop.laps, args)
+        args.append(Argument.at(ctypes.c_void_p.from_buffer(_GIVES_UP).value or 0))
+        return _Phase(_WHILE, first, loop.laps or 2**62, args)
 
     def _band(self, band: Band, routines: list[Routine]) -> _Phase:
         """band.c takes a table of the members, the laps, and then the arguments of them all."""

@@ -20,6 +20,7 @@ from flux.compiler.timings import Timing
 from flux.core.sizes import evaluator, sizes_in
 from flux.dtypes import kind_of
 from flux.ops.shapes import Layout
+from flux.system.interrupts import is_insistent
 
 ALIGNMENT = 256
 """Of temporaries, in bytes. Libraries take their fastest paths only on such addresses."""
@@ -131,6 +132,8 @@ class Plan:
 
     def _goes_on(self, condition: Place, bases: list[Place]) -> bool:
         """Wait for a loop's condition. After a failed check it might hold for ever."""
+        if is_insistent():
+            raise KeyboardInterrupt
         flag = np.empty((), np.uint8)
         self.device.fetch(condition, flag)
         return bool(flag) and self.has_passed(bases)

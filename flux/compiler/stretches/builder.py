@@ -319,6 +319,10 @@ class StretchBuilder(Carrier):
         finally:
             self.cut()
 
+    def call_staged(self, f: Callable[..., Operands], args: Operands) -> Operands:
+        self._cut_if_gathering(args)
+        return super().call_staged(f, self._carried_in(args))
+
     def _cut_if_gathering(self, args: Operands) -> None:
         """A later loop over the laps' results, as in ``sum(losses)``, goes in repeating pieces."""
         if not self.open or len(self.drawn_on) < _MOST_CUTS_DRAWN_ON or self._uncut:

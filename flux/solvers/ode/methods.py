@@ -20,6 +20,9 @@ Field = Callable[[Array, Array], Array]
 class Stepped(NamedTuple):
     y: Array
     error: Array
+    nudge: Array
+    response: Array | None
+    """How the slope changes by ``nudge``, for a method that is stable only if that is little."""
     extras: Sequence[Array] = ()
     """For a method that interpolates: the slope at the end, and then the step's ``bulge``."""
 
@@ -80,14 +83,16 @@ _TSIT5_QUARTIC = (
 
 
 def _tsit5(f: Field, t: Array, y: Array, h: Array, extras: Sequence[Array]) -> Stepped:
-    dt, slopes = cast(h, y.dtype), [extras[0]]
+    dt, slopes, states = cast(h, y.dtype), [extras[0]], []
     for part, weights in zip(_TSIT5_TIMES, _TSIT5_STAGES, strict=True):
         change = dt * _combined(weights, slopes)
-        slopes.append(f(t + part * h, new := y + change))
+        states.append(y + change)
+        slopes.append(f(t + part * h, states[-1]))
     first, last = dt * slopes[0] - change, dt * slopes[-1] - change
     quartic = dt * _combined(_TSIT5_QUARTIC, slopes)
     extras = slopes[-1], first, quartic - first - last, -quartic
-    return Stepped(new, dt * _combined(_TSIT5_ERROR, slopes), extras)
+    error, nudge = dt * _combined(_TSIT5_ERROR, slopes), states[-1] - states[-2]  # at one time
+    return Stepped(states[-1], error, nudge, slopes[-1] - slopes[-2], extras)
 
 
 # Steinebach, "Construction of Rosenbrock-Wanner method Rodas5P and numerical benchmarks within the
@@ -144,7 +149,7 @@ def _rodas5p(f: Field, t: Array, y: Array, h: Array, extras: Sequence[Array]) ->
     for part, weight, weights, couplings in rows:
         new = y + dt * _combined(weights, stages)
         stages.append(solved(f(t + part * h, new) + _combined(couplings, stages), weight))
-    return Stepped(new + dt * stages[-1], dt * stages[-1])
+    return Stepped(new + dt * stages[-1], dt * stages[-1], new - y, None)
 
 
 def _jacobian(f: Field, t: Array, y: Array, identity: Array) -> Array:

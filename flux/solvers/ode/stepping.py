@@ -14,10 +14,12 @@ from flux.loops.primitive import loop
 from flux.ops.checks import INDEX, Require
 from flux.ops.elementwise import cast, stop_gradient, where
 from flux.ops.shapes import Iota
-from flux.solvers.ode.methods import Field, Method, interpolated, rk4
+from flux.solvers.ode.methods import Field, Method, Stepped, interpolated, rk4
 from flux.tree.leaves import Array
 
 _SAFETY, _LEAST_GROWTH = 0.9, 0.2
+_STABLE = 2.5
+"""A step times the quickest rate of decay. At 3.5, errors would begin to grow."""
 _ORDER = 5
 """Of the error in one step, as a power of its length."""
 
@@ -84,14 +86,15 @@ class _State(NamedTuple):
     y: Array
     h: Array
     """The length of the step to try next, which has no sign."""
+    longest: Array
     steps: Array
     extras: Sequence[Array]
     """The method's. If it has any, the time and the state before the last step follow."""
 
     @staticmethod
     def of(carries: Operands) -> "_State":
-        t, y, h, steps, *extras = carries
-        return _State(t, y, h, steps, extras)
+        t, y, h, longest, steps, *extras = carries
+        return _State(t, y, h, longest, steps, extras)
 
     @property
     def carries(self) -> list[Array]:
@@ -133,7 +136,7 @@ def solve_evenly(field: Body, has_dt: bool, operands: Operands) -> list[Array]:
 
 
 class _Adaptive:
-    """A gradient is that of the steps that were taken, with their lengths held fixed."""
+    """A gradient is that of the steps that were taken, and not of how they were chosen."""
 
     def __init__(
         self,
@@ -147,13 +150,13 @@ class _Adaptive:
     ) -> None:
         self.method, self.f, self.max_steps = method, f, max_steps
         self.rtol, self.atol = rtol, atol + float(np.finfo(y0.dtype).tiny)
-        self.sign, self.end, self.origin = _direction(ts), *map(stop_gradient, (ts[-1], y0))
+        self.sign, self.end = _direction(ts), stop_gradient(ts[-1])
         t0, slope = ts[0], f(ts[0], y0)
-        self.resting_step = stop_gradient(self._resting_step(t0, y0, slope))
-        h = stop_gradient(np.minimum(self._first_step(t0, y0, slope), self.resting_step))
+        longest = stop_gradient(self._resting_step(t0, y0, slope))
+        h = stop_gradient(np.minimum(self._first_step(t0, y0, slope), longest))
         zeros = np.zeros_like(y0)
         extras = [slope, slope, zeros, zeros, t0, y0] if method.is_explicit else []
-        self.first = _State(t0, y0, h, np.zeros((), INDEX), extras)
+        self.first = _State(t0, y0, h, longest, np.zeros((), INDEX), extras)
 
     def advance(self, carries: list[Array], row: list[Array]) -> tuple[list[Array], list[Array]]:
         """Step on to the next of the times. The first carry is whether all were reached."""
@@ -179,7 +182,7 @@ class _Adaptive:
 
     def _stepped(self, state: _State, bound: Array) -> _State:
         """Try a step that does not pass ``bound``, and take it if it is good enough."""
-        t, y, wanted, steps, extras = state
+        t, y, wanted, longest, steps, extras = state
         gap = bound - t
         lands = np.abs(gap) <= wanted
         h = where(lands, gap, t + self.sign * wanted - t)
@@ -190,7 +193,10 @@ class _Adaptive:
 
         # A rejected step may have NaN anywhere, so to a derivative it is one of no length.
         lands = stop_gradient(lands & is_good)
-        taken = where(lands, gap, stop_gradient(where(is_good, h, 0)))
+        taken = stop_gradient(where(is_good, h, 0))
+        later = where(lands, bound, t + taken)
+        lead = self._lead(y, where(is_good, (trial.y - y) / scale, 0), scale)
+        taken = where(lands, gap, taken - taken * lead)
         twin = self.method.step(self.f, t, y, taken, extras)
         new = _AsIf()(where(is_good, trial.y, y), twin.y)
         if extras:
@@ -202,9 +208,32 @@ class _Adaptive:
         growth = where(growth > _LEAST_GROWTH, growth, _LEAST_GROWTH)
         h = np.minimum(np.abs(h), wanted) * np.minimum(growth, self.method.most_growth)
         h = where(lands, np.maximum(h, wanted), h)
-        is_resting = _mean_square((new - self.origin) / scale) < 1
-        h = where(is_resting, np.minimum(h, self.resting_step), h)
-        return _State(where(lands, bound, t + taken), new, stop_gradient(h), steps + 1, extras)
+        longest = stop_gradient(self._longest_step(trial, scale, is_good, longest))
+        h = stop_gradient(np.minimum(h, longest))
+        return _State(_AsIf()(later, t + taken), new, h, longest, steps + 1, extras)
+
+    def _lead(self, y: Array, move: Array, scale: Array) -> Array:
+        """Return zero, with the derivative of how many steps ``y`` is ahead along its path.
+
+        If the next step is that much shorter, a sudden jump takes its short steps along when it
+        comes earlier. On fixed steps the jump's derivative is so large that their error swamps
+        what is left after it. ``move`` is this step's, in units of ``scale``.
+        """
+        usual = (self.rtol + 1e-12) ** (1 / _ORDER - 1)  # and a far smaller move shows no path
+        pull = where(move != 0, move / scale, 0) / (np.sum(move * move) + usual**2)
+        return np.sum(stop_gradient(pull) * (y - stop_gradient(y)))
+
+    def _longest_step(self, trial: Stepped, scale: Array, is_good: Array, so_far: Array) -> Array:
+        """Return the longest step that is stable, if ``trial`` moved enough to tell.
+
+        Control of the error can balance a solution on unstable steps, but not its derivatives.
+        """
+        nudge, rounding = _norm(trial.nudge / scale), 30 * float(np.finfo(scale.dtype).eps)
+        tells = is_good & (nudge > 1e-6 + rounding * _norm(trial.y / scale))
+        if trial.response is None:
+            return where(tells, np.inf, so_far)
+        stable = _STABLE * nudge / _norm(trial.response / scale)
+        return where(tells, np.minimum(stable, 1.5 * so_far), so_far)  # one guess may be lucky
 
     def _first_step(self, t: Array, y: Array, slope: Array) -> Array:
         """As in Hairer, Nørsett and Wanner, "Solving Ordinary Differential Equations I"."""
@@ -226,7 +255,11 @@ class _Adaptive:
         rate = 16 / np.abs(self.end - t)
         if self.method.is_explicit:
             scatter = cast(create(y, Iota(y.shape)), y.dtype) * 0.618 + 0.5
-            nudge = float(np.finfo(y.dtype).eps) ** 0.5 * (1 + np.abs(y)) * (scatter % 1)
+            nudge = (
+                float(np.finfo(y.dtype).eps) ** 0.5
+                * (1 + np.abs(y))
+                * (scatter - np.floor(scatter))
+            )
             response = _norm(self.f(t, y + nudge) - slope) / _norm(nudge)
             rate = where(response > rate, response, rate)
         return 4 * (self.rtol + 1e-12) ** (1 / _ORDER) / rate

@@ -14,6 +14,7 @@
 #define MOST_THREADS 256
 #define SPIN_NS 100000   /* covers the Python between two steps */
 #define YIELD_NS 2000000 /* after this long without work, a worker sleeps */
+#define ASK_NS 100000000 /* between a long WHILE's questions whether to give up */
 #define STACK_BYTES (8 << 20) /* glibc's usual; macOS gives a thread 512 KiB, and musl 128 */
 #define OWN_LINE _Alignas(128)
 
@@ -209,9 +210,16 @@ static const struct step *end_of(const struct step *loop) {
     return step;
 }
 
+static int gives_up(int (*ask)(void), int64_t *asked) {
+    const int64_t now = now_ns(), before = *asked;
+    if (before && now - before < ASK_NS) return 0;
+    *asked = now;
+    return before && ask();
+}
+
 /* Its tasks are the laps, and its first task counts the cursors of the loops around it. Each of its
    own has three arguments: a start, a stride, and whether it alternates. A WHILE ends sooner, once
-   its first cursor shows false. */
+   its first cursor shows false. As that may be never, its last argument says when to give up. */
 static const struct step *run_loop(const struct step *loop, const struct frame *frame,
                                    char *const *outer) {
     const int64_t first = loop->first_task, laps = loop->tasks, count = loop->count / 3;
@@ -219,8 +227,11 @@ static const struct step *run_loop(const struct step *loop, const struct frame *
     find_args(loop, frame, outer, args);
     for (int64_t i = 0; i < first; i++) cursors[i] = outer[i];
     const struct step *end = loop;
-    for (int64_t lap = 0; end && lap < laps; lap++) {
-        if ((uintptr_t)loop->kernel == WHILE && !*args[0]) return lap ? end : end_of(loop);
+    for (int64_t lap = 0, asked = 0; end && lap < laps; lap++) {
+        if ((uintptr_t)loop->kernel == WHILE) {
+            if (!*args[0]) return lap ? end : end_of(loop);
+            if (lap % 64 == 63 && gives_up((int (*)(void))args[3 * count], &asked)) return NULL;
+        }
         for (int64_t i = 0; i < count; i++) {
             char *const *own = &args[3 * i];
             cursors[first + i] = own[0] + (intptr_t)own[1] * (own[2] ? (laps - lap) % 2 : lap);

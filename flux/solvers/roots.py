@@ -13,6 +13,7 @@ from flux.loops.outlines import WithBody
 from flux.loops.staging import staged
 from flux.loops.while_loop import called_for_all_laps
 from flux.ops.checks import INDEX, Require
+from flux.ops.elementwise import where
 from flux.solvers.equations import (
     Unknowns,
     epsilon,
@@ -114,7 +115,7 @@ def _newton(
         onward = searched(slope(f, trial), -r, krylov)
         is_better = (length(r) < (1 - 1e-4 * damping) * size) & np.all(np.isfinite(onward))
         x, step = np.where(is_better, trial, x), np.where(is_better, onward, step)
-        size = np.where(is_better, length(r), size)
+        size = where(is_better, length(r), size)
         damping = np.where(is_better, 1, damping / 2)
         is_close = np.all(np.abs(step) <= rtol * np.abs(x) + eps * (16 * peak(x) + peak(x0)))
         is_stalled = (damping < _STALLED) & (peak(step) <= rtol * np.maximum(peak(x), scale))

@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from flux.dtypes import wide_dtype
+from flux.core.box import fetched
+from flux.dtypes import is_half, wide_dtype
 from flux.functional.activations.common import identity
 from flux.functional.arguments import is_count, positive
 from flux.functional.initialisers import rand32
@@ -36,8 +37,7 @@ class LoRA(Layer):
         (inputs, outputs), dtype = weight.shape, wide_dtype(weight.dtype)
 
         def beside_weight(array: Array) -> Array:
-            array = np.asarray(array, dtype)
-            return weight.upload(array) if isinstance(weight, OnDevice) else array
+            return _beside(weight, np.asarray(array, dtype))
 
         self.base, self.act = _changed(dense, act=identity), dense.act
         drawn = (2 * rand32(inputs, rank) - 1) / math.sqrt(inputs)
@@ -62,8 +62,11 @@ class LoRA(Layer):
         )
 
     def merged(self) -> Dense:
-        change = (self.a.weight * self.scale.value) @ self.b.weight
-        weight = cast(self.base.weight + change, self.base.weight.dtype)
+        old = self.base.weight
+        a, b = (cast(part.weight, wide_dtype(old.dtype)) for part in (self.a, self.b))
+        weight = cast(old + (a * self.scale.value) @ b, a.dtype)
+        if is_half(old.dtype):
+            weight = _beside(old, _rounded_without_bias(fetched(weight), old.dtype))
         bias = None if self.base.bias is None else self.base.bias.copy()
         return _changed(self.base, weight=weight, bias=bias, act=self.act)
 
@@ -163,6 +166,18 @@ def _named(name: Any, paths: Iterable[str]) -> list[str]:
 def _dotted(path: str) -> str:
     """Spell ``model.blocks[0]['mlp']`` as ``blocks.0.mlp``."""
     return re.sub(r"\['?(.*?)'?\]", r".\1", path).partition(".")[2]
+
+
+def _beside(weight: Array, array: Array) -> Array:
+    return weight.upload(array) if isinstance(weight, OnDevice) else array
+
+
+def _rounded_without_bias(weight: Array, half: np.dtype[Any]) -> Array:
+    """Round up or down by chance, as the nearest half would often be the old weight again."""
+    step = 2**13 if half == np.float16 else 2**16  # between halves, in the bits of a float32
+    noise = np.random.default_rng(0).integers(step, size=weight.shape, dtype=np.uint32)
+    bits = weight.astype(np.float32).view(np.uint32) + noise
+    return (bits - bits % step).view(np.float32).astype(half)
 
 
 def _changed(dense: Dense, **attributes: Any) -> Dense:

@@ -152,6 +152,8 @@ def _as_prompts(tokens: Any, mask: Any) -> tuple[bool, list[Array]]:
             "list of such prompts."
         )
     if mask is not None:
+        if len(set(map(len, prompts))) > 1:
+            raise ShapeError("generate's mask is for padded prompts, but these differ in length.")
         real = read(checked_mask("generate", mask, read(rows).shape)).reshape(len(prompts), -1)
         prompts = [prompt[kept] for prompt, kept in zip(prompts, real, strict=True)]
     if not all(map(len, prompts)):

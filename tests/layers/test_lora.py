@@ -116,6 +116,19 @@ def test_adapters_of_a_half_precision_model_are_float32(convert):
     assert_allclose(merged(X), tuned(X), atol=0.03)
 
 
+@pytest.mark.parametrize("convert", [flux.f16, flux.bf16])
+def test_merging_keeps_changes_that_are_finer_than_half_precision(convert):
+    base = convert(Dense(np.resize(np.float32([1.5, -1.25]), (200, 200))))
+    tuned = flux.lora(base, 1)
+    assert_array_equal(flux.merge_lora(tuned).weight, base.weight, strict=True)
+    tuned.a.weight[...], tuned.b.weight[...] = 1, 3e-4
+    merged = flux.merge_lora(tuned).weight
+    change = merged.astype(float) - base.weight.astype(float)
+    assert_allclose([change[:, ::2].mean(), change[:, 1::2].mean()], 3e-4, rtol=0.1)
+    assert change.min() == 0 and change.max() <= 2**-7
+    assert_array_equal(flux.merge_lora(tuned).weight, merged)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -128,6 +128,7 @@ def test_a_seed_repeats_the_draws(model):
     [
         ("model, [1] * 20, 5, stream=True", "context of 24 tokens.* 20 and max_new_tokens=5"),
         ("model, [[1], []], 5", "at least one token"),
+        ("model, [[1], [2, 3]], 5, mask=[[1], [1, 1]]", "mask is for padded prompts"),
         ("model, [], 5", "at least one token"),
         ("model, 'Hello', 5", r"tokenizer.encode\(text\).ids"),
         ("model, ['Hello'], 5", "integer tokens"),
@@ -156,8 +157,7 @@ def test_nan_is_not_taken_for_a_token(model):
         generate(model, [1], 3, compile=False)
 
 
-def test_a_mask_takes_the_padding_off_the_prompts():
-    model = flux.models.Llama(10, 8, 1, nheads=2, init=flux.randn32)
+def test_a_mask_takes_the_padding_off_the_prompts(model):
     padded, mask = np.array([[0, 0, 3, 1], [4, 1, 5, 0]]), [[0, 0, 1, 1], [1, 1, 1, 0]]
     wanted = generate(model, [[3, 1], [4, 1, 5]], 5, compile=False)
     assert generate(model, padded, 5, compile=False) != wanted

@@ -107,8 +107,8 @@ def train(model, corpus, rate, args):
         print(f"Training on {characters:,} characters, of {kinds} kinds.", flush=True)
     for epoch in range(opt.step // STEPS + 1, args.epochs + 1):
         (mean,) = flux.train(loss, model, corpus.batches(epoch), opt)["loss"]
-        flux.save(args.out, model, opt)
         held_out = corpus.held_out_loss(model)
+        flux.save(args.out, model, opt)
         print(f"epoch {epoch}: loss {mean:.4f}, held out {held_out:.4f}", flush=True)
     return model
 

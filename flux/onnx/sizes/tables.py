@@ -206,7 +206,7 @@ def _far_corners(
     arrays: list[Array], shape: Shape, free: list[int], formulas: Formulas
 ) -> Iterator[Any]:
     """Whatever depends on the distance from the end alone, as the weights of a decay do."""
-    for _, settings in _corners([np.flip(x, free) for x in arrays], shape, free, formulas):
+    for _, settings in _corners([np.flip(x, tuple(free)) for x in arrays], shape, free, formulas):
         yield _far_corner, (tuple(free), *settings)
 
 

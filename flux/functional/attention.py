@@ -15,7 +15,6 @@ from flux.errors import ShapeError
 from flux.functional.activations.common import as_floats, identity
 from flux.functional.arguments import checked_lengths, is_count, is_flag
 from flux.functional.fusing import fused
-from flux.loops.blocks import scan_blocks
 from flux.ops.checks import Require
 from flux.ops.elementwise import cast
 from flux.ops.normalising import Softmax
@@ -248,6 +247,8 @@ class Pattern:
 
     def _in_blocks(self, f: Callable[..., Any], carry: Any, query: Array) -> tuple[Any, Array]:
         """Scan ``f(carry, query, bias, visible)`` over blocks of the queries."""
+        from flux.loops.blocks import scan_blocks  # not with flux, which must load quickly
+
         whole = [query, self._positions(query), self.bias, *self.masks]
         cut = [i for i, x in enumerate(whole) if x is not None and x.shape[-2] != 1]
 

@@ -1,4 +1,4 @@
-"""Learn the vector field behind a spiral, by differentiating through a Runge-Kutta solver.
+"""Learn the vector field behind a spiral, by differentiating through an adaptive solver.
 
 Needs the zoo extra: pip install ".[zoo]"
 """
@@ -19,16 +19,8 @@ DT, STEPS, WINDOW = 0.1, 250, 3
 
 
 def solve(field, u, steps):
-    """Integrate du/dt = field(u) by the classic Runge-Kutta method, and return every state."""
-    states = [u]
-    for _ in range(steps):
-        k1 = field(u)
-        k2 = field(u + DT / 2 * k1)
-        k3 = field(u + DT / 2 * k2)
-        k4 = field(u + DT * k3)
-        u = u + DT / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
-        states.append(u)
-    return np.stack(states)
+    """Integrate du/dt = field(u), and return the state at the start and after each ``DT``."""
+    return flux.odeint(lambda t, u: field(u), u, DT * np.arange(steps + 1), rtol=1e-5, atol=1e-6)
 
 
 def true_field(u):

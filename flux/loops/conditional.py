@@ -12,15 +12,15 @@ from flux.core.box import create
 from flux.core.primitive import Operands, Typed, repeated
 from flux.core.sizes import present
 from flux.loops.body import Body, Type
-from flux.loops.derivative import Source, derived
-from flux.loops.primitive import Scan, loop, zeros_of
+from flux.loops.derivative import Source, derived, zeros_of
+from flux.loops.primitive import Scan, loop
 from flux.loops.staging import staged
 from flux.loops.tracing import BodyTrace
 from flux.ops.checks import INDEX
 from flux.ops.elementwise import stop_gradient, where
 from flux.ops.gathering import Gather, gather
 from flux.ops.rows import SetDistinctRows
-from flux.ops.shapes import Iota, move_axes, reshape
+from flux.ops.shapes import Iota, broadcast, move_axes, reshape
 from flux.system.interrupts import is_insistent
 from flux.tracker.vmap import Batch
 from flux.tree.leaves import Array
@@ -214,7 +214,7 @@ def _rewound(forward: While, backward: Body, operands: Operands) -> Operands:
             *undo(where(turns, laps, 0), stacks, grads),
         ]
 
-    saved = [repeated(x, _CHECKPOINTS + 1) for x in starts]  # the last row takes what is not needed
+    saved = [broadcast(x, (_CHECKPOINTS + 1, *x.shape)) for x in starts]  # the last row is a spare
     return repeat(visit, [starts[0], zero, np.array(-1, INDEX), *saved, *grads])[3 + len(saved) :]
 
 
@@ -230,4 +230,4 @@ def _ones_in(n: Array) -> Array:
 
 
 def _with_row(place: Array, table: Array, row: Array) -> Array:
-    return SetDistinctRows(tuple(range(table.ndim)))(table, repeated(row, 1), place)
+    return SetDistinctRows(tuple(range(table.ndim)))(table, reshape(row, (1, *row.shape)), place)

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flux.core.box import create
 from flux.core.joint import Joint, Result
-from flux.core.primitive import Primitive
+from flux.core.primitive import Primitive, Typed
 from flux.core.services import services
 from flux.dtypes import kind_of, wide_dtype
 from flux.loops.body import Body, Type, applied
 from flux.loops.tracing import BodyTrace, LapArray, Role
-from flux.ops.elementwise import Copy, Pointwise, add, conjugate
+from flux.ops.elementwise import Cast, Copy, Pointwise, add, conjugate
 from flux.ops.gathering import Rows, ScatterAdd
 from flux.ops.products import Affine, MatMul, is_long_product, product
 from flux.ops.reductions import Sum
@@ -162,7 +163,7 @@ class _Derivation:
         terms: dict[int, list[Term]] = {}
         for k in carried:
             terms[k] = [Term(_same, (Source("carry", len(self.carries)),))]
-            self.carries.append(grads[k] if k in grads else _zeros(self.gradient_type(k)))
+            self.carries.append(grads[k] if k in grads else zeros_of(self.gradient_type(k), g))
         for i in wanted:
             if body.carried <= i < body.carried + body.scanned and i in grads:
                 terms[i] = [Term(_same, (self.stack(grads[i]),))]
@@ -262,8 +263,8 @@ class _Derivation:
             self.carries.append(total)
 
 
-def _zeros(kind: Type) -> Array:
-    return np.broadcast_to(np.zeros((), kind.dtype), kind.shape)
+def zeros_of(kind: Typed, like: Array) -> Array:
+    return broadcast(create(like, Cast(kind.dtype), 0), kind.shape)
 
 
 def _same(x: Array) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from flux.core.box import Box, create
+from flux.core.box import Box
 from flux.core.joint import Joint, Results
 from flux.core.primitive import Operands, Tangents, Typed, repeated, total
 from flux.core.services import services
@@ -19,13 +19,13 @@ from flux.loops.derivative import (
     read_by_gradient,
     tracked_slots,
     worth_keeping,
+    zeros_of,
 )
 from flux.loops.outlines import WithBody
 from flux.loops.staging import staged
 from flux.loops.tracing import BodyTrace
-from flux.ops.elementwise import Cast
 from flux.ops.gathering import Rows, ScatterAdd
-from flux.ops.shapes import Slice, along, broadcast, move_axes
+from flux.ops.shapes import Slice, along, move_axes
 from flux.tracker.debug_nans import debugging
 from flux.tracker.forward import Forward, with_tangents
 from flux.tracker.tape import Tape
@@ -274,10 +274,6 @@ def loop(
 
 def _types_of(args: Operands) -> list[Type]:
     return [*map(Type.of, args)]
-
-
-def zeros_of(kind: Typed, like: Array) -> Array:
-    return broadcast(create(like, Cast(kind.dtype), 0), kind.shape)
 
 
 def _swapped(x: Array) -> Array:

@@ -44,6 +44,11 @@ MODELS = {
     "dihedral": (lambda v: v.each, lambda n: [normal(n, 4, 3).astype(float)], None),
     "gpt": (lambda v: v.model, lambda n: [tokens(n, min(n + 1, 6))], 1),
     "image_classifier": (classifier, lambda n: [normal(n, 8, 8, 3)], None),
+    "inverse_heat": (
+        lambda v: v.simulate,
+        lambda n: [0.05 + normal(41, seed=n) ** 2 / 50],
+        {"conductivity": {0: None}},
+    ),
     "mnist_conv": (lambda v: v.model, digits, None),
     "mnist_dcgan": (
         lambda v: flux.Parallel(

@@ -175,6 +175,19 @@ def test_a_model_in_float32_as_an_argument_or_closed_over():
         assert_allclose(flux.gradient(loss, model)[0][0].weight, wanted, atol=2e-3)
 
 
+@pytest.mark.slow
+def test_one_plan_serves_any_batch_and_any_number_of_times(builds):
+    def loss(rate, y0, ts):
+        return np.sum(flux.odeint(decay, y0, ts, rate)[-1])
+
+    step, counts = flux.compile(lambda *args: flux.gradient(loss, *args)[0]), []
+    for n in range(4, 11):
+        grad = step(np.array(1.0), np.ones((n, 2)), np.linspace(0, 1, 2 * n + n % 2))
+        assert_allclose(grad, -2 * n / np.e, rtol=1e-5)
+        counts.append(len(builds))
+    assert counts[-1] == counts[-4]
+
+
 @on_numpy
 @methods
 def test_a_tree_of_integers_singles_and_complex_numbers(method):

@@ -1,4 +1,4 @@
-"""The neural ODE learns its spiral, and the PINN reaches its accuracy."""
+"""The neural ODE learns its spiral, and the inverse problem and the PINN reach their accuracy."""
 
 import re
 
@@ -28,6 +28,11 @@ def error_of(tmp_path):
 def test_the_neural_ode_follows_the_spiral_from_its_first_point(error_of):
     # Half the default epochs. Seeds 0 to 4 then give 0.02 to 0.12, and a single epoch gives 29.
     assert error_of("neural_ode.py", "--epochs", 1000, "--device", "cpu") < 0.25
+
+
+@pytest.mark.slow
+def test_the_conductivity_of_the_rod_is_found(error_of):
+    assert error_of("inverse_heat.py", "--epochs", 200, "--device", "cpu") < 0.1
 
 
 @pytest.mark.slow

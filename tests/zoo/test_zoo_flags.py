@@ -11,7 +11,7 @@ from flux.data.datasets.mnist import NAMES
 ALL = sorted(path.stem for path in ZOO.glob("*.py"))
 MNIST = [name for name in ALL if name.startswith("mnist")]
 WITHOUT_OUT = {"chat", "dihedral", "mnist_mlp"}
-WITHOUT_BATCHES = {"chat", "dihedral", "neural_ode", "pinn"}
+WITHOUT_BATCHES = {"chat", "dihedral", "inverse_heat", "neural_ode", "pinn"}
 REQUIRED = {"tabular": ("--data", "t.csv", "--target", "y"), "resnet_transfer": ("--data", "pets")}
 
 

@@ -20,8 +20,8 @@ Field = Callable[[Array, Array], Array]
 class Stepped(NamedTuple):
     y: Array
     error: Array
-    nudge: Array
-    response: Array | None
+    nudge: Array | None = None
+    response: Array | None = None
     """How the slope changes by ``nudge``, for a method that is stable only if that is little."""
     extras: Sequence[Array] = ()
     """For a method that interpolates: the slope at the end, and then the step's ``bulge``."""
@@ -149,7 +149,7 @@ def _rodas5p(f: Field, t: Array, y: Array, h: Array, extras: Sequence[Array]) ->
     for part, weight, weights, couplings in rows:
         new = y + dt * _combined(weights, stages)
         stages.append(solved(f(t + part * h, new) + _combined(couplings, stages), weight))
-    return Stepped(new + dt * stages[-1], dt * stages[-1], new - y, None)
+    return Stepped(new + dt * stages[-1], dt * stages[-1])
 
 
 def _jacobian(f: Field, t: Array, y: Array, identity: Array) -> Array:

@@ -118,12 +118,13 @@ def solve_evenly(field: Body, has_dt: bool, operands: Operands) -> list[Array]:
 
     def in_pieces(t: Array, y: Array, gap: Array) -> Array:
         count = stop_gradient(np.maximum(np.ceil(np.abs(gap) / dt - 1e-4), 1))  # but for rounding
+        is_finite = np.isfinite(count)  # the check of the times may come later in a plan
 
         def lap(carries: list[Array]) -> list[Array]:
             _, done, y = carries
             return [done + 1 < count, done + 1, rk4(f, t + gap * done / count, y, gap / count)]
 
-        return repeat(lap, [np.array(True), np.zeros_like(count), y])[2]
+        return repeat(lap, [is_finite, np.zeros_like(count), y])[2]
 
     def advance(carries: list[Array], times: list[Array]) -> tuple[list[Array], list[Array]]:
         (y, reached), (t, target) = carries, times
@@ -208,7 +209,7 @@ class _Adaptive:
         growth = where(growth > _LEAST_GROWTH, growth, _LEAST_GROWTH)
         h = np.minimum(np.abs(h), wanted) * np.minimum(growth, self.method.most_growth)
         h = where(lands, np.maximum(h, wanted), h)
-        longest = stop_gradient(self._longest_step(trial, scale, is_good, longest))
+        longest = stop_gradient(where(is_good, self._longest_step(state, trial, scale), longest))
         h = stop_gradient(np.minimum(h, longest))
         return _State(_AsIf()(later, t + taken), new, h, longest, steps + 1, extras)
 
@@ -223,17 +224,20 @@ class _Adaptive:
         pull = where(move != 0, move / scale, 0) / (np.sum(move * move) + usual**2)
         return np.sum(stop_gradient(pull) * (y - stop_gradient(y)))
 
-    def _longest_step(self, trial: Stepped, scale: Array, is_good: Array, so_far: Array) -> Array:
-        """Return the longest step that is stable, if ``trial`` moved enough to tell.
+    def _longest_step(self, state: _State, trial: Stepped, scale: Array) -> Array:
+        """Return the longest step that is stable, as far as an accepted ``trial`` can tell.
 
         Control of the error can balance a solution on unstable steps, but not its derivatives.
         """
-        nudge, rounding = _norm(trial.nudge / scale), 30 * float(np.finfo(scale.dtype).eps)
-        tells = is_good & (nudge > 1e-6 + rounding * _norm(trial.y / scale))
+        moves = _mean_square((trial.y - state.y) / scale) > 1
         if trial.response is None:
-            return where(tells, np.inf, so_far)
-        stable = _STABLE * nudge / _norm(trial.response / scale)
-        return where(tells, np.minimum(stable, 1.5 * so_far), so_far)  # one guess may be lucky
+            return where(moves, np.inf, state.longest)
+        nudge, rounding = _norm(trial.nudge / scale), 30 * float(np.finfo(scale.dtype).eps)
+        tells = nudge > 1e-6 + rounding * _norm(trial.y / scale)
+        # One estimate may be lucky, so after the first few steps the limit rises slowly.
+        most = where(state.steps < 3, 10 * state.longest, 1.5 * state.longest)
+        stable = np.minimum(_STABLE * nudge / _norm(trial.response / scale), most)
+        return where(tells, stable, where(moves, most, state.longest))
 
     def _first_step(self, t: Array, y: Array, slope: Array) -> Array:
         """As in Hairer, Nørsett and Wanner, "Solving Ordinary Differential Equations I"."""

@@ -62,13 +62,18 @@ def pretrained(
     if is_local and revision is not None:
         raise ValueError(f"revision= is for a model on the hub, but {source} is a folder.")
     if not is_local:
-        folder = _downloaded(source, revision, "config.json")
+        folder = _downloaded(source, revision, "config.json", _PEFT)
+    if (folder / _PEFT).is_file():
+        raise ValueError(
+            f"{source} has adapters of PEFT's, which flux does not read. Merge them into the "
+            "weights with that library, or load the base model alone."
+        )
     if not (folder / "config.json").is_file():
         raise FileNotFoundError(f"{source} is not a model's folder, with a config.json in it.")
     config = Config.read(source, folder / "config.json")
     family = _family_of(config)
     if not is_local:  # only now, as the weights may be large. The folder's name is its commit.
-        folder = _downloaded(source, folder.name, _WHOLE, _INDEX, "model*-of-*.safetensors", _PEFT)
+        folder = _downloaded(source, folder.name, _WHOLE, _INDEX, "model*-of-*.safetensors")
     with safetensors.tensors_in(_weights_in(folder, source), "torch") as (tensors, _):
         return _loaded(family, config, Weights(source, tensors, family.prefix), dtype, classes)
 
@@ -127,11 +132,6 @@ def _downloaded(name: str, revision: str | None, *files: str) -> Path:
 
 
 def _weights_in(folder: Path, source: str) -> Path:
-    if (folder / _PEFT).is_file():
-        raise ValueError(
-            f"{source} has adapters of PEFT's, which flux does not read. Merge them into the "
-            "weights with that library, or load the base model alone."
-        )
     for name in (_WHOLE, _INDEX):
         if (folder / name).is_file():
             return folder / name

@@ -180,11 +180,11 @@ def test_folders_that_are_not_whole(tmp_path):
     weights.rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(FileNotFoundError, match="pickle"):
         pretrained(tmp_path)
-    (tmp_path / "adapter_config.json").write_text("{}")
-    with pytest.raises(ValueError, match="adapters of PEFT's"):
-        pretrained(tmp_path)
     (tmp_path / "config.json").write_text("{")
     with pytest.raises(ValueError, match="not a JSON object"):
+        pretrained(tmp_path)
+    (tmp_path / "config.json").rename(tmp_path / "adapter_config.json")
+    with pytest.raises(ValueError, match="adapters of PEFT's"):
         pretrained(tmp_path)
 
 
@@ -214,7 +214,7 @@ def test_the_hub_is_asked_for_weights_only_of_a_known_family(tmp_path, monkeypat
     write_llama(tmp_path / "c0ffee", model_type="t5")
     with pytest.raises(ValueError, match="someone/tiny has model_type"):
         pretrained("someone/tiny")
-    assert asked[2:] == [("someone/tiny", None, ["config.json"])]
+    assert asked[2:] == [("someone/tiny", None, ["config.json", "adapter_config.json"])]
 
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(ImportError, match=r"pip install .*\[hub\]"):

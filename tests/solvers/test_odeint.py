@@ -97,6 +97,16 @@ def test_hard_gradients_are_right_at_the_default_tolerances(native, f, y0, ts, p
 
 
 @on_numpy
+def test_unlike_units_do_not_pass_for_stiffness():
+    def f(t, y):  # metres and seconds, a day around the Earth
+        return kepler(t, y, [3.986e14])
+
+    speed = np.sqrt(3.986e14 / 4.2e7)
+    ys = flux.odeint(f, [4.2e7, 0, 0, speed], [1e6, 1e6 + 2 * np.pi * 4.2e7 / speed], max_steps=80)
+    assert_allclose(ys[-1, 0], 4.2e7, rtol=1e-5)
+
+
+@on_numpy
 def test_a_state_that_has_settled_keeps_to_stable_steps():
     def end(supply):
         return flux.odeint(lambda t, y: supply - 10 * y, 0.0, [0, 30])[-1]

@@ -20,9 +20,6 @@ Field = Callable[[Array, Array], Array]
 class Stepped(NamedTuple):
     y: Array
     error: Array
-    nudge: Array | None = None
-    response: Array | None = None
-    """How the slope changes by ``nudge``, for a method that is stable only if that is little."""
     extras: Sequence[Array] = ()
     """For a method that interpolates: the slope at the end, and then the step's ``bulge``."""
 
@@ -83,16 +80,14 @@ _TSIT5_QUARTIC = (
 
 
 def _tsit5(f: Field, t: Array, y: Array, h: Array, extras: Sequence[Array]) -> Stepped:
-    dt, slopes, states = cast(h, y.dtype), [extras[0]], []
+    dt, slopes = cast(h, y.dtype), [extras[0]]
     for part, weights in zip(_TSIT5_TIMES, _TSIT5_STAGES, strict=True):
         change = dt * _combined(weights, slopes)
-        states.append(y + change)
-        slopes.append(f(t + part * h, states[-1]))
+        slopes.append(f(t + part * h, new := y + change))
     first, last = dt * slopes[0] - change, dt * slopes[-1] - change
     quartic = dt * _combined(_TSIT5_QUARTIC, slopes)
     extras = slopes[-1], first, quartic - first - last, -quartic
-    error, nudge = dt * _combined(_TSIT5_ERROR, slopes), states[-1] - states[-2]  # at one time
-    return Stepped(states[-1], error, nudge, slopes[-1] - slopes[-2], extras)
+    return Stepped(new, dt * _combined(_TSIT5_ERROR, slopes), extras)
 
 
 # Steinebach, "Construction of Rosenbrock-Wanner method Rodas5P and numerical benchmarks within the

@@ -87,7 +87,7 @@ class Packing:
 
     def _joined(self, leaves: dict[str, Array]) -> Array:
         if self.is_plain:
-            return cast(*leaves.values(), self.dtype)
+            return cast(next(iter(leaves.values())), self.dtype)
         parts = []
         for x in (reshape(leaves[path], (like.size,)) for path, like in self.leaves.items()):
             parts += [x.real, x.imag] if x.dtype.kind == "c" else [x]

@@ -14,7 +14,7 @@ from flux.loops.primitive import loop
 from flux.ops.checks import INDEX, Require
 from flux.ops.elementwise import cast, stop_gradient, where
 from flux.ops.shapes import Iota
-from flux.solvers.ode.methods import Field, Method, Stepped, interpolated, rk4
+from flux.solvers.ode.methods import Field, Method, interpolated, rk4
 from flux.tree.leaves import Array
 
 _SAFETY, _LEAST_GROWTH = 0.9, 0.2
@@ -86,15 +86,17 @@ class _State(NamedTuple):
     y: Array
     h: Array
     """The length of the step to try next, which has no sign."""
-    longest: Array
     steps: Array
+    probe: Array
+    rate: Array
+    """With ``probe``, for an explicit method: the Jacobian's largest eigenvalue and its vector."""
     extras: Sequence[Array]
     """The method's. If it has any, the time and the state before the last step follow."""
 
     @staticmethod
     def of(carries: Operands) -> "_State":
-        t, y, h, longest, steps, *extras = carries
-        return _State(t, y, h, longest, steps, extras)
+        t, y, h, steps, probe, rate, *extras = carries
+        return _State(t, y, h, steps, probe, rate, extras)
 
     @property
     def carries(self) -> list[Array]:
@@ -153,11 +155,14 @@ class _Adaptive:
         self.rtol, self.atol = rtol, atol + float(np.finfo(y0.dtype).tiny)
         self.sign, self.end = _direction(ts), stop_gradient(ts[-1])
         t0, slope = ts[0], f(ts[0], y0)
-        longest = stop_gradient(self._resting_step(t0, y0, slope))
-        h = stop_gradient(np.minimum(self._first_step(t0, y0, slope), longest))
+        h = stop_gradient(self._first_step(t0, y0, slope))
+        self.origin, self.span = stop_gradient(y0), stop_gradient(np.abs(self.end - t0))
+        self.scatter = np.sin(cast(create(y0, Iota(y0.shape)), y0.dtype) * 2.4 + 1)
         zeros = np.zeros_like(y0)
         extras = [slope, slope, zeros, zeros, t0, y0] if method.is_explicit else []
-        self.first = _State(t0, y0, h, longest, np.zeros((), INDEX), extras)
+        self.first = _State(
+            t0, y0, h, np.zeros((), INDEX), self.scatter, np.zeros((), y0.dtype), extras
+        )
 
     def advance(self, carries: list[Array], row: list[Array]) -> tuple[list[Array], list[Array]]:
         """Step on to the next of the times. The first carry is whether all were reached."""
@@ -183,7 +188,12 @@ class _Adaptive:
 
     def _stepped(self, state: _State, bound: Array) -> _State:
         """Try a step that does not pass ``bound``, and take it if it is good enough."""
-        t, y, wanted, longest, steps, extras = state
+        t, y, wanted, steps, probe, rate, extras = state
+        if self.method.is_explicit:
+            probe, rate = self._probed(state)
+        # Between a position and its speed the rates alternate, and only their mean tells.
+        mean = where(steps > 0, np.sqrt(rate * state.rate), rate)
+        wanted = stop_gradient(np.minimum(wanted, np.maximum(self._longest(y, mean), _shortest(t))))
         gap = bound - t
         lands = np.abs(gap) <= wanted
         h = where(lands, gap, t + self.sign * wanted - t)
@@ -209,9 +219,19 @@ class _Adaptive:
         growth = where(growth > _LEAST_GROWTH, growth, _LEAST_GROWTH)
         h = np.minimum(np.abs(h), wanted) * np.minimum(growth, self.method.most_growth)
         h = where(lands, np.maximum(h, wanted), h)
-        longest = stop_gradient(where(is_good, self._longest_step(state, trial, scale), longest))
-        h = stop_gradient(np.minimum(h, longest))
-        return _State(_AsIf()(later, t + taken), new, h, longest, steps + 1, extras)
+        return _State(
+            _AsIf()(later, t + taken), new, stop_gradient(h), steps + 1, probe, rate, extras
+        )
+
+    def _longest(self, y: Array, rate: Array) -> Array:
+        """Return the longest step that is stable, or a shorter one if ``y`` has yet to move.
+
+        At rest the error is zero whatever the step, but that of the derivatives is not, and a step
+        that kept growing would also miss a push that comes later.
+        """
+        is_resting = _mean_square((y - self.origin) / (self.atol + self.rtol * np.abs(y))) < 1
+        accurate = 4 * (self.rtol + 1e-12) ** (1 / _ORDER) / np.maximum(rate, 16 / self.span)
+        return np.minimum(_STABLE / rate, where(is_resting, accurate, np.inf))
 
     def _lead(self, y: Array, move: Array, scale: Array) -> Array:
         """Return zero, with the derivative of how many steps ``y`` is ahead along its path.
@@ -224,20 +244,21 @@ class _Adaptive:
         pull = where(move != 0, move / scale, 0) / (np.sum(move * move) + usual**2)
         return np.sum(stop_gradient(pull) * (y - stop_gradient(y)))
 
-    def _longest_step(self, state: _State, trial: Stepped, scale: Array) -> Array:
-        """Return the longest step that is stable, as far as an accepted ``trial`` can tell.
+    def _probed(self, state: _State) -> tuple[Array, Array]:
+        """Take a step of the power iteration on the Jacobian. Return its new vector and rate.
 
-        Control of the error can balance a solution on unstable steps, but not its derivatives.
+        Control of the error can balance a solution on unstable steps, but not its derivatives. So
+        the steps must keep to the quickest rate, which the solution itself need not show.
         """
-        moves = _mean_square((trial.y - state.y) / scale) > 1
-        if trial.response is None:
-            return where(moves, np.inf, state.longest)
-        nudge, rounding = _norm(trial.nudge / scale), 30 * float(np.finfo(scale.dtype).eps)
-        tells = nudge > 1e-6 + rounding * _norm(trial.y / scale)
-        # One estimate may be lucky, so after the first few steps the limit rises slowly.
-        most = where(state.steps < 3, 10 * state.longest, 1.5 * state.longest)
-        stable = np.minimum(_STABLE * nudge / _norm(trial.response / scale), most)
-        return where(tells, stable, where(moves, most, state.longest))
+        t, y, slope = state.t, state.y, state.extras[0]
+        size = np.abs(y) + np.abs(cast(state.h, y.dtype) * slope) + self.atol / (self.rtol + 1e-6)
+        direction = state.probe + 0.01 * self.scatter  # so that no part is ever lost from sight
+        nudge = float(np.finfo(y.dtype).eps) ** 0.5 * size
+        response = (self.f(t, y + nudge * direction) - slope) / nudge
+        length = _norm(response)
+        is_sound = (length > 0) & (length < np.inf)
+        probe = where(is_sound, response / length, self.scatter)
+        return stop_gradient(probe), stop_gradient(where(is_sound, length / _norm(direction), 0))
 
     def _first_step(self, t: Array, y: Array, slope: Array) -> Array:
         """As in Hairer, Nørsett and Wanner, "Solving Ordinary Differential Equations I"."""
@@ -248,25 +269,7 @@ class _Adaptive:
         bend = np.maximum(speed, _norm((later - slope) / scale) / probe)
         h = np.minimum(100 * probe, (0.01 / bend) ** (1 / _ORDER))
         h = where(h > 0, h, where(probe > 0, probe, 1e-6))
-        return np.maximum(h, 16 * float(np.finfo(t.dtype).eps) * np.abs(t))
-
-    def _resting_step(self, t: Array, y: Array, slope: Array) -> Array:
-        """Return the longest step for a state that has yet to move.
-
-        Its error is zero whatever the step, but that of its derivatives is not, and a step that
-        kept growing would also miss a push that comes later.
-        """
-        rate = 16 / np.abs(self.end - t)
-        if self.method.is_explicit:
-            scatter = cast(create(y, Iota(y.shape)), y.dtype) * 0.618 + 0.5
-            nudge = (
-                float(np.finfo(y.dtype).eps) ** 0.5
-                * (1 + np.abs(y))
-                * (scatter - np.floor(scatter))
-            )
-            response = _norm(self.f(t, y + nudge) - slope) / _norm(nudge)
-            rate = where(response > rate, response, rate)
-        return 4 * (self.rtol + 1e-12) ** (1 / _ORDER) / rate
+        return np.maximum(h, _shortest(t))
 
 
 def _field(body: Body, fixed: Operands) -> Field:
@@ -278,6 +281,11 @@ def _direction(ts: Array) -> Array:
     sign = cast(where(ts[-1] < ts[0], -1, 1), ts.dtype)
     _in_order(np.all(sign * (ts[1:] - ts[:-1]) >= 0) & np.all(np.isfinite(ts)))
     return sign
+
+
+def _shortest(t: Array) -> Array:
+    """Return a step that is not lost in the rounding of ``t``."""
+    return 16 * float(np.finfo(t.dtype).eps) * np.abs(t)
 
 
 def _mean_square(x: Array) -> Array:

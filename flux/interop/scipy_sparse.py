@@ -59,5 +59,9 @@ _OPERATIONS: dict[str, Operation] = {
     "__mul__": _star,
     "__rmul__": _reflected_star,
     "multiply": _as_ours(Sparse.multiply),
+    "__add__": _as_ours(operator.add),
+    "__radd__": _as_ours(operator.add),
+    "__sub__": _as_ours(operator.sub),
+    "__rsub__": _as_ours(Sparse.__rsub__),
     "__truediv__": _as_ours(operator.truediv),
 }

@@ -56,6 +56,11 @@ def advice_for_scipy() -> str | None:
     package, name = found.f_globals["__name__"].split(".")[1], found.f_code.co_name
     if package.startswith("_") and callable(f := found.f_locals.get("f")):  # a decorator's frame
         package, name = [*f.__module__.split("."), ""][1], f.__name__
+    if package == "sparse" and name.startswith("__"):  # a constructor, or a LinearOperator
+        return (
+            "SciPy's sparse matrices and LinearOperator hold only plain arrays. Use "
+            "flux.sparse(values, (rows, columns), shape), or for an operator a plain function."
+        )
     subject = f"scipy.{'sparse.linalg' if name in _SOLVERS['sparse'] else package}.{name}"
     if ours := (_OURS if package == "linalg" else _SOLVERS.get(package, {})).get(name):
         return f"{subject} takes only plain arrays. Call {ours} in its place."

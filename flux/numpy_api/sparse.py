@@ -64,6 +64,10 @@ class Sparse:
         """The transpose, which shares its arrays."""
         return SparseArray(self.values, self.columns, self.rows, _Extent(self.shape[::-1]))
 
+    def transpose(self) -> "SparseArray":
+        """Return ``A.T``."""
+        return self.T
+
     def with_values(self, values: Array) -> "SparseArray":
         """Return the matrix that has other values in the same places."""
         values = broadcast(as_array(values), self.rows.shape)
@@ -104,13 +108,17 @@ class Sparse:
         return self.with_values(self.values * gather(broadcast(other, self.shape), *self.indices()))
 
     def __matmul__(self, other: Any) -> Array:
-        x = _factor(other)
+        if is_sparse(other):
+            return _product(self, as_sparse(other))
+        x = as_array(unlabelled(other))
         axis = max(x.ndim - 2, 0)
         self._require_inner(x.shape[axis : axis + 1], 1, (self.shape, x.shape))
         return move_axes(self._times(move_axes(x, (axis,), 0)), (0,), axis)
 
     def __rmatmul__(self, other: Any) -> Array:
-        x = _factor(other)
+        if is_sparse(other):
+            return _product(as_sparse(other), self)
+        x = as_array(unlabelled(other))
         self._require_inner(x.shape[-1:], 0, (x.shape, self.shape))
         return move_axes(self.T._times(move_axes(x, (x.ndim - 1,), 0)), (0,), x.ndim - 1)
 
@@ -142,9 +150,13 @@ class Sparse:
     def __neg__(self) -> "SparseArray":
         return self.with_values(-self.values)
 
-    def __add__(self, other: Any) -> "SparseArray":
+    def __add__(self, other: Any) -> Any:
+        if type(other) is int and other == 0:  # where Python's sum starts
+            return self.with_values(self.values.copy())
         if not is_sparse(other):
-            raise TypeError("Adding that to a sparse matrix would fill it. Use .toarray() first.")
+            if np.ndim(other):
+                return self.toarray() + other
+            raise TypeError("Adding a number to a sparse matrix would fill it. Use .toarray().")
         if (other := as_sparse(other)).shape != self.shape:
             raise ShapeError(
                 f"Sparse matrices of shapes {self.shape} and {other.shape} do not add."
@@ -155,10 +167,10 @@ class Sparse:
 
     __radd__ = __add__
 
-    def __sub__(self, other: Any) -> "SparseArray":
+    def __sub__(self, other: Any) -> Any:
         return self.__add__(-other)
 
-    def __rsub__(self, other: Any) -> "SparseArray":
+    def __rsub__(self, other: Any) -> Any:
         return (-self).__add__(other)
 
     def __repr__(self) -> str:
@@ -192,7 +204,7 @@ def sparse(values: Array, indices: tuple[Array, Array], shape: Shape) -> SparseA
     """Return the matrix that has ``values`` at ``indices``, a pair ``(rows, columns)``.
 
     Gradients reach ``values``, and repeated entries add up. The matrix has ``@``, ``.T``, sums
-    with other sparse matrices, and products with numbers. ``flux.solve`` takes it.
+    and products with other matrices, and products with numbers. ``flux.solve`` takes it.
     """
     if len(indices) != 2 or np.ndim(shape) != 1 or len(shape) != 2 or min(shape) < 0:
         raise ShapeError(
@@ -222,13 +234,20 @@ def as_sparse(x: Any) -> Sparse:
     return SparseArray(as_array(entries.data), entries.row, entries.col, _Extent(x.shape))
 
 
-def _factor(x: Any) -> Array:
-    if is_sparse(x):
+def _product(a: Sparse, b: Sparse) -> SparseArray:
+    """Each entry of ``a`` meets those of ``b`` in the row that its column names."""
+    a._require_inner(b.shape[:1], 1, (a.shape, b.shape))
+    if isinstance(a.columns, Box) or isinstance(b.rows, Box):
         raise TypeError(
-            "flux does not multiply two sparse matrices. Write A @ (B @ x), or multiply constant "
-            "ones in SciPy."
+            "Two sparse matrices multiply only if their rows and columns are plain NumPy arrays, "
+            "and not on a device or arguments of compiled code. Write A @ (B @ x)."
         )
-    return as_array(unlabelled(x))
+    order = np.argsort(b.rows, kind="stable")
+    starts, stops = (np.searchsorted(b.rows[order], a.columns, side) for side in ("left", "right"))
+    left = np.repeat(np.arange(len(starts)), stops - starts)
+    right = order[np.arange(len(left)) + (stops - np.cumsum(stops - starts))[left]]
+    values, extent = a.values[left] * b.values[right], _Extent((a.shape[0], b.shape[1]))
+    return SparseArray(values, a.rows[left], b.columns[right], extent)
 
 
 def _scalar(x: Any) -> Array:

@@ -114,16 +114,20 @@ class SparseSolve(Parametrised):
     def value(self, values: Array, b: Array, rows: Array, columns: Array) -> Array:
         return solved(values, rows, columns, b, self.transposed)
 
+    def with_residuals(self, values: Array, *others: Array) -> Operands:
+        """A tape would keep only a copy of constant values, and the factors go with these."""
+        return self(values, *others), values
+
     def infer(self, *args: Typed) -> tuple[Shape, DType]:
         return args[1].shape, args[1].dtype
 
     def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
-        values, _, *indices = args
+        values, _, *indices = args[:4]
         share = SparseSolve(not self.transposed)(values, g, *indices)
         return share if i == 1 else -sampled_product(share, out, *self._oriented(indices))
 
     def jvp(self, tangents: Tangents, out: Array, args: Operands) -> Array:
-        values, b, *indices = args
+        values, b, *indices = args[:4]
         product, places = SparseProduct(b.shape[0]), self._oriented(indices)
         change = total(t if i else -product(t, out, *places) for i, t in tangents.items())
         return self(values, change, *indices)

@@ -10,8 +10,9 @@ from flux.core.operands import as_array
 from flux.errors import ShapeError, require_count
 from flux.loops.while_loop import called_for_all_laps
 from flux.numpy_api.linalg.factorisations import lapack_dtype
-from flux.numpy_api.sparse import Sparse, as_sparse
+from flux.numpy_api.sparse import as_sparse
 from flux.ops.elementwise import cast
+from flux.ops.linalg.sparse_factors import keep_with
 from flux.ops.shapes import reshape
 from flux.ops.sparse import SparseSolve
 from flux.solvers.equations import Unknowns
@@ -39,7 +40,7 @@ def solve(
         bool(positive_definite), tolerance("rtol", rtol), require_count("max_steps", max_steps)
     )
     if is_sparse(A):
-        return _with_sparse(as_sparse(A), as_array(b), krylov)
+        return _with_sparse(A, as_array(b), krylov)
     if not callable(A):
         return np.linalg.solve(A, b)
     unknowns = Unknowns(b, "b", "A(x)")
@@ -50,7 +51,8 @@ def solve(
     return unknowns.tree(solved(product, unknowns.start, krylov))
 
 
-def _with_sparse(matrix: Sparse, b: Array, krylov: Krylov) -> Array:
+def _with_sparse(A: Any, b: Array, krylov: Krylov) -> Array:
+    matrix = as_sparse(A)
     if b.ndim not in (1, 2) or matrix.shape != (b.shape[0],) * 2:
         raise ShapeError(
             f"solve needs a square matrix, and a vector or a matrix with as many rows, but got "
@@ -62,7 +64,10 @@ def _with_sparse(matrix: Sparse, b: Array, krylov: Krylov) -> Array:
         x = solved(lambda x: unknowns.vector(matrix @ unknowns.tree(x)), unknowns.start, krylov)
         return unknowns.tree(x)
     columns = cast(b if b.ndim == 2 else reshape(b, (*b.shape, 1)), dtype)
-    x = SparseSolve(False)(cast(matrix.values, dtype), columns, *matrix.indices())
+    values = cast(matrix.values, dtype)
+    x = SparseSolve(False)(values, columns, *matrix.indices())
+    if isinstance(values, np.ndarray):
+        keep_with(A, values)
     return reshape(x, b.shape)
 
 

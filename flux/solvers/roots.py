@@ -33,6 +33,8 @@ Solver = Callable[[Callable[[Any], Any], Any], Any]
 
 _LEAST_DAMPING, _STALLED = 2.0**-30, 2.0**-8
 """Of Newton's step. If not even the second share of a tiny one helps, it is lost in rounding."""
+_SHRINKING = 0.9
+"""A step below this share of the last one still makes progress."""
 _OTHERS_RTOL = 1e-4
 """By which another solver's answer is judged, whose own tolerance is not known."""
 
@@ -108,16 +110,27 @@ def _newton(
     rtol = eps**0.5 if rtol is None else rtol  # and the last step then squares the error
     krylov, scale = krylov._replace(rtol=eps**0.4), np.where(peak(x0) == 0, 1, peak(x0))
 
+    def unsettled(step: Array, x: Array) -> Array:
+        """Each unknown is judged by its own size, which may be far below the others'."""
+        is_settled = np.abs(step) <= rtol * np.abs(x) + eps * (np.abs(x0) + eps * peak(x))
+        return peak(np.where(is_settled, 0, step))
+
     def lap(carries: list[Array]) -> Operands:
         x, step, size, damping, count = carries[2:]
         trial = x + damping * step
         r = f(trial)
         onward = searched(slope(f, trial), -r, krylov)
-        is_better = (length(r) < (1 - 1e-4 * damping) * size) & np.all(np.isfinite(onward))
+        is_nearer = unsettled(onward, trial) < _SHRINKING * unsettled(step, x)
+        # Near the end, the rounding of large equations hides the progress of small ones.
+        is_refined = is_nearer & (peak(step) <= rtol * peak(x))
+        is_better = (length(r) < (1 - 1e-4 * damping) * size) | is_refined
+        is_better &= np.all(np.isfinite(onward))
         x, step = np.where(is_better, trial, x), np.where(is_better, onward, step)
         size = where(is_better, length(r), size)
         damping = np.where(is_better, 1, damping / 2)
-        is_close = np.all(np.abs(step) <= rtol * np.abs(x) + eps * (16 * peak(x) + peak(x0)))
+        left = unsettled(step, x)
+        is_rounding = ~is_nearer & (count > 0) & (left <= eps * (16 * peak(x) + peak(x0)))
+        is_close = (left == 0) | is_rounding
         is_stalled = (damping < _STALLED) & (peak(step) <= rtol * np.maximum(peak(x), scale))
         has_begun = size < np.inf
         is_done = has_begun & (is_close | is_stalled)
@@ -150,20 +163,25 @@ def _iterated(body: Body, rtol: float | None, max_steps: int, arrays: Operands) 
     rtol = eps ** (2 / 3) if rtol is None else rtol
 
     def lap(carries: list[Array]) -> Operands:
-        x, last, before, greatest, count = carries[2:]
+        x, last, before, greatest, was_near, count = carries[2:]
         step = f(x)
-        x, size = x + step, peak(step)
-        greatest = np.maximum(greatest, peak(x))
+        x = x + step
+        greatest = np.maximum(greatest, np.abs(x))
+        # The last digit of a large unknown must not hide the steps of a small one.
+        step = np.where(np.abs(step) < 2 * eps * np.abs(x), 0, np.abs(step))
+        size, allowed = peak(step), rtol * np.abs(x) + eps * greatest
         # If steps shrink by a ratio q, then what is left is 1 / (1 - q) times this one.
-        ratio = np.maximum(size / last, last / before)
-        is_close = size <= (1 - ratio) * (rtol * peak(x) + eps * greatest)
-        is_rounding = (size == 0) | ((size >= last) & (size <= 16 * eps * peak(x)))
-        is_done = (is_close | is_rounding) & (size < np.inf)
+        share = 1 - np.maximum(size / last, last / before)
+        is_close = np.all(step <= share * allowed)
+        is_near = was_near | (size <= share * peak(allowed))
+        noise = np.where(is_near, peak(allowed), 16 * eps * peak(x))
+        is_rounding = (last > 0) & (size >= np.maximum(last, before)) & (size <= noise)
+        is_done = (is_close | is_rounding | (size == 0)) & (size < np.inf)
         goes_on = ~is_done & (size < np.inf) & (count < max_steps)
-        return [goes_on, is_done, x, size, last, greatest, count + 1]
+        return [goes_on, is_done, x, size, last, greatest, is_near, count + 1]
 
     zero = np.zeros((), x0.dtype)
-    start = [np.True_, np.False_, x0, zero, zero, zero, np.ones((), INDEX)]
+    start = [np.True_, np.False_, x0, zero, zero, np.zeros_like(x0), np.False_, np.ones((), INDEX)]
     _, is_done, x, *_ = repeat(lap, start)
     Require(
         SolverError,
@@ -209,7 +227,10 @@ class _Delegated(WithBody):
         rtol = max(_OTHERS_RTOL, epsilon(x) ** 0.5) if self.rtol is None else self.rtol
         nudge, r = rtol * (np.abs(x) + 1e-3 * (peak(x0) or 1)) * signs_like(x), residual(x)
         explained = np.fmax(*(peak(residual(x + dx) - r) for dx in (nudge, -nudge)))
-        if not peak(r) <= explained:
+        # Nor may a steep equation excuse a flat one. Alone, each gets a wider margin.
+        shifts = 100 * nudge * np.random.default_rng(0).normal(size=(4, x.size))
+        each = np.fmax.reduce([np.abs(residual(x + dx) - r) for dx in (*shifts, *-shifts)])
+        if not peak(r) <= explained or np.any(np.abs(r) > each):
             raise SolverError(
                 f"The solver did not converge: at its answer, the residual is still {peak(r):.3g}. "
                 f"Pass a better x0, or tighten its tolerance. {getattr(answer, 'message', '')}"

@@ -1,5 +1,8 @@
 """``flux.solve``."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -8,6 +11,7 @@ from numpy.testing import assert_allclose
 from support.directions import assert_directions_agree
 
 import flux
+from flux.ops.linalg import sparse_factors
 
 pytestmark = pytest.mark.usefixtures("loops_on_numpy")
 rng = np.random.default_rng(0)
@@ -44,6 +48,33 @@ def test_the_gradient_reuses_the_factors_and_a_new_matrix_does_not(staged, monke
     second, (other,) = f(values)
     assert_allclose([second, *other], [first / 2, *slope / 4])
     assert len(calls) == 2
+
+
+@pytest.mark.parametrize("kind", ["csr", "coo", "dia"])
+def test_factors_last_as_long_as_their_matrix_or_a_gradient_needs_them(kind, monkeypatch):
+    alive, made, factorise = weakref.WeakSet(), [], sparse_factors._Factors
+
+    def counted(*args):
+        made.append(alive.add(factors := factorise(*args)))
+        return factors
+
+    def matrix():
+        return scipy.sparse.diags_array([2.0, 4.0, 8.0], format=kind)
+
+    monkeypatch.setattr(sparse_factors, "_Factors", counted)
+    held, b = matrix(), np.ones(3)
+    x = flux.solve(held, flux.solve(held, b))
+    assert (len(made), len(alive)) == (1, 1)
+    held.data *= 2
+    assert_allclose(flux.solve(held, flux.solve(held, b)), x / 4)
+    del held
+    assert (len(made), len(alive)) == (2, 0)
+    flux.gradient(lambda b: np.sum(flux.solve(matrix(), b)), b)
+    flux.gradient(lambda k: np.sum(flux.solve(k * matrix(), b)), 3.0)
+    assert (len(made), len(alive)) == (4, 0)
+    flux.compile(lambda b: flux.solve(matrix(), b))(b)
+    gc.collect()
+    assert (len(made), len(alive)) == (5, 0)
 
 
 def test_a_singular_sparse_matrix_raises():

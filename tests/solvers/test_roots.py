@@ -159,3 +159,13 @@ def test_an_equilibrium_model_trains_alike_compiled(solver):
         flux.train(loss, model, flux.DataLoader((x, y), 100), flux.Descent(0.1), 2, compile=compile)
     assert_allclose(models[0].weight, models[1].weight, atol=1e-7)
     assert not np.allclose(models[0].weight, np.eye(3))
+
+
+@pytest.mark.parametrize("large", [1e5, 1e12])
+def test_a_large_unknown_does_not_excuse_a_small_one(large):
+    x = flux.root(lambda x: [x[0] ** 2 - 2 * large**2, x[1] ** 2 - 1e-20], [large, 1.0])
+    assert_allclose(x, [2**0.5 * large, 1e-10], rtol=1e-8)
+    x = flux.fixed_point(lambda x: [large + x[0] / 3, np.cos(x[1])], [1.0, 1.0])
+    assert_allclose(x, [1.5 * large, 0.7390851332151607], rtol=1e-10)
+    with pytest.raises(flux.SolverError, match="did not converge"):
+        flux.root(lambda x: [large * (x[0] - 1), x[1] ** 2 + 1], [1, 1], solver=lambda g, x: x)

@@ -50,6 +50,21 @@ def test_each_format_multiplies_on_both_sides(kind):
         same_gradients(lambda x: (x * matrix).toarray(), lambda x: DENSE * x, x)
 
 
+@pytest.mark.parametrize("kind", FORMATS)
+def test_each_format_assembles_with_tracked_entries(kind):
+    matrix, i = getattr(scipy.sparse, kind)(DENSE), np.arange(5)
+    same_gradients(
+        lambda k: (matrix.T @ flux.sparse(k, (i, i), (5, 5)) @ matrix).toarray(),
+        lambda k: DENSE.T @ np.diag(k) @ DENSE,
+        rng.normal(size=5),
+    )
+    same_gradients(
+        lambda x: (matrix + x) * (x + matrix) + (matrix - x) + 2 * (x - matrix),
+        lambda x: (DENSE + x) ** 2 + x - DENSE,
+        rng.normal(size=(5, 4)),
+    )
+
+
 def test_a_product_in_place():
     def f(x, matrix):
         x = 2 * x
@@ -81,6 +96,8 @@ def dense(values):
     [
         lambda a, x: a @ x,
         lambda a, x: x.T @ a.T,
+        lambda a, x: sum([a, a]).transpose() @ a @ x,
+        lambda a, x: (x[:, 0] - a) @ x,
         lambda a, x: np.ones(5) @ (2 * a - a / 3) @ x,
         lambda a, x: a.sum(0) @ x + a.sum(1) @ a @ x + a.sum() + a.diagonal() @ x,
     ],
@@ -193,7 +210,13 @@ def test_a_sparse_weight_trains_and_is_saved(tmp_path):
         (lambda a: flux.sparse([1.0], ([-1], [0]), (4, 4)), IndexError, "entry at -1"),
         (lambda a: flux.sparse(np.ones(4), PLACES, (5, 4)), flux.ShapeError, "one length"),
         (lambda a: a @ np.ones(5), ValueError, "inner dimension"),
-        (lambda a: a @ a.T, TypeError, r"A @ \(B @ x\)"),
+        (lambda a: flux.compile(lambda a: a @ a.T)(a), TypeError, r"A @ \(B @ x\)"),
+        (lambda a: a @ a, ValueError, "inner dimension"),
+        (
+            lambda a: flux.gradient(lambda v: scipy.sparse.csr_array((v, PLACES)).sum(), a.values),
+            flux.LostGradientError,
+            "Use flux.sparse",
+        ),
         (lambda a: a * np.ones(4), TypeError, "A.multiply"),
         (lambda a: flux.LayerNorm(4)(a), TypeError, "toarray"),
         (

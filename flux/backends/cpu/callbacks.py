@@ -36,4 +36,7 @@ def view_at(address: int, ref: Ref) -> Array:
     shape, strides, _ = present(ref.layout)
     interface = {"version": 3, "typestr": ref.dtype.str, "shape": shape, "data": (address, False)}
     interface["strides"] = tuple(stride * ref.dtype.itemsize for stride in strides)
-    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(ref.dtype)
+    # Its last ``base`` is what stands for that memory, as for any other view.
+    return np.asarray(SimpleNamespace(__array_interface__=interface, base=ref.storage)).view(
+        ref.dtype
+    )

@@ -1,8 +1,10 @@
 """SuperLU's factors of the latest sparse matrices, which the adjoint solve then finds again.
 
-They are looked up by a matrix's numbers, so they serve any trace and can never be stale.
+They are looked up by a matrix's numbers, so they serve any trace and can never be stale. They
+last only as long as the memory in which those numbers came.
 """
 
+import weakref
 from typing import Any
 
 import numpy as np
@@ -33,6 +35,7 @@ class _Factors:
     def __init__(self, entries: tuple[Array, ...], side: int) -> None:
         values, rows, columns = entries[0].copy(), *(x.astype(np.intc) for x in entries[1:])
         self.entries = values, rows, columns  # with indices as narrow as SuperLU's
+        self.owners: list[weakref.ref[Array]] = []
         wide = values.astype(np.promote_types(values.dtype, np.float64), copy=False)
         self.matrix = scipy_module("sparse", "flux.solve").csc_array(
             (wide, (rows, columns)), (side, side)
@@ -71,6 +74,7 @@ class _Factors:
 
 _kept: list[_Factors] = []
 """The newest first."""
+_copies: dict[int, Array] = {}
 
 
 def solved(values: Array, rows: Array, columns: Array, b: Array, transposed: bool) -> Array:
@@ -82,4 +86,26 @@ def solved(values: Array, rows: Array, columns: Array, b: Array, transposed: boo
         sizes = np.cumsum([each.lu.nnz for each in [*_kept]])
         del _kept[min(int(np.sum(sizes <= _MOST_ENTRIES)), _MOST_KEPT - 1) :]
         _kept.insert(0, factors := _Factors(entries, len(b)))
+    owner = _owner_of(values)
+    others = [ref for ref in factors.owners if ref() is not None and ref() is not owner]
+    factors.owners = [*others, weakref.ref(owner, _drop_unowned)]
     return factors.solve(b, transposed)
+
+
+def _owner_of(values: Array) -> Any:
+    """A view is soon gone, so follow it to the array, or the storage of a plan, that it shows."""
+    owner = link = values
+    while (link := getattr(link, "base", None)) is not None:
+        owner = link if type(link).__weakrefoffset__ else owner
+    return owner
+
+
+def _drop_unowned(_: Any) -> None:
+    _kept[:] = [each for each in _kept if any(ref() is not None for ref in each.owners)]
+
+
+def keep_with(matrix: Any, values: Array) -> None:
+    """Let a matrix keep the copy of its values that was solved last, and so its factors."""
+    if id(matrix) not in _copies:
+        weakref.finalize(matrix, _copies.pop, id(matrix))
+    _copies[id(matrix)] = values

@@ -244,7 +244,7 @@ def _product(a: Sparse, b: Sparse) -> SparseArray:
         )
     order = np.argsort(b.rows, kind="stable")
     starts, stops = (np.searchsorted(b.rows[order], a.columns, side) for side in ("left", "right"))
-    left = np.repeat(np.arange(len(starts)), stops - starts)
+    left = np.repeat(np.arange(starts.size), stops - starts)
     right = order[np.arange(len(left)) + (stops - np.cumsum(stops - starts))[left]]
     values, extent = a.values[left] * b.values[right], _Extent((a.shape[0], b.shape[1]))
     return SparseArray(values, a.rows[left], b.columns[right], extent)

@@ -33,8 +33,8 @@ Solver = Callable[[Callable[[Any], Any], Any], Any]
 
 _LEAST_DAMPING, _STALLED = 2.0**-30, 2.0**-8
 """Of Newton's step. If not even the second share of a tiny one helps, it is lost in rounding."""
-_SHRINKING = 0.9
-"""A step below this share of the last one still makes progress."""
+_SHRINKING, _QUICK = 0.9, 1e-3
+"""Shares of the last step, below which the next one makes progress, and confirms a root."""
 _OTHERS_RTOL = 1e-4
 """By which another solver's answer is judged, whose own tolerance is not known."""
 
@@ -124,13 +124,15 @@ def _newton(
         # Near the end, the rounding of large equations hides the progress of small ones.
         is_refined = is_nearer & (peak(step) <= rtol * peak(x))
         is_better = (length(r) < (1 - 1e-4 * damping) * size) | is_refined
-        is_better &= np.all(np.isfinite(onward))
+        # An infinite slope gives a step of zero, as a root does.
+        is_better &= np.all(np.isfinite(onward)) & ((peak(onward) > 0) | (peak(r) == 0))
+        # Steps are short near a pole too, but only near a root do they shrink so quickly.
+        is_quick = is_better & (peak(onward) <= _QUICK * peak(step))
         x, step = np.where(is_better, trial, x), np.where(is_better, onward, step)
         size = where(is_better, length(r), size)
         damping = np.where(is_better, 1, damping / 2)
-        left = unsettled(step, x)
-        is_rounding = ~is_nearer & (count > 0) & (left <= eps * (16 * peak(x) + peak(x0)))
-        is_close = (left == 0) | is_rounding
+        is_rounding = ~is_nearer & (count > 0) & (peak(step) <= eps * (16 * peak(x) + peak(x0)))
+        is_close = (is_quick & (unsettled(step, x) == 0)) | is_rounding
         is_stalled = (damping < _STALLED) & (peak(step) <= rtol * np.maximum(peak(x), scale))
         has_begun = size < np.inf
         is_done = has_begun & (is_close | is_stalled)
@@ -140,11 +142,13 @@ def _newton(
     inf, one = (np.array(number, x0.dtype) for number in (np.inf, 1))
     start = [np.True_, np.False_, x0, np.zeros_like(x0), inf, one, np.zeros((), INDEX)]
     _, is_done, x, step, size, _, count = repeat(lap, start)
+    nearby = length(f(x * (1 + eps**0.5)))
+    is_pole = (nearby > 0) & (nearby < _QUICK * size) & np.all(x == x0)
     Require(
         SolverError,
-        "root cannot start: at x0 the function is not finite, or its Jacobian is singular. "
-        "Pass another x0.",
-    )(size < np.inf)
+        "root cannot start: at x0 the function or its Jacobian is not finite, or that is "
+        "singular. Pass another x0.",
+    )((size < np.inf) & ~(is_pole & is_done))
     Require(
         SolverError,
         f"root did not converge in {max_steps} steps. Pass a better x0, or more max_steps.",

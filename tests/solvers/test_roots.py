@@ -169,3 +169,21 @@ def test_a_large_unknown_does_not_excuse_a_small_one(large):
     assert_allclose(x, [1.5 * large, 0.7390851332151607], rtol=1e-10)
     with pytest.raises(flux.SolverError, match="did not converge"):
         flux.root(lambda x: [large * (x[0] - 1), x[1] ** 2 + 1], [1, 1], solver=lambda g, x: x)
+
+
+@pytest.mark.parametrize(
+    ("f", "x0"),
+    [
+        (lambda x: np.sqrt(x) - 2, 0.0),
+        (lambda x: np.tan(x) - x, np.pi / 2),
+        (lambda x: 1 / (x - 1), 1 + 1e-9),
+    ],
+)
+def test_a_short_step_on_a_steep_slope_is_no_root(f, x0):
+    with pytest.raises(flux.SolverError):
+        flux.root(f, x0)
+
+
+def test_a_root_far_from_the_origin():
+    x = flux.root(lambda t: np.sin(t - 1.7e9) - 0.5, 1.7e9 + 1.2)
+    assert_allclose(x - 1.7e9, np.pi / 6, atol=1e-6)

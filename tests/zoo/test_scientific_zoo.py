@@ -26,7 +26,7 @@ def error_of(tmp_path):
 
 @pytest.mark.slow
 def test_the_neural_ode_follows_the_spiral_from_its_first_point(error_of):
-    # Half the default epochs. Seeds 0 to 4 then give 0.02 to 0.12, and a single epoch gives 29.
+    # Half the default epochs.
     assert error_of("neural_ode.py", "--epochs", 1000, "--device", "cpu") < 0.25
 
 

@@ -229,7 +229,7 @@ def test_nan_in_a_rejected_step_reaches_no_gradient():
 
 
 @on_numpy
-@pytest.mark.parametrize("method", ["tsit5", "stiff"])
+@pytest.mark.parametrize("method", ["tsit5", pytest.param("stiff", marks=pytest.mark.slow)])
 def test_a_state_at_rest_has_the_right_gradient_and_misses_no_push(method):
     def end(force):
         return solver(method)(lambda t, y: force * np.sin(3 * t) - 8 * y, 0.0, [0, 4])[-1]

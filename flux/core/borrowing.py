@@ -221,7 +221,8 @@ def _checksum(x: Array) -> int:
     """Add up rows of words first, which goes at the speed of memory. A CRC is five times slower."""
     raw = x.ravel("K").view(np.uint8)
     whole = raw.size - raw.size % (8 * _ROW_WORDS)
-    sums = raw[:whole].view(np.uint64).reshape(-1, _ROW_WORDS).sum(axis=0)
+    rows = raw[:whole].view(np.uint64).reshape(-1, _ROW_WORDS)
+    sums = np.einsum("ij->j", rows)  # sum allocates a buffer in NumPy 2.0
     return zlib.crc32(raw[whole:].data, zlib.crc32(sums.data))
 
 

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flux.backends.backend import Backend, Runnable, native_backend, opened
 from flux.compiler.builder import GraphBuilder
@@ -17,11 +17,13 @@ from flux.core.budget import Budgeted, PlanBudget, keeper_among
 from flux.core.sizes import evaluator, is_fixed
 from flux.jit.any_size import AnySize
 from flux.jit.precision import allows_coarse
-from flux.jit.sketches import Sketch, sketch_of
 from flux.system.allocator import keep_freed_memory
 from flux.system.garbage import without_collections
 from flux.tracker.debug_nans import debugging
 from flux.tree.leaves import Array
+
+if TYPE_CHECKING:
+    from flux.jit.sketches import Sketch
 
 MOST_PLANS = 512
 """Plans that one cache keeps. A call needs one for each different stretch between two cuts."""
@@ -42,7 +44,7 @@ class Plan(NamedTuple):
     """Equal results are one output. For each later one, its position and that of the first."""
     sizes: tuple[list[int], Callable[[], tuple[float, ...]]] | None
     """The positions of the numbers that are sizes, and what gives their values."""
-    sketch: Sketch | None
+    sketch: "Sketch | None"
 
     def inputs(self, arrays: Sequence[Array], numbers: Sequence[float]) -> tuple[Any, Any]:
         numbers = [*numbers, *self.numbers]
@@ -126,7 +128,9 @@ class PlanCache:
         self, key: Hashable, builder: GraphBuilder, graph: Graph, arrays: int, numbers: int = 0
     ) -> Plan:
         """Make and keep a plan, which will be given the first so many of the builder's inputs."""
-        from flux.compiler.passes.simplify import simplify  # not with flux, which must load quickly
+        # Not with flux, which must load quickly.
+        from flux.compiler.passes.simplify import simplify
+        from flux.jit.sketches import sketch_of
 
         with without_collections():
             sketch = None if self.budget is None else sketch_of(graph)

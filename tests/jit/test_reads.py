@@ -487,7 +487,7 @@ def cuts_anywhere(plans, monkeypatch):
     """Cuts before one operation in four, and so also inside the library's own functions."""
 
     def apply(recording, primitive, args, apply=Recording.apply):
-        if recording.open and not (is_kept or type(primitive) is Result) and rng.random() < 0.25:
+        if recording.open and not (is_kept or type(primitive) is Result) and rng.random() < 0.35:
             recording.cut()
         return apply(recording, primitive, args)
 

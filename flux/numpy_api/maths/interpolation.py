@@ -8,7 +8,6 @@ import numpy as np
 
 from flux.core.box import Box
 from flux.core.operands import as_array, as_operand
-from flux.dtypes import working_dtype
 from flux.numpy_api.shapes import at_least, take
 from flux.numpy_api.table import Unsupported, implements
 from flux.ops.checks import Require
@@ -31,8 +30,11 @@ def linspace(
     num = operator.index(num)
     if num < 0:
         raise ValueError(f"Number of samples, {num}, must be non-negative.")
-    common = np.result_type(as_operand(start), as_operand(stop), 1.0)
-    common = common if hasattr(start, "dtype") else working_dtype(common)  # as NumPy has it
+    ends: Any = (
+        np.zeros((), x.dtype) if hasattr(x, "dtype") else x * 0
+        for x in map(as_operand, (start, stop))
+    )
+    common = np.linspace(*ends, num=0).dtype  # whose rule for bfloat16 differs between versions
     start, stop = cast(as_array(start), common), cast(as_array(stop), common)
     span, gaps = stop - start, num - bool(endpoint)
     places = _column(num, span.ndim)

@@ -1,8 +1,8 @@
 from support import optional
 
 ON_THE_LINE = "erf erfc erfcx ndtr log_ndtr expit log_expit i0 i1 j0 j1 gamma gammaln psi"
-ON_THE_UNIT_INTERVAL = "erfinv erfcinv ndtri logit loggamma"
-OF_TWO = "beta betaln xlogy xlog1py"
+ON_THE_UNIT_INTERVAL = "erfinv erfcinv ndtri logit loggamma entr"
+OF_TWO = "beta betaln xlogy xlog1py rel_entr"
 
 
 def on_the_line(f, x, y):

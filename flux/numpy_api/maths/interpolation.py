@@ -30,11 +30,8 @@ def linspace(
     num = operator.index(num)
     if num < 0:
         raise ValueError(f"Number of samples, {num}, must be non-negative.")
-    ends: Any = (
-        np.zeros((), x.dtype) if hasattr(x, "dtype") else x * 0
-        for x in map(as_operand, (start, stop))
-    )
-    common = np.linspace(*ends, num=0).dtype  # whose rule for bfloat16 differs between versions
+    # NumPy chooses the dtype, as its rule for bfloat16 differs between versions.
+    common = np.linspace(_zero_like(start), _zero_like(stop), 0).dtype
     start, stop = cast(as_array(start), common), cast(as_array(stop), common)
     span, gaps = stop - start, num - bool(endpoint)
     places = _column(num, span.ndim)
@@ -46,6 +43,11 @@ def linspace(
         points = np.floor(points)
     points = _finished(points, dtype, axis)
     return (points, step) if retstep else points
+
+
+def _zero_like(x: Any) -> Any:
+    x = as_operand(x)
+    return np.zeros((), x.dtype) if hasattr(x, "dtype") else 0j if type(x) is complex else 0
 
 
 @implements(np.logspace)

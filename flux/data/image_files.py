@@ -11,9 +11,6 @@ from flux.tree.leaves import Array
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF", "HEIF", "TGA")
 """Pillow goes by a file's content, and for some other formats it would start another program."""
 
-_SUFFIXES = "avif bmp gif heic heif jfif jp2 jpe jpeg jpg pbm pgm png pnm ppm tga tif tiff webp"
-SUFFIXES = frozenset(f".{suffix}" for suffix in _SUFFIXES.split())
-
 _TURNS = {
     2: "FLIP_LEFT_RIGHT",
     3: "ROTATE_180",

@@ -10,13 +10,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from flux.data.image_files import SUFFIXES, pillow_formats, read_image
+from flux.data.image_files import pillow_formats, read_image
 from flux.data.observations import Rows, View, observation
 from flux.errors import require_count
 from flux.system.cores import thread_count
 from flux.system.notices import notify
 from flux.tree.leaves import Array, Tree
 
+_SUFFIXES = "avif bmp gif heic heif jfif jp2 jpe jpeg jpg pbm pgm png pnm ppm tga tif tiff webp"
+SUFFIXES = frozenset(f".{suffix}" for suffix in _SUFFIXES.split())
 _SYSTEM_FILES = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini"}
 _SPLIT = re.compile(r"(?<![a-z])(train(ing)?|val(id(ation)?)?|test(ing)?)(_?set)?(?![a-z])", re.I)
 _PIXELS_PER_THREAD = 20_000

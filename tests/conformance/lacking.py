@@ -22,6 +22,7 @@ _SPECIAL = _named(
     "ufunc scipy.special.",
     "erfcx erfinv erfcinv ndtri log_ndtr gamma gammaln loggamma psi beta betaln i0 i1 iv j0 j1 jv",
 )
+_SPECIAL |= _named("ufunc scipy.special.", "entr rel_entr")
 _BESSELS = _named("ufunc scipy.special.", "iv jv i1 j1")  # the slopes of the last two need those
 _FLOAT64 = {*WIDENING, *_named("numpy.", "round searchsorted vander"), "method searchsorted"}
 

@@ -54,7 +54,7 @@ def output_of(peer, **inputs):
 def assert_close(found, wanted, atol):
     assert wanted.std() > 20 * atol
     assert_allclose(found, wanted, rtol=0, atol=atol, strict=True)
-    return np.abs(found - wanted).max()
+    return float(np.abs(found - wanted).max())
 
 
 def assert_same_on_text(run, peer, tokens, atol):

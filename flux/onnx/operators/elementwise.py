@@ -152,6 +152,11 @@ def _logaddexp(x: Array, y: Array) -> Array:
     return np.maximum(x, y) + np.log1p(np.exp(np.where(x == y, 0, -abs(x - y))))
 
 
+def _rel_entr(x: Array, y: Array) -> Array:
+    beyond = np.where((x < 0) | (y < 0), np.inf, x * np.log(x / y))
+    return np.where((x == 0) & (y >= 0), 0, beyond)
+
+
 def _erf(x: Value) -> Array:
     name, order = applied(x.trace_, "Erf", [x], [SINGLE] * 2)
     return cast(x.trace_.value(name, Type(x.shape, SINGLE), order), x.dtype)
@@ -199,6 +204,8 @@ _FORMULAS: dict[str, Callable[..., Array]] = {
     "log_expit": lambda x: -_logaddexp(0, -x),
     "xlogy": lambda x, y: np.where(x == 0, 0, x * np.log(y)),
     "xlog1py": lambda x, y: np.where(x == 0, 0, x * np.log1p(y)),
+    "entr": lambda x: np.where(x < 0, -np.inf, np.where(x == 0, 0, -x * np.log(x))),
+    "rel_entr": _rel_entr,
 }
 
 

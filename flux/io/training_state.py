@@ -49,7 +49,7 @@ def entries(model: Tree, opt: OptimiserState | None) -> dict[Key, Array]:
     homes = _homes(model, opt)
     notes = {name: note for name, note in vars(opt.progress).items() if note is not None}
     cursor, _ = notes.pop("cursor", None), notes.pop("is_loaded")
-    budgets = {name: vars(budget) for name, budget in notes.pop("budgets").items()}
+    budgets = {name: vars(budget) for name, budget in sorted(notes.pop("budgets").items())}
     if not notes.get("tallies"):
         notes.pop("tallies", None)  # so that a release without them opens the file
     loader = cursor and cursor._asdict()

@@ -88,7 +88,7 @@ class Affine(Primitive):
         return y
 
     def infer(self, *args: Typed) -> tuple[Shape, DType]:
-        return product.infer(*args[:2])
+        return product.infer(*args[:2])[0], working_dtype(args[0].dtype)
 
     def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
         return g if i == 2 else product.vjp(i, g, out, args)
@@ -100,11 +100,12 @@ class Affine(Primitive):
         return NOTHING if i == 2 else product.reads(i)
 
     def decompose(self, x: Array, weight: Array, bias: Array) -> Array:
-        return product.decompose(x, weight) + bias
+        return cast(product.decompose(x, weight), working_dtype(x.dtype)) + bias
 
     def batched(self, args: Operands, mapped: Sequence[bool], size: int) -> Array:
         has_axis = any(mapped[:2])
         rows = product.batched(args[:2], mapped[:2], size) if has_axis else product(*args[:2])
+        rows = cast(rows, working_dtype(args[0].dtype))
         return add.batched((rows, args[2]), (has_axis, mapped[2]), size)
 
 

@@ -23,6 +23,7 @@ from flux.core.primitive import Primitive
 from flux.functional import attention
 from flux.ops import elementwise, special
 from flux.ops.elementwise import UFUNCS, Elementwise
+from flux.ops.gathering import Gather, Regather
 from flux.ops.normalising import Softmax
 from flux.ops.shapes import Overwrite, SetSlice
 
@@ -70,6 +71,8 @@ def test_the_programs_meet_every_primitive(monkeypatch):
     others += "flux.tracker", "flux.backends", "flux.jit", "flux.compiler.passes"
     others += "flux.loops", "flux.core.joint", "flux.ops.rows"  # in tests/loops and tests/optim
     others += ("flux.layers.transformer",)  # in tests/models, as is Overwrite
+    others += "flux.solvers", "flux.ops.sparse", "flux.numpy_api.sparse"  # in tests/solvers
+    others += "flux.layers.preprocessing", "flux.onnx"  # in tests/layers and tests/exporting
     everything = gc.get_objects()
     named = [*vars(elementwise).values(), *vars(special).values(), *UFUNCS.values()]
     rows = {x for x in named if type(x) is Elementwise}
@@ -80,7 +83,8 @@ def test_the_programs_meet_every_primitive(monkeypatch):
         if issubclass(cls, Primitive) and not cls.__subclasses__() and not cls.per_call
         if cls.__module__.startswith("flux.") and not cls.__module__.startswith(others)
     }
-    concrete = concrete - {attention._Softmax, Overwrite} | {Softmax, SetSlice}  # their bases
+    concrete -= {attention._Softmax, Overwrite, Regather}
+    concrete |= {Softmax, SetSlice, Gather}  # their bases
     assert rows > set(UFUNCS.values())
     assert (rows | concrete) - met == {Elementwise, DeviceInput, Number, RuleSlot}
 

@@ -55,12 +55,7 @@ def conv_transpose(
     x, weight = as_array(x), checked_kernel("conv_transpose", weight, groups, flip)
     *size, _, inputs = weight.shape
     require_batch("conv_transpose", x, len(size), inputs)
-    geometry = Geometry.of("conv_transpose", tuple(size), stride, padding, dilation)
-    if isinstance(padding, str) and padding == "same":
-        # Each axis is to grow stride times as long. A margin below zero adds cells.
-        same = zip(geometry.margins, geometry.spans, geometry.stride, strict=True)
-        margins = tuple((low, span - step - low) for (low, _), span, step in same)
-        geometry = geometry._replace(margins=margins)
+    geometry = Geometry.of_transposed("conv_transpose", tuple(size), stride, padding, dilation)
     extra = per_axis("conv_transpose", "outpad", outpad, len(size), least=0)
     axes = zip(x.shape[1:-1], geometry.stride, geometry.spans, geometry.margins, extra, strict=True)
     space = tuple((n - 1) * step + span - sum(ends) + more for n, step, span, ends, more in axes)

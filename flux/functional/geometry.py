@@ -45,6 +45,18 @@ class Geometry(NamedTuple):
         totals = (max(span - (n % step or step), 0) for n, span, step in axes)
         return plain._replace(margins=tuple((total // 2, total - total // 2) for total in totals))
 
+    @staticmethod
+    def of_transposed(
+        name: str, size: Shape, stride: Any, padding: Any, dilation: Any
+    ) -> "Geometry":
+        """``"same"`` makes each axis ``stride`` times as long. A margin below zero adds cells."""
+        plain = Geometry.of(name, size, stride, padding, dilation)
+        if not (isinstance(padding, str) and padding == "same"):
+            return plain
+        axes = zip(plain.margins, plain.spans, plain.stride, strict=True)
+        margins = tuple((low, span - step - low) for (low, _), span, step in axes)
+        return plain._replace(margins=margins)
+
     @property
     def spans(self) -> Shape:
         """How far a window reaches along each axis."""

@@ -91,7 +91,7 @@ def _of_conv(layer: Conv, saved: Saved) -> Iterator[Setting]:
     if config["padding"] == "causal":
         theirs = theirs._replace(margins=((theirs.spans[0] - 1, 0),))
     if isinstance(layer, ConvTranspose):
-        yield "padding less outpad", _cropped(layer, ours), _cropped_in_keras(config, theirs)
+        yield "padding less outpad", _cropped(layer), _cropped_in_keras(config, theirs)
     elif not (theirs.margins == ours.margins and _is_alike_at_any_size(layer, config, ours)):
         is_same = config["padding"] == "same"
         wanted = "same" if is_same else with_zero_padding(theirs.margins, saved.node)
@@ -119,12 +119,10 @@ def with_zero_padding(margins: Margins, node: Node | None) -> Margins:
     return margins
 
 
-def _cropped(layer: ConvTranspose, geometry: Geometry) -> Margins:
+def _cropped(layer: ConvTranspose) -> Margins:
     """Return how many cells are cut from each end of the full result."""
-    margins = geometry.margins
-    if layer.padding == "same":
-        axes = zip(margins, geometry.spans, geometry.stride, strict=True)
-        margins = tuple((low, span - step - low) for (low, _), span, step in axes)
+    settings = layer.weight.shape[:-2], layer.stride, layer.padding, layer.dilation
+    margins = Geometry.of_transposed("ConvTranspose", *settings).margins
     outpads = np.broadcast_to(layer.outpad, len(margins)).tolist()
     return tuple((low, high - more) for (low, high), more in zip(margins, outpads, strict=True))
 

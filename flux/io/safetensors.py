@@ -6,6 +6,7 @@ The ``safetensors`` package would hold a whole file in memory, and its NumPy sid
 import json
 import math
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -79,6 +80,8 @@ class Tensor(NamedTuple):
     """An array in an open file."""
 
     file: BinaryIO
+    lock: threading.Lock
+    """Of the file's position, so that threads may read its arrays at once."""
     start: int
     code: str
     shape: Shape
@@ -104,8 +107,10 @@ class Tensor(NamedTuple):
         position, found_sum = self.start, 0
         for shape in shapes:
             part = np.empty(shape, _DTYPES.get(self.code, "<u2"))
-            self.file.seek(position)
-            if self.file.readinto(part.reshape(-1).view(np.uint8)) != part.nbytes:  # type: ignore[attr-defined]
+            with self.lock:
+                self.file.seek(position)
+                count = self.file.readinto(part.reshape(-1).view(np.uint8))  # type: ignore[attr-defined]
+            if count != part.nbytes:
                 raise Damaged("it was cut short while it was being read. Nothing was loaded.")
             position += part.nbytes
             if self.saved_sum is not None:
@@ -158,7 +163,7 @@ def _check_layout(path: Path, origin: Any, layout: str | None) -> None:
 
 def _listed(path: Path, file: BinaryIO) -> tuple[dict[str, Tensor], dict[str, Any]]:
     size, start = os.fstat(file.fileno()).st_size, file.read(8)
-    length = int.from_bytes(start, "little")
+    length, lock = int.from_bytes(start, "little"), threading.Lock()
     if start == b"version ":
         raise ValueError(f"{path} is a Git LFS pointer. Fetch the weights with: git lfs pull")
     try:
@@ -174,7 +179,7 @@ def _listed(path: Path, file: BinaryIO) -> tuple[dict[str, Tensor], dict[str, An
             offsets = [end, end := end + math.prod(shape) * np.dtype(dtype).itemsize]
             if tensor["data_offsets"] != offsets or any(type(n) is not int or n < 0 for n in shape):
                 raise ValueError(f"{name!r} does not fill its place")
-            entries[name] = Tensor(file, 8 + length + offsets[0], code, shape, sums.get(name))
+            entries[name] = Tensor(file, lock, 8 + length + offsets[0], code, shape, sums.get(name))
         if 8 + length + end != size:
             raise ValueError(f"it has {size:,} bytes, not {8 + length + end:,}")
     except NotImplementedError as what:

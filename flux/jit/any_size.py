@@ -27,9 +27,9 @@ class AnySize:
     """
 
     def __init__(
-        self, graph: Graph, variables: list[Variable], build: Build, takes_sizes: bool
+        self, graph: Graph, variables: list[Variable], build: Build, takes_sizes: bool, repeats: int
     ) -> None:
-        self._variables = variables
+        self._variables, self._repeats = variables, repeats
         self._general = functools.cache(lambda: build(graph)) if takes_sizes else None
         self._special = functools.lru_cache(_MOST_PLANS)(
             lambda _: build(specialise(graph, attrgetter("value")))
@@ -43,7 +43,7 @@ class AnySize:
         if self._lead == 0:  # the majority vote of Boyer and Moore
             self._usual = values
         is_usual = values == self._usual
-        needed = _LEAD << len(self._earned)
+        needed = _LEAD * self._repeats << len(self._earned)
         self._lead = min(self._lead + 1, 2 * needed) if is_usual else self._lead - 1
         if is_usual and self._lead > needed:
             self._earned.add(values)

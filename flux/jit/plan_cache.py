@@ -70,6 +70,8 @@ class PlanCache:
         self.plans: dict[Hashable, Plan] = {}
         self.budget: PlanBudget | None = None
         """For a user's function, which can run eagerly instead."""
+        self.repeats = 1
+        """Runs of a plan that make one call, as of a block's in a model."""
         self._backends = {} if backends is None else backends
         self._growths = self._nodes_seen = 0  # the calls that have added nodes, and those nodes
 
@@ -154,7 +156,7 @@ class PlanCache:
         if not (variables := variables_of(graph)) or (backend := self._backend(device)) is None:
             return self.build(graph, device)
         build = without_collections()(lambda special: self.build(special, device))
-        return AnySize(graph, variables, build, backend.takes_sizes)
+        return AnySize(graph, variables, build, backend.takes_sizes, self.repeats)
 
     def build(self, graph: Graph, device: Any) -> Runnable | None:
         """``device`` is the trace of a GPU's arrays, or ``None`` for the CPU."""

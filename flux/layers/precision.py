@@ -37,7 +37,7 @@ def f64(tree: Tree) -> Tree:
     return converted_to(tree, np.float64)
 
 
-def converted_to(tree: Tree, dtype: Any) -> Tree:
+def converted_to(tree: Tree, dtype: Any, copy: bool = True) -> Tree:
     refuse_overlaps(tree)
     refuse_hidden_layers(tree)
     copies: dict[int, Any] = {}
@@ -47,7 +47,7 @@ def converted_to(tree: Tree, dtype: Any) -> Tree:
             return array.copy()
         is_norm = isinstance(owner, BatchNorm | InstanceNorm | GroupNorm)
         least = np.complex64 if array.dtype.kind == "c" else np.float32 if is_norm else dtype
-        return array.astype(np.promote_types(dtype, least))
+        return array.astype(np.promote_types(dtype, least), copy=copy)
 
     def replace(leaf: Any, owner: Owner) -> Any:
         if id(leaf) not in copies and isinstance(leaf, Buffer):

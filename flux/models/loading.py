@@ -11,7 +11,7 @@ from flux.dtypes import bfloat16
 from flux.functional.arguments import is_count
 from flux.habits import knows_habits
 from flux.io import safetensors
-from flux.layers.precision import bf16, f16, f32, f64
+from flux.layers.precision import converted_to
 from flux.models import bert, gpt2, llama, resnet, vit
 from flux.models.config import Config
 from flux.models.weights import Names, Weights
@@ -34,7 +34,7 @@ _FAMILIES = {
     "resnet": Family("resnet.", resnet.configured),
 }
 _TIMM = Family("", resnet.configured_by_timm)
-_DTYPES = {"float16": f16, "bfloat16": bf16, "float32": f32, "float64": f64}
+_DTYPES = "float16", "bfloat16", "float32", "float64"
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _PEFT = "adapter_config.json"
 
@@ -90,10 +90,10 @@ def _loaded(
     family: Family, config: Config, weights: Weights, dtype: Any, classes: int | None
 ) -> Any:
     def blank(*shape: int) -> Array:
-        return np.broadcast_to(np.zeros((), dtype), shape)
+        return np.zeros(shape, dtype)  # which touches no page until it is filled
 
     outline, names_of = family.configured(config, weights, classes, blank)
-    model = _DTYPES[dtype.name](outline)
+    model = converted_to(outline, dtype, copy=False)
     new = None if classes is None else model.head
     weights.fill(model, {name: x for name, x in names_of(model).items() if x is not new}, new)
     if new is not None:  # the same on every load, so that adapters saved alone still fit it

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +14,13 @@ from flux.io.safetensors import Tensor
 from flux.io.torch_layout import COUNTER, entries_of
 from flux.layers.embedding import Embedding
 from flux.layers.linear import Dense
+from flux.system.cores import thread_count
 from flux.system.notices import notify
 from flux.tree.layer import Layer
 from flux.tree.leaves import Array
 
 _MOST_LISTED = 8
+_MOST_READERS = 4
 _CONSTANTS = re.compile(
     rf"(.+\.)?({COUNTER}|position_ids|rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)"
 )
@@ -72,16 +75,20 @@ class Weights:
         """Give a value to every array of ``model`` but those of a ``new`` layer."""
         views = {name: view for stem, part in names.items() for name, view in _views(stem, part)}
         self._check(model, views, new)
-        for name, parts in views.items():
-            try:
-                _stream(self._tensors[name], parts)
-            except Damaged as damage:
-                raise ValueError(f"{self.source} is damaged at {name}: {damage}") from None
-            except OverflowError as lost:
-                raise ValueError(
-                    f"{self.source} holds {lost} in {name}, which does not fit {parts[0].dtype}. "
-                    "Load it with a wider dtype."
-                ) from None
+        # Most of the time goes on faults of fresh pages, which each core can take.
+        with ThreadPoolExecutor(min(thread_count(), _MOST_READERS)) as readers:
+            list(readers.map(self._read, views, views.values()))
+
+    def _read(self, name: str, parts: list[Array]) -> None:
+        try:
+            _stream(self._tensors[name], parts)
+        except Damaged as damage:
+            raise ValueError(f"{self.source} is damaged at {name}: {damage}") from None
+        except OverflowError as lost:
+            raise ValueError(
+                f"{self.source} holds {lost} in {name}, which does not fit {parts[0].dtype}. "
+                "Load it with a wider dtype."
+            ) from None
 
     def _check(self, model: Layer, views: dict[str, list[Array]], new: Layer | None) -> None:
         faults = [f"{name} has no place in it" for name in self._tensors if name not in views]

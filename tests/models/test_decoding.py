@@ -32,11 +32,31 @@ def test_a_token_is_one_plan_that_copies_no_cache_and_runs_no_layer(builds, monk
     model, calls, embed = llama(), [], Llama.embed
     monkeypatch.setattr(Llama, "embed", lambda *args: calls.append(1) or embed(*args))
     check_steps(model, 12)
-    assert len(builds) == 2
-    assert len(calls) == 12 + 2  # all the eager steps, the prompt and the first token
+    assert len(builds) == 3  # a block of the prompt, its head, and a token
+    assert len(calls) == 12 + 3  # all the eager steps, the prompt at two lengths, and a token
     (plan,) = cache_of(model, "token").plans.values()
     shapes = [step.kernel.shape for step in plan.executable._general().steps]
     assert not any(64 in shape for shape in shapes)
+
+
+@pytest.mark.slow
+def test_all_blocks_and_lengths_of_a_prompt_share_a_plan(builds):
+    model = Llama(20, 8, 40, nheads=2)
+    for length in 30, 30, 17, 45:
+        tokens = np.arange(length)[None] % 20
+        logits = Decoder(model, None, 64, compile=True).after(tokens)
+        assert_allclose(logits, model(tokens)[:, -1], atol=2e-5)
+    assert len(builds) == 2  # a block and the head
+
+
+@pytest.mark.slow
+def test_the_blocks_of_a_prompt_may_differ(native):
+    model = Llama(20, 8, 3, nheads=2, window=[2, None, None], init=lively)
+    model = flux.lora(model, 2, where=["blocks.1.attention.key", "blocks.2.feedforward"])
+    for array in flux.params(model):
+        array[...] = lively(*array.shape)
+    for gaps in None, np.array([0, 1]):
+        check_steps(model, 2, gaps)
 
 
 @pytest.mark.slow

@@ -30,6 +30,7 @@ from flux.ops.products import MatMul, product
 from flux.ops.reductions import Max, Sum
 from flux.ops.rows import SetRows, in_order
 from flux.ops.shapes import Concatenate, Iota, SetSlice, Unslice, broadcast, move_axes, reshape
+from flux.ops.sparse import HostProduct
 from flux.ops.windows import Windows
 from flux.tree.leaves import Array
 
@@ -199,6 +200,7 @@ _SUBSTITUTES: dict[type, Substitute] = {
     Neighbours: _neighbours,
     Convolve: _convolved,
     Round: _rounded,
+    HostProduct: HostProduct.on_any_device,
     Sinc: lambda sinc, x: sinc.at_angle(np.pi * x),
     **dict.fromkeys((LU, LUSolve, RowOrder, TriangularSolve), lambda own, *args: own.value(*args)),
     MatMul: lambda _, a, b: product(cast(a, np.float32), cast(b, np.float32)) > 0,

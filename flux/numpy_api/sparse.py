@@ -1,5 +1,6 @@
 """Sparse matrices, as the values, rows and columns of their entries."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -12,21 +13,14 @@ from flux.core.box import Box, fetched
 from flux.core.foreign import is_sparse, scipy_module
 from flux.core.operands import as_array, as_operand, unlabelled
 from flux.core.primitive import DType
+from flux.core.trace import is_exporting
 from flux.dtypes import wide_dtype, working_dtype
 from flux.errors import ShapeError
-from flux.ops.checks import CheckIndex
 from flux.ops.elementwise import cast
 from flux.ops.gathering import ScatterAdd, gather
 from flux.ops.shapes import broadcast, move_axes, reshape
-from flux.ops.sparse import SparseProduct
+from flux.ops.sparse import CheckEntry, HostProduct, SparseProduct
 from flux.tree.leaves import Array, Shape, device_name
-
-
-class _CheckEntry(CheckIndex):
-    labels = True  # a negative index is a mistake, and must not count from the end
-
-    def _complaint(self, culprit: int) -> str:
-        return f"A sparse matrix has an entry at {culprit} on an axis of size {self.size}."
 
 
 class _Extent:
@@ -60,11 +54,11 @@ class Sparse:
         return device_name(self.values)
 
     @property
-    def T(self) -> "SparseArray":
+    def T(self) -> "Sparse":
         """The transpose, which shares its arrays."""
         return SparseArray(self.values, self.columns, self.rows, _Extent(self.shape[::-1]))
 
-    def transpose(self) -> "SparseArray":
+    def transpose(self) -> "Sparse":
         """Return ``A.T``."""
         return self.T
 
@@ -75,7 +69,7 @@ class Sparse:
 
     def indices(self) -> tuple[Array, Array]:
         """Return the row and the column of each entry, checked against the shape."""
-        return _CheckEntry(self.shape[0])(self.rows), _CheckEntry(self.shape[1])(self.columns)
+        return CheckEntry(self.shape[0])(self.rows), CheckEntry(self.shape[1])(self.columns)
 
     def toarray(self) -> Array:
         """Return it as a dense array."""
@@ -135,8 +129,15 @@ class Sparse:
         dtype, rest = working_dtype(np.promote_types(self.dtype, x.dtype)), x.shape[1:]
         factors = self.values, reshape(x, (x.shape[0], math.prod(rest)))
         wide = (cast(factor, wide_dtype(dtype)) for factor in factors)
-        product = SparseProduct(self.shape[0])(*wide, *self.indices())
+        if is_exporting() or not self.device == device_name(x) == "cpu":
+            product = SparseProduct(self.shape[0])(*wide, *self.indices())
+        else:
+            format, rows, columns = self._as_stored()
+            product = HostProduct(self.shape[0], format)(*wide, rows, columns)
         return cast(reshape(product, (self.shape[0], *rest)), dtype)
+
+    def _as_stored(self) -> tuple[str, Array, Array]:
+        return "coo", self.rows, self.columns
 
     def __mul__(self, other: Any) -> "SparseArray":
         """Only a number, since for an array SciPy's two kinds of matrix disagree."""
@@ -187,6 +188,29 @@ class SparseArray(Sparse):
     extent: _Extent
 
 
+class _Compressed(Sparse):
+    """SciPy's CSR or CSC matrix. Listing its entries takes longer than a product, so it waits."""
+
+    def __init__(self, host: Any) -> None:
+        self.host, self.extent = host, _Extent(host.shape)
+        self.values = as_array(host.data[: host.nnz])
+
+    @functools.cached_property
+    def _entries(self) -> Any:
+        return self.host.tocoo()
+
+    rows = property(operator.attrgetter("_entries.row"))
+    columns = property(operator.attrgetter("_entries.col"))
+
+    @property
+    def T(self) -> Sparse:
+        return _Compressed(self.host.T)
+
+    def _as_stored(self) -> tuple[str, Array, Array]:
+        starts, indices = self.host.indptr, self.host.indices[: self.host.nnz]
+        return ("csr", starts, indices) if self.host.format == "csr" else ("csc", indices, starts)
+
+
 class MovedSparse(Sparse):
     """A SciPy matrix on a device. It is a leaf as that was, so its values are no parameters."""
 
@@ -220,7 +244,8 @@ def sparse(values: Array, indices: tuple[Array, Array], shape: Shape) -> SparseA
         raise TypeError(f"sparse needs integer indices but got {rows.dtype} and {columns.dtype}.")
     extent = _Extent(tuple(map(operator.index, shape)))
     checked = SparseArray(values, rows, columns, extent).indices()
-    return SparseArray(broadcast(values, rows.shape).copy(), *checked, extent)
+    values, rows, columns = (x.copy() for x in (broadcast(values, rows.shape), *checked))
+    return SparseArray(values, rows, columns, extent)
 
 
 def as_sparse(x: Any) -> Sparse:
@@ -230,6 +255,8 @@ def as_sparse(x: Any) -> Sparse:
         raise ShapeError(
             f"flux takes a sparse array only as a matrix, but this has shape {x.shape}. Reshape it."
         )
+    if x.format in ("csr", "csc"):
+        return _Compressed(x)
     entries = x.tocoo()
     return SparseArray(as_array(entries.data), entries.row, entries.col, _Extent(x.shape))
 

@@ -1,6 +1,7 @@
 """Products and solves with a sparse matrix, given as the values, rows and columns of its entries.
 
-Each primitive takes those checked rows and columns as its last two operands. Repeated entries add.
+Each primitive takes those rows and columns as its last two operands, and all but ``HostProduct``
+need them checked. Repeated entries add.
 """
 
 from collections.abc import Sequence
@@ -21,17 +22,35 @@ from flux.core.primitive import (
     total,
 )
 from flux.core.sized import Sized
+from flux.ops.checks import INDEX, CheckIndex
+from flux.ops.elementwise import cast
 from flux.ops.gathering import Regather, ScatterAdd
 from flux.ops.linalg.sparse_factors import solved
+from flux.ops.maths.sorting import SearchSorted
 from flux.ops.reductions import Sum
 from flux.ops.shapes import Iota, move_axes, reshape
 from flux.tree.leaves import Array, Shape
 
 _FEW_TERMS, _TERMS_AT_ONCE = 2**10, 2**16
 """Entries times dense columns."""
-
+_TRANSPOSED = {"coo": "coo", "csr": "csc", "csc": "csr"}
 
 gather = Regather()
+
+
+class CheckEntry(CheckIndex):
+    labels = True  # a negative index is a mistake, and must not count from the end
+
+    def value(self, index: Array) -> Array:
+        self.require(index := np.asarray(index))
+        return index.astype(INDEX, copy=False)
+
+    def require(self, index: Array) -> None:
+        for extreme in (index.min(), index.max()) if index.size else ():
+            if not 0 <= extreme < self.size:
+                raise IndexError(
+                    f"A sparse matrix has an entry at {extreme} on an axis of size {self.size}."
+                )
 
 
 class _Bilinear(Primitive):
@@ -75,6 +94,54 @@ class SparseProduct(_Bilinear, Sized):
             return _side_by_side(self, args)
         operands = _block_diagonal(args, mapped, size, self.height, args[1].shape[-2])
         return _apart(SparseProduct(size * self.height)(*operands), size, self.height)
+
+
+class HostProduct(SparseProduct):
+    """The same from the arrays of one of SciPy's formats as they lie, for the CPU's own routine.
+
+    So in ``"csr"`` the rows are given by where each starts, and in ``"csc"`` the columns are.
+    """
+
+    format: str
+    decompose = None  # type: ignore[assignment]
+
+    def value(self, values: Array, x: Array, rows: Array, columns: Array) -> Array:
+        if self.format == "coo":
+            for index, size in (rows, self.height), (columns, len(x)):
+                CheckEntry(size).require(index)
+            return SparseProduct(self.height).value(values, x, rows, columns)
+        by_rows = self.format == "csr"
+        indices, starts = (columns, rows) if by_rows else (rows, columns)
+        CheckEntry(len(x) if by_rows else self.height).require(indices)
+        CheckEntry(len(values) + 1).require(starts)
+        matrix = getattr(scipy_module("sparse", "A sparse product"), f"{self.format}_array")
+        return matrix((values, indices, starts), (self.height, len(x))) @ x
+
+    def on_any_device(self, *args: Array) -> Array:
+        return SparseProduct(self.height)(*args[:2], *self._places(*args))
+
+    def _places(self, values: Array, x: Array, rows: Array, columns: Array) -> Operands:
+        """Return the checked row and column of each entry."""
+
+        def spelt_out(starts: Array) -> Array:
+            entries = create(values, Iota(values.shape))
+            return SearchSorted("right")(cast(starts, INDEX), entries) - 1
+
+        return (
+            CheckEntry(self.height)(spelt_out(rows) if self.format == "csr" else rows),
+            CheckEntry(x.shape[-2])(spelt_out(columns) if self.format == "csc" else columns),
+        )
+
+    def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
+        values, x, rows, columns = args
+        if i == 0:
+            return sampled_product(g, x, *self._places(*args))
+        return HostProduct(x.shape[0], _TRANSPOSED[self.format])(values, g, columns, rows)
+
+    def batched(self, args: Operands, mapped: Sequence[bool], size: int) -> Array:
+        if list(mapped) == [False, True, False, False]:
+            return _side_by_side(self, args)
+        return SparseProduct(self.height).batched([*args[:2], *self._places(*args)], mapped, size)
 
 
 class SampledProduct(_Bilinear):

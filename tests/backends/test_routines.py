@@ -1,7 +1,8 @@
-"""Sorts, scans and small factorisations inside a plan."""
+"""Sorts, scans, small factorisations and sparse products inside a plan."""
 
 import numpy as np
 import pytest
+import scipy.sparse
 from support import require
 
 import flux
@@ -85,3 +86,33 @@ def test_a_loop_holds_them_and_leaves_ties_and_errors_to_numpy(numpy_calls):
     stack[1, 2] = stack[1, 0]
     with pytest.raises(np.linalg.LinAlgError, match="Singular matrix"):
         compiled(x, stack)
+
+
+def sparse_products(matrix, *xs):
+    entries = matrix.tocoo()
+    return [y for x in xs for y in (matrix @ x, (matrix @ x).T @ matrix, entries @ x)]
+
+
+def test_sparse_products_at_any_size(numpy_calls):
+    """Few entries take one task, and more are cut into parts or, beside a wide x, into bands."""
+    compiled = flux.compile(sparse_products)
+    for height, depth, count in (30, 20, 50), (900, 700, 60_000), (9000, 7000, 20_000):
+        places = rng.integers(height, size=count), rng.integers(depth, size=count)
+        matrix = scipy.sparse.csr_array((rng.normal(size=count), places), (height, depth))
+        args = matrix, rng.normal(size=depth), rng.normal(size=(depth, 70))
+        for found, wanted in zip(compiled(*args), sparse_products(*args), strict=True):
+            np.testing.assert_allclose(found, wanted, atol=1e-10, strict=True)
+    assert not numpy_calls
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("csr", "indices"), ("csr", "indptr"), ("csc", "indices"), ("csc", "indptr"), ("coo", "col")],
+)
+def test_a_sparse_product_checks_its_indices(kind, name):
+    matrix = scipy.sparse.eye_array(3, format=kind)
+    compiled = flux.compile(lambda x: matrix @ x)
+    for index in -1, 7:
+        getattr(matrix, name)[1] = index
+        with pytest.raises(IndexError, match=f"entry at {index}"):
+            compiled(np.ones(3))

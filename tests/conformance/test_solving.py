@@ -21,6 +21,16 @@ def test_a_scipy_matrix_moves_and_comes_back(device, staged):
     assert (back != MATRIX).nnz == 0
 
 
+def test_a_matrix_on_the_host_multiplies_arrays_on_a_device(device, staged):
+    def f(x):
+        def lap(y, _):  # its carry has yet to meet the device
+            return MATRIX @ y + x, None
+
+        return x @ MATRIX + flux.scan(lap, np.ones(4, np.float32), np.arange(2))[0]
+
+    assert_agrees(device, staged, with_gradients(f), normal(4))
+
+
 def test_tracked_entries(device, staged):
     def f(values, x, rows, columns):
         return flux.sparse(values, (rows, columns), (3, 4)) @ x

@@ -153,7 +153,7 @@ def test_threads_do_not_change_a_bit():
         args = own["large"](), own["rng"].normal(size=(20_000, 16))
         print([zlib.crc32(x) for x in flux.compile(own["energy_gradient"])(*args)])"""
     path = f"import sys; sys.path[:] = {sys.path!r}\n"
-    assert len({run_python("-c", path + code, FLUX_THREADS=n).stdout for n in "13"}) == 1
+    assert len({run_python("-c", path + code, OMP_NUM_THREADS=n).stdout for n in "13"}) == 1
 
 
 def classifier():

@@ -7,10 +7,12 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from flux.backends.cpu.source import MOST_TASKS, TASK_WORK
 from flux.compiler.codegen.source import Lines, template
 from flux.compiler.kernels import C_TYPES, value_type
 from flux.compiler.program import Ref
 from flux.core.primitive import Primitive
+from flux.core.sizes import computed_each, least
 from flux.dtypes import is_half
 from flux.ops.linalg.factorisations import QR, Cholesky
 from flux.ops.linalg.solvers import Cofactors, Determinant, Inverse, SignAndLog, Solve
@@ -18,6 +20,7 @@ from flux.ops.linalg.triangular import LU, LUSolve, RowOrder, TriangularSolve
 from flux.ops.maths.scans import Accumulate, Recurrence
 from flux.ops.maths.sorting import ArgSort, SearchSorted
 from flux.ops.shapes import Layout
+from flux.ops.sparse import HostProduct
 from flux.tree.leaves import Shape
 
 _SMALL, _SMALL_TRIANGLES = 16, 32
@@ -27,6 +30,8 @@ _SHORT = 16
 """Entries, beyond which NumPy's unstable sort, which is vectorised, repays a call."""
 _STABLE = "stable", "mergesort"
 _FACTORED = "load eliminate refuse_singular"
+_MOST_SCATTERS = 4
+"""Tasks of a sparse product that each fill a whole result, or else read all the entries."""
 
 
 class Body(NamedTuple):
@@ -39,6 +44,8 @@ class Body(NamedTuple):
     """For one item of the stack, in simple operations."""
     memory: int = 0
     """Bytes for each task, if the thread's scratch space may be too small."""
+    finish: Sequence[str] = ()
+    """Lines for each item in turn, once all tasks have ended. Each item must be a task."""
 
 
 def body_for(primitive: Primitive, refs: Sequence[Ref]) -> Body | None:
@@ -66,6 +73,8 @@ def body_for(primitive: Primitive, refs: Sequence[Ref]) -> Body | None:
             lanes = _lanes("row_order", -1, refs, "PIVOT OUT", 3)
             lanes.constants["swaps"] = refs[0].layout.shape[-1]
             return lanes
+        case HostProduct() if refs[0].dtype.kind != "b":
+            return _sparse_product(primitive.format, refs)
     return _of_matrices(primitive, refs)
 
 
@@ -77,6 +86,32 @@ def _accumulation(scan: Accumulate, refs: Sequence[Ref]) -> Body | None:
     combined = f"({C_TYPES[dtype]})({code.format('so_far', 'next')})"
     text = "\n".join(lanes.lines).replace("COMBINED", combined).replace("VALUE", value_type(dtype))
     return lanes._replace(lines=text.splitlines())
+
+
+def _sparse_product(format: str, refs: Sequence[Ref]) -> Body:
+    (entries,), (depth, width), (height, _) = (refs[i].layout.shape for i in (0, 1, -1))
+    parts, bands = computed_each(2, _sparse_shares, format, entries, height, width)
+    sizes = {"entries": entries, "height": height, "depth": depth, "width": width}
+    sizes |= {"parts": parts, "bands": bands}
+    stack = (parts * bands,)
+    operands = _named("VALUE X ROW COLUMN OUT", [x.spread(stack + x.layout.shape) for x in refs])
+    if format == "csr":
+        return Body(_c("term by_rows"), stack, operands, sizes, TASK_WORK)
+    lines = _c("term clear_sums " + ("by_columns" if format == "csc" else "by_entries"))
+    memory = least(parts - 1, 1) * height * width * refs[-1].dtype.itemsize
+    return Body(lines, stack, operands, sizes, TASK_WORK, memory, _c("add_parts"))
+
+
+def _sparse_shares(format: str, entries: int, height: int, width: int) -> tuple[int, int]:
+    """Return into how many parts of the entries, and bands of the result, tasks cut a product."""
+
+    def evenly(most: int) -> int:
+        return 1 << (min(most, entries * (width + 3) // TASK_WORK) | 1).bit_length() - 1
+
+    if format == "csr":
+        return 1, evenly(MOST_TASKS)
+    parts = evenly(min(_MOST_SCATTERS, entries // (height * (2 if width == 1 else 8) or 1)))
+    return parts, evenly(min(_MOST_SCATTERS, width // 8)) if parts == 1 else 1
 
 
 def _lanes(name: str, axis: int, refs: Sequence[Ref], names: str, work: int) -> Body:
@@ -136,7 +171,7 @@ def _named(names: str, refs: Sequence[Ref]) -> dict[str, Ref]:
 
 def _c(parts: str) -> Lines:
     """Join some of the sections in the C files, each of which begins with ``//// name``."""
-    text = template("lanes.c", __file__) + template("matrices.c", __file__)
+    text = "".join(template(f"{name}.c", __file__) for name in ("lanes", "matrices", "sparse"))
     _, *pieces = re.split(r"^//// (\w+)\n", text, flags=re.MULTILINE)
     sections = dict(zip(pieces[::2], pieces[1::2], strict=True))
     return [line for part in parts.split() for line in sections[part].strip().splitlines()]

@@ -56,18 +56,22 @@ def natively(call: LibraryCall) -> NativeCall | LibraryCall:
 
 
 def _rendered(body: Body, each: int, tasks: int) -> Routine:
-    """One more task follows the others, to call NumPy if any has declined."""
+    """One more task follows the others, to call NumPy if any has declined, or else to finish."""
     count, axes = len(body.operands), dict(enumerate(body.stack))
     call_numpy = f"if (declined[i]) return (({_KERNEL_TYPE})args[{count + 2}])(args, 0, scratch);"
     pointers, macros = zip(*(_access(body, i) for i in range(count)), strict=True)
     stop = f"least(task * {each} + {each}, {math.prod(body.stack)})"
+    found = [*unravel("item", axes), *pointers]
+    memory = f"char *const memory = args[{count + 1}] + {{}} * {body.memory};"
+    finish = loop("item", 0, tasks, [*found, memory.format("item"), *body.finish])
+    last = [*loop("i", 0, tasks, [call_numpy]), *(finish if body.finish else []), "return 0;"]
     lines = [
         f"u8 *const declined = (u8 *)args[{count}];",
-        *block(f"if (task == {tasks})", loop("i", 0, tasks, [call_numpy]), ["return 0;"]),
-        f"char *const memory = args[{count + 1}] + task * {body.memory};",
         *(f"const i64 {name} = {value};" for name, value in body.constants.items()),
         *macros,
-        *loop("item", f"task * {each}", stop, unravel("item", axes), [*pointers], body.lines),
+        *block(f"if (task == {tasks})", last),
+        memory.format("task"),
+        *loop("item", f"task * {each}", stop, found, body.lines),
         *(f"#undef {name}" for name in body.operands),
         "return declined[task] = 0;",
         "decline: declined[task] = 1;",

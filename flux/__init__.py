@@ -12,6 +12,7 @@ from flux.devices.placement import adopt_cuda_array as _adopt_cuda_array
 from flux.exports import *  # noqa: F403
 from flux.habits import SPELLINGS as _SPELLINGS
 from flux.interop.hooks import install_hooks as _install_hooks
+from flux.system.imports import imports_in as _imports_in
 
 __version__ = "0.2.0"
 
@@ -48,6 +49,8 @@ else:
 
     def __getattr__(name: str) -> object:
         if name == "__all__" or not name.startswith("_"):  # tools probe modules for private names
+            if load := _imports_in("flux.lazy_exports").get(name):
+                return globals().setdefault(name, load())
             _load_the_rest()
         if name not in globals():
             advice = f". {_SPELLINGS[name]}" if name in _SPELLINGS else ""

@@ -87,3 +87,9 @@ def test_the_names_that_load_on_first_use_are_listed_with_the_others(listing):
     is_loaded = "'flux.lazy_exports' in sys.modules"
     code = f"import sys, flux; print({is_loaded}, {{'Dense', 'Descent'}} <= set({listing}))"
     assert run_python("-c", code).stdout.strip() == "False True"
+
+
+def test_a_name_that_loads_on_first_use_loads_alone():
+    loaded = "[name in sys.modules for name in ('flux.onnx', 'flux.data.datasets.cora')]"
+    code = f"import sys, flux; print(flux.LSTM.__name__, flux.data.mnist.__name__, {loaded})"
+    assert run_python("-c", code).stdout.strip() == "LSTM mnist [False, False]"

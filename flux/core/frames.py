@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from decimal import Decimal
 from numbers import Real
 from typing import Any, Self
 
@@ -115,4 +114,6 @@ def _kind(dtype: Any, frame: Any, place: int, cells: Array) -> np.dtype[Any]:
 
 
 def _is_number(cell: Any) -> bool:
+    from decimal import Decimal  # not with flux, which must load quickly
+
     return isinstance(cell, Real | np.bool_ | Decimal) and not isinstance(cell, np.timedelta64)

@@ -69,7 +69,8 @@ class Decoder:
         """Return the logits, and then any keys and values that the cache has yet to be given."""
         if recording is None or self._plain is None:
             return [_next_logits(self._model, tokens, self._gaps, self._length, self._cache)]
-        length, held = recording.varying(self._length), []
+        length = recording.varying(self._length)
+        held: list[Array] = []
         for own in self._cache:
             own.reserve(tokens.shape[-1])
             held += own.keys, own.values

@@ -1,5 +1,8 @@
-"""Acting once another library has been imported, whether that is before flux or after."""
+"""Putting off flux's own imports, and acting once another library has been imported."""
 
+import ast
+import functools
+import importlib.util
 import sys
 from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec
@@ -7,6 +10,24 @@ from types import ModuleType
 from typing import Any
 
 Action = Callable[[ModuleType], None]
+
+
+@functools.cache
+def imports_in(module: str) -> dict[str, Callable[[], Any]]:
+    """Return a function for each name that ``module`` would import, which imports that alone."""
+    loader: Any = importlib.util.find_spec(module).loader  # type: ignore[union-attr]
+    found: dict[str, Callable[[], Any]] = {}
+    for statement in ast.walk(ast.parse(loader.get_source(module) or "")):
+        if isinstance(statement, ast.Import | ast.ImportFrom):
+            origin = getattr(statement, "module", None)
+            for alias in statement.names:
+                found[alias.asname or alias.name] = functools.partial(_imported, origin, alias.name)
+    return found
+
+
+def _imported(origin: str | None, name: str) -> Any:
+    module = importlib.import_module(origin or name)
+    return getattr(module, name) if origin else module
 
 
 def when_imported(actions: Mapping[str, Action]) -> None:

@@ -1,6 +1,5 @@
 """State that is saved and moved but not trained."""
 
-import json
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -52,11 +51,15 @@ class Facts(Buffer):
     _parsed: tuple[Array, Any] = (None, None)
 
     def __init__(self, facts: Any = None) -> None:
+        import json  # not with flux, which must load quickly
+
         super().__init__(np.frombuffer(json.dumps(facts).encode(), np.uint8))
 
     def parsed(self, parse: Callable[[Any], T]) -> T:
         """Return ``parse`` of the facts, which is called only when they have changed."""
         if self._parsed[0] is not self._value:
+            import json
+
             self._parsed = self._value, parse(json.loads(self._value.tobytes()))
         return self._parsed[1]  # type: ignore[no-any-return]
 

@@ -64,7 +64,7 @@ def main() -> None:
     measure(8, 1)  # which imports what both need
     times = {args.side: measure(args.side, args.rounds)}
     larger = round(args.side * 10**0.5)
-    times[larger] = measure(larger, max(args.rounds // 4, 1))
+    times[larger] = measure(larger, max(args.rounds // 2, 3))
     print("| Grid | flux, value and gradient | `spsolve` | Ratio |\n|---|---|---|---|")
     for side, (ours, theirs) in times.items():
         print(f"| {side}² | {ours:.3f} s | {theirs:.3f} s | {ours / theirs:.2f} |")

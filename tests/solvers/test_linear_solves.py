@@ -77,6 +77,20 @@ def test_factors_last_as_long_as_their_matrix_or_a_gradient_needs_them(kind, mon
     assert (len(made), len(alive)) == (5, 0)
 
 
+@pytest.mark.parametrize("axis", [0, 1], ids=["columns", "rows"])
+def test_a_dominant_diagonal_is_solved_both_ways_with_little_fill(axis):
+    line = scipy.sparse.diags_array([1.0, 1.0], offsets=[-1, 1], shape=(30, 30))
+    flows = scipy.sparse.kronsum(line, line, "csr")
+    flows.data *= rng.lognormal(size=flows.nnz)
+    matrix, (b, g) = (
+        scipy.sparse.diags_array(flows.sum(axis) + 1) - flows,
+        rng.normal(size=(2, 900)),
+    )
+    x, back = flux.pullback(lambda b: flux.solve(matrix, b), b)
+    assert_allclose([matrix @ x, back(g)[0] @ matrix], [b, g], atol=1e-12)
+    assert sparse_factors._kept[0].lu.nnz < 0.8 * scipy.sparse.linalg.splu(matrix.tocsc()).nnz
+
+
 def test_a_singular_sparse_matrix_raises():
     with pytest.raises(np.linalg.LinAlgError, match="Singular"):
         sparse_solve(np.arange(8), np.ones(4))

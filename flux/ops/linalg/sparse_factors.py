@@ -37,26 +37,25 @@ class _Factors:
         self.entries = values, rows, columns  # with indices as narrow as SuperLU's
         self.owners: list[weakref.ref[Array]] = []
         wide = values.astype(np.promote_types(values.dtype, np.float64), copy=False)
-        self.matrix = scipy_module("sparse", "flux.solve").csc_array(
-            (wide, (rows, columns)), (side, side)
-        )
-        sizes = abs(self.matrix)
-        self.row_sizes, self.column_sizes = (sizes.sum(axis)[:, None] for axis in (1, 0))
+        sparse = scipy_module("sparse", "flux.solve")
+        # The copy gives back the room of repeated entries, for the factors to use.
+        self.matrix = sparse.csc_array((wide, (rows, columns)), (side, side)).copy()
+        self.column_sizes, self.row_sizes = _sums_of_sizes(self.matrix)
+        # A diagonal that dominates the columns needs no swaps of rows, which allows an order with
+        # half the fill. One that dominates the rows does so in the transpose.
+        bound = 2.00001 * np.abs(self.matrix.diagonal())[:, None]
+        by_columns, by_rows = (np.all(bound >= x) for x in (self.column_sizes, self.row_sizes))
+        is_symmetric = (by_columns or by_rows) and _has_symmetric_pattern(self.matrix)
+        self.of_transpose = bool(is_symmetric and not by_columns)
         try:
             self.lu = scipy_module("sparse.linalg", "flux.solve").splu(
-                self.matrix, **self._options(sizes)
+                self.matrix.T.tocsc() if self.of_transpose else self.matrix,
+                **_FOR_SYMMETRIC if is_symmetric else {},
             )
         except RuntimeError as error:
             if "singular" in str(error):
                 raise np.linalg.LinAlgError(_SINGULAR) from None
             raise
-
-    def _options(self, sizes: Any) -> dict[str, Any]:
-        """A dominant diagonal needs no swaps of rows, which allows an order with half the fill."""
-        is_dominant = np.all(2.00001 * sizes.diagonal() >= self.column_sizes[:, 0])
-        if not is_dominant or (sizes.astype(bool) != sizes.T.astype(bool)).nnz:
-            return {}
-        return _FOR_SYMMETRIC
 
     def are_of(self, entries: tuple[Array, ...], side: int) -> bool:
         is_alike = self.matrix.shape[0] == side and self.entries[0].dtype == entries[0].dtype
@@ -64,12 +63,24 @@ class _Factors:
 
     @np.errstate(all="ignore")
     def solve(self, b: Array, transposed: bool) -> Array:
-        x = self.lu.solve(b.astype(self.matrix.dtype), "T" if transposed else "N")
+        x = self.lu.solve(
+            b.astype(self.matrix.dtype), "N" if transposed == self.of_transpose else "T"
+        )
         sizes = self.column_sizes if transposed else self.row_sizes
         missed = np.abs((self.matrix.T if transposed else self.matrix) @ x - b) / sizes
         if np.any(missed.max(0) > _WORST_RESIDUAL * (np.abs(b) / sizes).max(0)):
             raise np.linalg.LinAlgError(_SINGULAR)
         return x.astype(b.dtype)
+
+
+def _sums_of_sizes(matrix: Any) -> list[Array]:
+    sizes = abs(matrix)
+    return [sizes.sum(axis)[:, None] for axis in (0, 1)]
+
+
+def _has_symmetric_pattern(matrix: Any) -> bool:
+    pattern = matrix.astype(bool)
+    return not (pattern != pattern.T).nnz
 
 
 _kept: list[_Factors] = []

@@ -26,7 +26,7 @@ model, chat = load(args)
 if args.adapters:
     model = with_adapters(model, args)
     try:
-        flux.load(args.adapters, flux.adapters(model))
+        flux.load(args.adapters, model)
     except (OSError, ValueError) as error:
         parser.error(f"{error}\n--adapters needs the --model and --rank that they were tuned with.")
     model = flux.merge_lora(model)

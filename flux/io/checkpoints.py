@@ -12,6 +12,7 @@ from flux.io.keys import Place, array_places, dotted, refuse_sealed_arrays
 from flux.io.matching import Loading
 from flux.io.sizing import sized_by
 from flux.io.state_dicts import is_torch, named, stage_columns, stage_named
+from flux.layers.lora import part_to_load
 from flux.optim.states import OptimiserState, require_state
 from flux.system.atomic import replacing
 from flux.tree.leaves import Tree
@@ -81,7 +82,7 @@ def load(
     it had never stopped. A file holds arrays only, and no code is ever run. All of it is checked
     before anything changes. ``strict=False`` loads what matches, and warns of the rest. Sharded
     safetensors are named by their folder or their index. ``layout="keras"`` reads Keras 3's
-    ``.keras`` and ``.weights.h5`` files.
+    ``.keras`` and ``.weights.h5`` files. A file of ``flux.adapters`` fills just those.
     """
     path = _as_path("load", path)
     loading = Loading(str(path), strict)
@@ -102,6 +103,7 @@ def load(
 
 def _stage_safetensors(loading: Loading, path: Path, model: Tree, layout: str | None) -> None:
     with safetensors.opened(path, layout) as (stored, metadata), sized_by(model, stored):
+        model = part_to_load(model, stored, loading.source)
         if metadata in ({"format": "flux"}, {"format": "pt"}):  # with no checksums
             migrations.expect_version_1(loading, model, is_ours=metadata["format"] == "flux")
         stage_named(loading, model, stored, layout or "flux")
@@ -115,7 +117,10 @@ def _stage_checkpoint(
 
     with hdf5.opened(path) as (stored, version), ExitStack() as stack:
         weights = {key[1:]: entry for key, entry in stored.items() if key[0] == "model"}
-        stack.enter_context(sized_by(model, {dotted(key): x for key, x in weights.items()}))
+        by_name = {dotted(key): entry for key, entry in weights.items()}
+        stack.enter_context(sized_by(model, by_name))
+        if opt is None:
+            model = part_to_load(model, by_name, loading.source)
         if version == 1:
             migrations.expect_version_1(loading, model)
         wanted = array_places(model)

@@ -2,7 +2,9 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -27,6 +29,7 @@ from flux.tree.unreachable_layers import refuse_hidden_layers
 from flux.tree.walking import layers_of, walk
 
 Where = str | Iterable[str] | Callable[[str, Dense], bool] | None
+Change = Callable[[Any], Any]
 
 
 class LoRA(Layer):
@@ -67,8 +70,7 @@ class LoRA(Layer):
         weight = cast(old + (a * self.scale.value) @ b, a.dtype)
         if is_half(old.dtype):
             weight = _beside(old, _rounded_without_bias(fetched(weight), old.dtype))
-        bias = None if self.base.bias is None else self.base.bias.copy()
-        return _changed(self.base, weight=weight, bias=bias, act=self.act)
+        return _changed(self.base, weight=weight, act=self.act)
 
     def _label(self, attribute: str) -> str:
         return "" if attribute == "base" else super()._label(attribute)  # its paths stay the same
@@ -81,7 +83,8 @@ def lora(model: Tree, rank: int, alpha: float | None = None, where: Where = None
     Such a layer acts as if its weight were ``weight + alpha / rank * a @ b``, where ``b`` starts as
     zeros and ``alpha`` is by default ``rank``. ``where`` is a part of a layer's dotted path, such
     as ``"attention"`` or ``"blocks.0"``, a list of those, or a function of the path and the layer.
-    By default all are chosen. ``model`` is left as it is, and shares its weights with the result.
+    By default all are chosen. A new head from ``pretrained`` gets none, and is trained in full.
+    The result shares its frozen weights with ``model``, which training it never changes.
     """
     if not (is_count(rank) and rank > 0):
         raise ValueError(f"lora needs a positive integer for rank but got {briefly(rank)}.")
@@ -93,13 +96,29 @@ def lora(model: Tree, rank: int, alpha: float | None = None, where: Where = None
             raise ValueError(f"{path} has an adapter already. Call flux.merge_lora(model) first.")
         if is_parameter(node) and not isinstance(owner, Layer):
             raise TypeError(f"{path} is in no flux.Layer, so lora cannot freeze it. Put it in one.")
-    chosen = {id(dense): dense for dense in _chosen(model, where)}
-    added = {key: LoRA(dense, rank, alpha) for key, dense in chosen.items()}
-    tuned = _replaced(model, added, lambda x: Buffer(x.value) if isinstance(x, Buffer) else x)
+    chosen = {id(dense): dense for dense in _chosen(model, where) if not _is_new(dense)}
+    if not chosen:
+        raise ValueError(
+            "lora found no Dense layer to adapt but a new head. To train that alone, call "
+            "flux.freeze(model) and then flux.thaw(model.head)."
+        )
+    shared = _held_once(model)  # which thaw can copy without breaking a tie
+
+    def kept(leaf: Any) -> Any:
+        if isinstance(leaf, Buffer):
+            return leaf.map_arrays(lambda array: array.copy())
+        return leaf.copy() if is_parameter(leaf) and id(leaf) not in shared else leaf
+
+    tuned = _replaced(model, dict.fromkeys(chosen, partial(LoRA, rank=rank, alpha=alpha)), kept)
     freeze(tuned)
-    for layer in added.values():
-        thaw(layer)
-        freeze(layer.base)
+    for state in map(vars, layers_of(tuned)):
+        state["_shared"] = tuple(name for name, x in state.items() if id(x) in shared)
+    for layer in layers_of(tuned):
+        if isinstance(layer, LoRA):
+            thaw([layer.a, layer.b])
+            vars(layer)["_frozen"] = False
+        elif _is_new(layer):
+            thaw(layer)
     return tuned
 
 
@@ -107,7 +126,7 @@ def adapters(model: Tree) -> dict[str, Any]:
     """Return the arrays that tuning changes, by path: the adapters, and any layer that is thawed.
 
     They are the model's own, so ``flux.save(path, flux.adapters(model))`` saves them alone, and
-    ``flux.load(path, flux.adapters(model))`` loads them into the model.
+    ``flux.load(path, model)`` loads them again.
     """
     parts = {id(x) for layer in _adapted("adapters", model) for x in (layer, layer.a, layer.b)}
     return {
@@ -120,10 +139,46 @@ def adapters(model: Tree) -> dict[str, Any]:
 
 def merge_lora(model: Tree) -> Tree:
     """Return a copy of ``model`` with each adapter folded into its weight, and nothing frozen."""
-    dense = {id(layer): layer.merged() for layer in _adapted("merge_lora", model)}
-    merged = _replaced(model, dense, lambda leaf: fmap(lambda array: array.copy(), leaf))
+    folding = dict.fromkeys(map(id, _adapted("merge_lora", model)), LoRA.merged)
+    merged = _replaced(model, folding, lambda leaf: fmap(lambda array: array.copy(), leaf))
     thaw(merged)
     return merged
+
+
+def part_to_load(model: Tree, names: Collection[str], source: str) -> Tree:
+    """Return ``model``, or its ``adapters`` if a file with these ``names`` holds only those."""
+    stems = [name.removesuffix("scale") for name in names if f".{name}".endswith(".scale")]
+    stems = [stem for stem in stems if all(f"{stem}{x}.weight" in names for x in "ab")]
+    if not stems or any(f"{stem}weight" in names for stem in stems):
+        return model
+    paths = {_dotted(path) for path, _, _ in walk(model)}
+    if not any(isinstance(layer, LoRA) for layer in layers_of(model)):
+        if f"{stems[0]}weight" in paths:
+            raise ValueError(
+                f"{source} holds adapters, and this model has none, so nothing was loaded. Call "
+                "flux.lora with the rank and the where= that they were trained with."
+            )
+        return model
+    own = adapters(model)
+    if frozen := [name for name in names if name in paths and name not in own]:
+        raise ValueError(
+            f"{source} holds adapters and {frozen[0]}, which is frozen in this model, so nothing "
+            "was loaded. Call flux.thaw on the layers that were trained in full, and load again."
+        )
+    return own
+
+
+def _held_once(model: Tree) -> set[int]:
+    """Return the ids of the parameters that are one layer's attribute, and nowhere else."""
+    nodes = {id(node): node for _, node, _ in walk(model)}.values()
+    held = (kind.children(node) for node in nodes if (kind := CONTAINERS[type(node)]))
+    uses = Counter(id(x) for children in held for x in children.values())
+    attributes = (x for layer in layers_of(model) for x in vars(layer).values())
+    return {id(x) for x in attributes if is_parameter(x) and uses[id(x)] == 1}
+
+
+def _is_new(layer: Layer) -> bool:
+    return getattr(layer, "is_new", False) is True
 
 
 def _adapted(caller: str, model: Tree) -> list[LoRA]:
@@ -186,9 +241,9 @@ def _changed(dense: Dense, **attributes: Any) -> Dense:
     return twin
 
 
-def _replaced(tree: Tree, layers: dict[int, Any], at_leaf: Callable[[Any], Any]) -> Tree:
-    """Copy ``tree``, with the given ``layers`` for those that have their ids, and ties kept."""
-    copies = dict(layers)
+def _replaced(tree: Tree, changes: dict[int, Change], at_leaf: Change) -> Tree:
+    """Copy ``tree`` with its ties. The copy of a layer whose id is in ``changes`` gets that."""
+    copies: dict[int, Any] = {}
 
     def copied(node: Any) -> Any:
         if id(node) in copies:
@@ -202,6 +257,8 @@ def _replaced(tree: Tree, layers: dict[int, Any], at_leaf: Callable[[Any], Any])
             )
         twin = copies[id(node)] = object.__new__(type(node))  # first, as a child may lead back
         vars(twin).update({k: x if k in FLAGS else copied(x) for k, x in vars(node).items()})
-        return twin
+        if id(node) in changes:
+            copies[id(node)] = changes[id(node)](twin)
+        return copies[id(node)]
 
     return copied(tree)

@@ -153,6 +153,8 @@ def configured(
         model.pooler = Dense(size, size, np.tanh, init=init)
     if config.get("classifier_dropout") is not None:
         model.head_dropout = Dropout(config["classifier_dropout"])
+    if task == "ForQuestionAnswering" and not classes:
+        model.head_dropout = Dropout(0)
     weights.leave_out("cls.seq_relationship", "a head that predicts the next sentence")
     if not weights.tie(_BERT["bias"], "cls.predictions.decoder.bias"):
         weights.leave_out(_BERT["bias"], "a second bias for its words")
@@ -180,12 +182,16 @@ def configured_distilled(
         attention_dropout_prob=config.get("attention_dropout", 0.1),
         init=init,
     )
+    for block in model.blocks:
+        block.drops_attended = False
     if classes:
         weights.discard("vocab_transform", "vocab_layer_norm", "vocab_projector")
         weights.discard("classifier", "qa_outputs")
     if task == "ForSequenceClassification":
         model.pooler = Dense(size, size, relu, init=init)
         model.head_dropout = Dropout(config.get("seq_classif_dropout", 0.2))
+    if task == "ForQuestionAnswering":
+        model.head_dropout = Dropout(config.get("qa_dropout", 0.1))
     _add_head(model, config, weights, task, classes, _DISTILBERT, init)
     return model, partial(_names, _DISTILBERT, task)
 

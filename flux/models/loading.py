@@ -96,7 +96,8 @@ def _loaded(
     model = converted_to(outline, dtype, copy=False)
     new = None if classes is None else model.head
     weights.fill(model, {name: x for name, x in names_of(model).items() if x is not new}, new)
-    if new is not None:  # the same on every load, so that adapters saved alone still fit it
+    if new is not None:
+        new.is_new = True  # so that lora does not freeze it
         new.weight[...] = np.random.default_rng(0).normal(0, 0.02, new.weight.shape)
     return model
 

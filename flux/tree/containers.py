@@ -25,7 +25,7 @@ class LayerBase:
 
 
 COLUMNS = "_columns"  # of the data frames that a layer was trained on
-FLAGS = frozenset({"_frozen", "_mode", "_scope", COLUMNS})
+FLAGS = frozenset({"_frozen", "_mode", "_scope", "_shared", COLUMNS})
 """Attributes that are carried along with a layer but are not its children."""
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from flux.tree.layer import Layer
-from flux.tree.leaves import Tree, briefly
+from flux.tree.leaves import Tree, briefly, is_parameter
 from flux.tree.walking import layers_of
 
 _evaluating: ContextVar[bool] = ContextVar("evaluating", default=False)
@@ -116,6 +116,9 @@ def freeze(part: Tree) -> None:
 def thaw(part: Tree) -> None:
     """Undo ``freeze`` for every layer under ``part``."""
     _mark_frozen(part, False)
+    for state in map(vars, layers_of(part)):
+        shared = state.pop("_shared", ())  # with the model that lora took, which must not change
+        state.update({name: state[name].copy() for name in shared if is_parameter(state.get(name))})
 
 
 def is_frozen(layer: Layer) -> bool:

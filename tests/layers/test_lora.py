@@ -68,11 +68,30 @@ def test_adapters_and_thawed_layers_save_and_load_alone(file, base, tmp_path):
     fresh = flux.lora(base, 2, where="attention")  # with another alpha
     with pytest.raises(ValueError, match=r"body\.0\.gain.* has no place"):
         flux.load(tmp_path / file, flux.adapters(fresh))
-    flux.thaw(fresh["body"][0])
-    flux.load(tmp_path / file, flux.adapters(fresh))
-    assert_array_equal(fresh(X), tuned(X))
+    with pytest.raises(ValueError, match=r"body\.0\..* is frozen.*flux.thaw"):
+        flux.load(tmp_path / file, fresh)
+    with pytest.raises(ValueError, match=r"holds adapters.*flux.lora"):
+        flux.load(tmp_path / file, base, strict=False)
+    before = base(X)
+    for part in flux.adapters, lambda model: model:
+        fresh = flux.lora(base, 2, where="attention")
+        flux.thaw(fresh["body"][0])
+        flux.load(tmp_path / file, part(fresh))
+        assert_array_equal(fresh(X), tuned(X))
+    assert_array_equal(base(X), before)
     with pytest.raises(ValueError, match="has shape"):
         flux.load(tmp_path / file, flux.adapters(flux.lora(base, 3, where="attention")))
+
+
+def test_training_a_thawed_layer_leaves_the_base_model_as_it_was(base):
+    base["body"][1].attention.key.weight = base["body"][1].attention.query.weight
+    before, tuned = copy.deepcopy(base), flux.lora(base, 2, where="query")
+    flux.freeze(tuned)
+    flux.thaw(tuned)
+    attention = trained(tuned)["body"][1].attention
+    assert attention.key.weight is attention.query.base.weight
+    assert not np.array_equal(tuned["head"].weight, base["head"].weight)
+    assert_array_equal(base(X), before(X))
 
 
 def test_training_resumes(base, tmp_path):

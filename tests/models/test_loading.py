@@ -169,6 +169,21 @@ def test_no_weight_is_left_out_or_left_unset(changed, message, tmp_path):
         pretrained(write_llama(tmp_path, arrays), np.float16)
 
 
+@pytest.mark.parametrize("where", [None, "query", ["query", "head"]])
+def test_lora_trains_a_new_head_in_full_and_saves_it(where, tmp_path):
+    base, file = pretrained(write_llama(tmp_path), classes=3), tmp_path / "adapters.h5"
+    before, tuned = base(TOKENS), flux.lora(base, 2, where=where)
+    texts, labels = np.array([TOKENS]), np.array([0])
+    flux.fit(tuned, texts, labels, flux.logitcrossentropy, flux.Adam(0.1), compile=False)
+    assert not np.array_equal(tuned.head.weight, base.head.weight)
+    flux.save(file, flux.adapters(tuned))
+    again = flux.load(file, flux.lora(base, 2, where=where))
+    assert_allclose(flux.merge_lora(again)(TOKENS), tuned(TOKENS), atol=1e-5)
+    assert_array_equal(base(TOKENS), before)
+    with pytest.raises(ValueError, match="but a new head"):
+        flux.lora(base, 2, where="head")
+
+
 def test_folders_that_are_not_whole(tmp_path):
     for nowhere in tmp_path, tmp_path / "absent", "./absent":
         with pytest.raises(FileNotFoundError, match="not a model's folder"):

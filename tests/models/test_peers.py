@@ -101,6 +101,32 @@ def test_a_tiny_model_of_text(family, task, settings, tmp_path):
     assert np.array_equal(classifier.features(tokens), model.features(tokens))
 
 
+DROPOUTS = {
+    "Llama": ["attention_dropout"],
+    "GPT2": ["embd_pdrop", "attn_pdrop", "resid_pdrop"],
+    "Bert": ["hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout"],
+    "DistilBert": ["dropout", "attention_dropout", "seq_classif_dropout", "qa_dropout"],
+}
+HEADS = "MaskedLM", "SequenceClassification", "TokenClassification", "QuestionAnswering"
+
+
+@pytest.mark.parametrize(
+    ("family", "task"),
+    [("Llama", "ForCausalLM"), ("GPT2", "LMHeadModel"), ("GPT2", "ForSequenceClassification")]
+    + [(family, f"For{head}") for family in ("Bert", "DistilBert") for head in HEADS],
+)
+def test_training_drops_in_the_same_places(family, task, tmp_path, monkeypatch):
+    """Both get a dropout that is a curve of its rate, so that a missing or misplaced one shows."""
+    rates = {name: (i + 2) / 10 for i, name in enumerate(DROPOUTS[family])}
+    peer, tokens = written(tmp_path, family, task, **rates), random_tokens(50)
+    peer.set_attn_implementation("eager")
+    functional = optional("torch").nn.functional
+    monkeypatch.setattr(functional, "dropout", lambda x, p, *_, **__: x * (1 + p * x.tanh()))
+    monkeypatch.setattr(flux.Dropout, "__call__", lambda self, x: x * (1 + self.p * np.tanh(x)))
+    monkeypatch.setattr(peer, "eval", peer.train)
+    assert_close(pretrained(tmp_path)(tokens), output_of(peer, input_ids=tokens), 1e-4)
+
+
 def test_the_segments_of_a_pair(tmp_path):
     peer, tokens = written(tmp_path, "Bert", "ForSequenceClassification"), random_tokens(50)
     wanted = output_of(peer, input_ids=tokens, token_type_ids=tokens % 2)

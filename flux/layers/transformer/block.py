@@ -55,6 +55,9 @@ class TransformerBlock(Composite):
     other options, and the keywords of a call, go to the ``FeedForward`` or ``MultiHeadAttention``.
     """
 
+    drops_attended = True
+    """Whether the attention's output gets dropout. In DistilBERT it does not."""
+
     @infers("size")
     def __init__(
         self,
@@ -116,13 +119,14 @@ class TransformerBlock(Composite):
             )
 
         try:
-            x = self._residual(attend, self.attention_norm, x)
-            return self._residual(self.feedforward, self.feedforward_norm, x)
+            drop = self.dropout if self.drops_attended else identity
+            x = self._residual(attend, self.attention_norm, drop, x)
+            return self._residual(self.feedforward, self.feedforward_norm, self.dropout, x)
         except LayerShapeError as error:
             error.locate(self)
             raise
 
-    def _residual(self, f: Callable[[Array], Array], norm: Layer, x: Array) -> Array:
+    def _residual(self, f: Activation, norm: Layer, drop: Activation, x: Array) -> Array:
         if self.norm_first:
-            return x + self.dropout(f(norm(x)))
-        return norm(x + self.dropout(f(x)))
+            return x + drop(f(norm(x)))
+        return norm(x + drop(f(x)))

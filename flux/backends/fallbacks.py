@@ -21,6 +21,7 @@ from flux.loops.primitive import Scan
 from flux.ops.checks import INDEX
 from flux.ops.elementwise import Cast, add, cast, chain, where
 from flux.ops.gathering import Neighbours, Put, ScatterExtreme, gather, put
+from flux.ops.linalg.matrix_functions import Expm
 from flux.ops.linalg.triangular import LU, LUSolve, RowOrder, TriangularSolve
 from flux.ops.maths.entrywise import Round, Sinc
 from flux.ops.maths.scans import Accumulate, Recurrence, span
@@ -200,6 +201,7 @@ _SUBSTITUTES: dict[type, Substitute] = {
     Neighbours: _neighbours,
     Convolve: _convolved,
     Round: _rounded,
+    Expm: Expm.by_products,
     HostProduct: HostProduct.on_any_device,
     Sinc: lambda sinc, x: sinc.at_angle(np.pi * x),
     **dict.fromkeys((LU, LUSolve, RowOrder, TriangularSolve), lambda own, *args: own.value(*args)),

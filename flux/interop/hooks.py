@@ -12,6 +12,7 @@ _FILES = {
     "einops._backends": "einops",
     "scipy.fft": "scipy_fft",
     "scipy.sparse": "scipy_sparse",
+    "scipy.sparse.linalg": "scipy_operators",
 }
 
 

@@ -19,6 +19,7 @@ _SHIFTS = {
     "dst": {1: (1, 1, 1), 2: (1, 0.5, 0), 3: (0.5, 1, 0), 4: (0.5, 0.5, 0)},
 }
 """For each type, ``(a, b, c)`` in the angle ``pi * (k + a) * (j + b) / (n + c)``."""
+_OPPOSITE_NORMS = {"backward": "forward", "forward": "backward"}
 
 _signature = functools.cache(inspect.signature)
 
@@ -41,6 +42,12 @@ def __ua_function__(method: Callable[..., Array], args: Any, kwargs: Any) -> Any
         return _trigonometric(name, x, given["n"], given["axis"], given)
     if hasattr(np.fft, name):
         return getattr(np.fft, name)(x, *_sizes_and_axes(x, given), given["norm"])
+    if kind in ("hfft2", "hfftn"):
+        norm = given["norm"] or "backward"
+        settings: Any = *_sizes_and_axes(x, given), _OPPOSITE_NORMS.get(norm, norm)
+        if name.startswith("i"):
+            return np.conj(np.fft.rfftn(x, *settings))
+        return np.fft.irfftn(np.conj(x), *settings)
     if kind in ("dctn", "dstn"):
         sizes, axes = _sizes_and_axes(x, given)
         for n, axis in zip(sizes or [x.shape[axis] for axis in axes], axes, strict=True):

@@ -21,15 +21,15 @@ def install(sparse: ModuleType) -> None:
     kinds = [x for x in vars(sparse).values() if isinstance(x, type) and hasattr(x, "tocoo")]
     for owner in {base for kind in kinds for base in kind.__mro__}:
         for name in vars(owner).keys() & _OPERATIONS.keys():
-            setattr(owner, name, _wrapped(vars(owner)[name], _OPERATIONS[name]))
+            setattr(owner, name, wrapped(vars(owner)[name], _OPERATIONS[name]))
 
 
-def _wrapped(method: Callable[..., Any], operation: Operation) -> Callable[..., Any]:
+def wrapped(method: Callable[..., Any], operation: Operation) -> Callable[..., Any]:
     @functools.wraps(method)
-    def call(self: Any, other: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(other, Box | Sparse):
-            return operation(self, other)
-        return method(self, other, *args, **kwargs)
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], Box | Sparse):
+            return operation(self, args[0])
+        return method(self, *args, **kwargs)
 
     return call
 

@@ -101,6 +101,16 @@ class Sparse:
             return self.with_values(self.values * other)
         return self.with_values(self.values * gather(broadcast(other, self.shape), *self.indices()))
 
+    def __getitem__(self, key: Any) -> "Sparse":
+        rows, columns, *rest = (*key, slice(None)) if type(key) is tuple else (key, slice(None))
+        arrays = [x for x in (rows, columns) if not isinstance(x, slice)]
+        if rest[1:] or arrays[1:] or any(x is ... or np.ndim(x) != 1 for x in arrays):
+            raise TypeError(
+                "A sparse matrix takes slices, and for one of its axes a vector of indices or "
+                "booleans, as in A[[i]] or A[rows][:, columns]. For entries, use A.values."
+            )
+        return _with_rows(_with_rows(self, rows).T, columns).T
+
     def __matmul__(self, other: Any) -> Array:
         if is_sparse(other):
             return _product(self, as_sparse(other))
@@ -269,12 +279,25 @@ def _product(a: Sparse, b: Sparse) -> SparseArray:
             "Two sparse matrices multiply only if their rows and columns are plain NumPy arrays, "
             "and not on a device or arguments of compiled code. Write A @ (B @ x)."
         )
-    order = np.argsort(b.rows, kind="stable")
-    starts, stops = (np.searchsorted(b.rows[order], a.columns, side) for side in ("left", "right"))
-    left = np.repeat(np.arange(starts.size), stops - starts)
-    right = order[np.arange(len(left)) + (stops - np.cumsum(stops - starts))[left]]
+    left, right = _matches(a.columns, b.rows)
     values, extent = a.values[left] * b.values[right], _Extent((a.shape[0], b.shape[1]))
     return SparseArray(values, a.rows[left], b.columns[right], extent)
+
+
+def _with_rows(a: Sparse, key: Any) -> SparseArray:
+    """How many entries those have depends on the indices, so their numbers are read."""
+    picked = np.arange(a.shape[0])[fetched(key)]
+    rows, entries = _matches(picked, fetched(a.rows))
+    columns = fetched(a.columns)[entries]
+    return SparseArray(a.values[entries], rows, columns, _Extent((len(picked), a.shape[1])))
+
+
+def _matches(a: Array, b: Array) -> tuple[Array, Array]:
+    """Return every pair of positions at which two vectors are equal."""
+    order = np.argsort(b, kind="stable")
+    starts, stops = (np.searchsorted(b[order], a, side) for side in ("left", "right"))
+    left = np.repeat(np.arange(starts.size), stops - starts)
+    return left, order[np.arange(len(left)) + (stops - np.cumsum(stops - starts))[left]]
 
 
 def _scalar(x: Any) -> Array:

@@ -50,6 +50,20 @@ def test_factorisations_call_no_library(numpy_calls):
     assert not numpy_calls
 
 
+def test_the_exponential_is_scipys_and_leaves_it_a_huge_norm(numpy_calls):
+    def f(a):
+        return flux.withgradient(lambda a: (np.sum(y := flux.linalg.expm(a)), y), a)
+
+    compiled, a = flux.compile(f), rng.normal(size=(8, 5, 5))
+    a = (a - 0.9 * a.mT) * np.array([0, 1e-9, 0.1, 0.5, 1, 3, 20, 90])[:, None, None]
+    for is_huge in False, True:
+        a[0, 0, 1] = 1e9 * is_huge
+        ((_, y), (slope,)), ((_, same), (wanted,)) = compiled(a), f(a)
+        for pair in *zip(y, same, strict=True), *zip(slope, wanted, strict=True):
+            np.testing.assert_allclose(*pair, 0, 1e-12 * np.abs(pair[1]).max())
+        assert bool(numpy_calls) == is_huge
+
+
 def sorts_and_scans(x, counts):
     return [
         *(np.sort(x, 0), np.argsort(x, stable=True), np.argsort(counts, 0, "stable")),
@@ -78,10 +92,10 @@ def test_a_loop_holds_them_and_leaves_ties_and_errors_to_numpy(numpy_calls):
     def run(x, stack):
         return flux.withgradient(lambda x: (np.sum((r := flux.scan(lap, x, stack))[0]), r[1]), x)
 
-    compiled, x, stack = flux.compile(run), rng.normal(size=4), rng.normal(size=(3, 4, 4))
+    compiled, x, stack = flux.compile(run), rng.normal(size=5), rng.normal(size=(3, 5, 5))
     np.testing.assert_allclose(compiled(x, stack)[1], run(x, stack)[1], atol=1e-10)
     assert not numpy_calls
-    tied = stack.round() + 5 * np.eye(4)
+    tied = stack.round() + 5 * np.eye(5)
     np.testing.assert_array_equal(compiled(x, tied)[0][1], np.argsort(tied.reshape(3, -1)))
     stack[1, 2] = stack[1, 0]
     with pytest.raises(np.linalg.LinAlgError, match="Singular matrix"):

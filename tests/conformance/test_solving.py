@@ -66,6 +66,15 @@ def test_lu_and_triangular_solves(device, staged):
 
 
 @pytest.mark.slow
+def test_the_exponential_of_a_matrix(device, staged):
+    a = normal(3, 4, 4) * np.float32([0, 0.1, 2])[:, None, None]
+    assert_agrees(device, staged, with_gradients(flux.linalg.expm), a, looser=10)
+    rates = np.float32([-6e4, -30, -0.1])
+    found = flux.cpu(staged(flux.linalg.expm)(flux.gpu(np.diag(rates), device)))
+    np.testing.assert_allclose(found, np.diag(np.exp(rates)), 1e-5)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("blocks", [1, 10], ids=["as a matrix", "by iteration"])
 def test_roots_and_sparse_solves(device, staged, blocks):
     def f(matrix, p):

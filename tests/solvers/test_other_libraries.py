@@ -37,11 +37,28 @@ def test_cosine_and_sine_transforms(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["fft", "ifft", "rfft", "irfft", "hfft", "ihfft", "fft2", "ifftn", "rfftn", "irfft2"]
+    "name",
+    [
+        "fft",
+        "ifft",
+        "rfft",
+        "irfft",
+        "hfft",
+        "ihfft",
+        "fft2",
+        "ifftn",
+        "rfftn",
+        "irfft2",
+        "hfft2",
+        "hfftn",
+        "ihfft2",
+        "ihfftn",
+    ],
 )
 def test_fourier_transforms(name):
     x = rng.normal(size=(2, 5, 4))
     check_transform(name, x)
+    check_transform(name, x if name.startswith(("r", "ih")) else x + 1j * x**2, norm="forward")
     check_transform(
         name, x.astype(np.float32), (3, 6) if name[-1] in "2n" else 6, norm="ortho", workers=2
     )
@@ -70,6 +87,26 @@ def test_a_function_with_no_hook_names_its_replacement(f, message):
         flux.gradient(lambda a: np.sum(f(a)), np.eye(2))
     with pytest.raises(Exception, match=message):
         flux.vmap(f)(np.eye(2)[None])
+
+
+@pytest.mark.usefixtures("loops_on_numpy")
+def test_a_linear_operator_multiplies_and_is_solved():
+    dense, b = rng.normal(size=(4, 4)), rng.normal(size=(4, 2))
+    of = scipy.sparse.linalg.aslinearoperator
+
+    def by_operator(k, b):
+        shift = scipy.sparse.linalg.LinearOperator((4, 4), lambda x: k * np.roll(x, 1), dtype=float)
+        operator = of(dense).T @ of(scipy.sparse.csr_array(dense)) + 2 * shift
+        return np.sum(flux.solve(operator, b[:, 0]) @ flux.solve(operator, of(dense) @ b))
+
+    def by_matrix(k, b):
+        matrix = dense.T @ dense + 2 * k * np.roll(np.eye(4), 1, 0)
+        return np.sum(np.linalg.solve(matrix, b[:, 0]) @ np.linalg.solve(matrix, dense @ b))
+
+    for pair in zip(*(flux.gradient(f, 3.0, b) for f in (by_operator, by_matrix)), strict=True):
+        assert_allclose(*pair)
+    with pytest.raises(ValueError, match="dimension mismatch"):
+        flux.solve(of(dense), np.ones(3))
 
 
 def test_einops():

@@ -96,6 +96,7 @@ def dense(values):
     [
         lambda a, x: a @ x,
         lambda a, x: x.T @ a.T,
+        lambda a, x: a[[2, -1, 2], 1:] @ x[1:] + a[:0:-2][:, np.arange(4) > 0].sum(),
         lambda a, x: sum([a, a]).transpose() @ a @ x,
         lambda a, x: (x[:, 0] - a) @ x,
         lambda a, x: np.ones(5) @ (2 * a - a / 3) @ x,
@@ -211,6 +212,9 @@ def test_a_sparse_weight_trains_and_is_saved(tmp_path):
         (lambda a: flux.sparse(np.ones(4), PLACES, (5, 4)), flux.ShapeError, "one length"),
         (lambda a: a @ np.ones(5), ValueError, "inner dimension"),
         (lambda a: flux.compile(lambda a: a @ a.T)(a), TypeError, r"A @ \(B @ x\)"),
+        (lambda a: a[[0], [1]], TypeError, "for one of its axes"),
+        (list, TypeError, r"A\[\[i\]\]"),
+        (lambda a: a[[5]], IndexError, "out of bounds"),
         (lambda a: a @ a, ValueError, "inner dimension"),
         (
             lambda a: flux.gradient(lambda v: scipy.sparse.csr_array((v, PLACES)).sum(), a.values),

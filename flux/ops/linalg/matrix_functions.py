@@ -1,4 +1,4 @@
-"""The exponential and the square root of a matrix. SciPy gives the values."""
+"""The exponential and the square root of a matrix. On the host, SciPy gives the values."""
 
 from collections.abc import Callable
 
@@ -6,14 +6,43 @@ import numpy as np
 
 from flux.core.foreign import scipy_module
 from flux.core.primitive import DType, Operands, Stackable, Tangents, Typed
+from flux.ops.checks import Require
 from flux.ops.elementwise import stop_gradient
 from flux.ops.linalg.factorisations import largest
+from flux.ops.shapes import counted
 from flux.tree.leaves import Array, Shape
+
+_MOST_SQUARINGS = 24
+_require_modest = Require(
+    OverflowError,
+    f"Off the CPU, expm takes a finite matrix whose 1-norm is at most {2**_MOST_SQUARINGS}. Move "
+    "this one with flux.cpu.",
+)
 
 
 class Expm(Stackable):
     def value(self, a: Array) -> Array:
         return scipy_module("linalg", "flux.linalg.expm").expm(a) if a.size else a
+
+    def by_products(self, a: Array) -> Array:
+        """Taylor's series of the matrix over a power of two, and then as many squarings.
+
+        Beside the ones of the diagonal, a slow mode would round away. So each is kept apart from
+        the rest of its entry, until that has decayed.
+        """
+        norm = largest(np.sum(np.abs(a), -2, keepdims=True))
+        _require_modest(norm <= 2**_MOST_SQUARINGS)
+        squarings = np.ceil(np.log2(np.maximum(norm, 1)))
+        places = counted(a, a.shape[-1])
+        is_diagonal = places[:, None] == places
+        a, rest, ones = a / np.exp2(squarings), np.zeros_like(a), np.ones_like(a[..., :1])
+        for k in range(18 if np.finfo(a.dtype).bits == 64 else 10, 0, -1):
+            rest = (a + a @ rest) / k
+        for k in range(_MOST_SQUARINGS):
+            spent = np.where(np.real(np.linalg.diagonal(rest))[..., None] < -0.5, ones, 0)
+            rest, ones = np.where(is_diagonal, rest + spent, rest), ones - spent
+            rest = np.where(k < squarings, rest @ rest + (ones + ones.mT) * rest, rest)
+        return np.where(is_diagonal, rest + ones, rest)
 
     def vjp(self, i: int, g: Array, out: Array, args: Operands) -> Array:
         return self._change(args[0].mT, g)

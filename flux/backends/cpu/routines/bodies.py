@@ -3,6 +3,7 @@
 As in ``np.linalg``, matrices are worked on in float64 whatever their dtype.
 """
 
+import math
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from flux.core.primitive import Primitive
 from flux.core.sizes import computed_each, least
 from flux.dtypes import is_half
 from flux.ops.linalg.factorisations import QR, Cholesky
+from flux.ops.linalg.matrix_functions import Expm
 from flux.ops.linalg.solvers import Cofactors, Determinant, Inverse, SignAndLog, Solve
 from flux.ops.linalg.triangular import LU, LUSolve, RowOrder, TriangularSolve
 from flux.ops.maths.scans import Accumulate, Recurrence
@@ -23,11 +25,11 @@ from flux.ops.shapes import Layout
 from flux.ops.sparse import HostProduct
 from flux.tree.leaves import Shape
 
-_SMALL, _SMALL_TRIANGLES = 16, 32
+_SMALL, _SMALL_FOR_SCIPY = 16, 32
 """Rows, beyond which LAPACK repays a call of NumPy, or the slower one of SciPy."""
 _MOST_COLUMNS = 64
-_SHORT = 16
-"""Entries, beyond which NumPy's unstable sort, which is vectorised, repays a call."""
+_SHORT, _FEW = 16, 1024
+"""Entries of a lane and of all, beyond both of which NumPy's vectorised sort repays a call."""
 _STABLE = "stable", "mergesort"
 _FACTORED = "load eliminate refuse_singular"
 _MOST_SCATTERS = 4
@@ -61,7 +63,7 @@ def body_for(primitive: Primitive, refs: Sequence[Ref]) -> Body | None:
         case ArgSort():
             lanes = _lanes("argsort", primitive.axis, refs, "X OUT", 50)
             is_stable = lanes.constants["is_stable"] = int(primitive.kind in _STABLE)
-            if not is_stable and lanes.constants["n"] > _SHORT:
+            if not is_stable and lanes.constants["n"] > _SHORT and _is_many_or_whole(refs[0]):
                 return None
             return lanes._replace(memory=32 * lanes.constants["n"])
         case SearchSorted() if refs[0].dtype == refs[1].dtype:
@@ -76,6 +78,11 @@ def body_for(primitive: Primitive, refs: Sequence[Ref]) -> Body | None:
         case HostProduct() if refs[0].dtype.kind != "b":
             return _sparse_product(primitive.format, refs)
     return _of_matrices(primitive, refs)
+
+
+def _is_many_or_whole(x: Ref) -> bool:
+    """Long lanes of integers mostly have ties, which are left to NumPy after all."""
+    return x.dtype.kind != "f" or math.prod(x.layout.shape) > _FEW
 
 
 def _accumulation(scan: Accumulate, refs: Sequence[Ref]) -> Body | None:
@@ -148,6 +155,8 @@ def _of_matrices(primitive: Primitive, refs: Sequence[Ref]) -> Body | None:
         case TriangularSolve():
             parts, names = "triangular_solve store_columns", "A B OUT"
             settings = {"lower": primitive.lower, "unit": primitive.unit}
+        case Expm():
+            parts = "load pade eliminate load_numerator substitute square store_columns"
         case Cholesky():
             parts, settings = "cholesky", {"upper": primitive.upper}
         case QR():
@@ -157,8 +166,8 @@ def _of_matrices(primitive: Primitive, refs: Sequence[Ref]) -> Body | None:
             return None
     (m, n), shape = refs[0].layout.shape[-2:], refs[-1].layout.shape
     stack, columns = shape[: len(shape) - result_axes], shape[-1] if result_axes == 2 else 1
-    most = _SMALL_TRIANGLES if isinstance(primitive, LU | LUSolve | TriangularSolve) else _SMALL
-    if max(m, n) > most or columns > _MOST_COLUMNS:
+    is_scipys = isinstance(primitive, LU | LUSolve | TriangularSolve | Expm)
+    if max(m, n) > (_SMALL_FOR_SCIPY if is_scipys else _SMALL) or columns > _MOST_COLUMNS:
         return None
     operands = [*(ref.spread(stack + ref.layout.shape[-2:]) for ref in refs[:-1]), refs[-1]]
     constants = {"m": m, "n": n, "columns": columns} | {k: int(v) for k, v in settings.items()}

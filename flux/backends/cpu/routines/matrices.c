@@ -137,6 +137,46 @@ for (i64 i = n - 1; i >= 0; i--) {
 for (i64 i = 0; i < n; i++)
     for (i64 j = 0; j < columns; j++) OUT(transposed ? order[i] : i, j) = x[i][j];
 
+//// pade
+/* Higham's approximant of degree 13, as a system to solve, of the matrix over a power of two. */
+#define MULTIPLY(result, left, right) \
+    for (i64 i = 0; i < n; i++) { \
+        for (i64 j = 0; j < n; j++) result[i][j] = 0; \
+        for (i64 k = 0; k < n; k++) \
+            _Pragma("omp simd") \
+            for (i64 j = 0; j < n; j++) result[i][j] += left[i][k] * right[k][j]; \
+    }
+#define EACH for (i64 i = 0; i < n; i++) _Pragma("omp simd") for (i64 j = 0; j < n; j++)
+int squarings = 0;
+for (i64 j = 0; j < n; j++) {
+    f64 norm = 0;
+    for (i64 i = 0; i < n; i++) norm += __builtin_fabs(a[i][j]);
+    /* Each squaring doubles the error, and SciPy knows when fewer will do. */
+    while (!(norm <= 5.37 * (1 << squarings)))
+        if (++squarings > 8) goto decline;
+}
+f64 square[n][n], power[n][n], spare[n][n], even[n][n], odd[n][n], weight = 0.5;
+EACH a[i][j] /= 1 << squarings, even[i][j] = power[i][j] = i == j, odd[i][j] = weight * (i == j);
+MULTIPLY(square, a, a)
+for (int d = 2; d < 13; d += 2) {
+    const f64 lower = weight * (14 - d) / ((27 - d) * d);
+    weight = lower * (13 - d) / ((26 - d) * (d + 1));
+    MULTIPLY(spare, power, square)
+    EACH power[i][j] = spare[i][j], even[i][j] += lower * spare[i][j], odd[i][j] += weight * spare[i][j];
+}
+MULTIPLY(spare, a, odd)
+EACH a[i][j] = even[i][j] - spare[i][j], even[i][j] += spare[i][j];
+
+//// load_numerator
+f64 x[n][n];
+EACH x[i][j] = even[order[i]][j];
+
+//// square
+for (; squarings; squarings--) {
+    MULTIPLY(spare, x, x)
+    EACH x[i][j] = spare[i][j];
+}
+
 //// cholesky
 f64 a[n][n];
 for (i64 i = 0; i < n; i++)

@@ -1,6 +1,7 @@
 """Scaled dot-product attention."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from flux.functional.arguments import checked_lengths, is_count, is_flag
 from flux.functional.fusing import fused
 from flux.ops.checks import Require
 from flux.ops.elementwise import cast
+from flux.ops.gathering import gather
 from flux.ops.normalising import Softmax
 from flux.ops.products import weighted
 from flux.ops.shapes import counted
@@ -24,6 +26,12 @@ from flux.tree.leaves import Array, Shape, briefly
 
 _LONG, _BLOCK = 512, 128
 """With more queries and more keys than the first, only a block of queries has weights at a time."""
+_PARTS = 4
+"""Of long causal queries, each of which skips the keys after it, and has kernels of its own."""
+_ALL = slice(None)
+
+Columns = slice | Callable[[Array], Array]
+"""Some keys, or a function that finds their indices from the positions of a block of queries."""
 
 _NEEDS = "dot_product_attention needs"
 _NO_PADDING = Require(
@@ -181,17 +189,20 @@ class Pattern:
     ) -> Any:
         """Return the output; with ``return_weights``, the weights too."""
 
-        def rows(query: Array, bias: Array, visible: Array) -> tuple[Array, Array]:
+        def rows(query: Array, bias: Array, visible: Array, key: Array, value: Array) -> Any:
             hiding = bias, visible, self.may_hide_all
             weights = fdrop(_weights(query, key, self.nheads, self.kv_heads, *hiding))
             return _mixed(weights, value, self.kv_heads), weights
 
-        def block(_: None, *args: Array) -> tuple[None, Array]:
-            return None, rows(*args)[0]
+        def block(_: None, query: Array, bias: Array, visible: Array, columns: Any) -> Any:
+            return None, rows(
+                query, bias, visible, *(_taken(x, columns, -2) for x in (key, value))
+            )[0]
 
         if self._is_long() and not return_weights and _acts_on_any_part(fdrop):
-            return self._in_blocks(block, None, query)[1]
-        output, weights = rows(query, self.bias, self._visible(query))
+            parts = [self._in_blocks(block, None, query, *part)[1] for part in self._parts()]
+            return np.concatenate(parts, axis=-2) if parts[1:] else parts[0]
+        output, weights = rows(query, self.bias, self._visible(query), key, value)
         return (output, weights) if return_weights else output
 
     def seeing(self, queries: Array) -> Array:
@@ -205,6 +216,25 @@ class Pattern:
     def _is_long(self) -> bool:
         return not is_exporting() and self.queries > _LONG and self.keys > _LONG
 
+    def _parts(self) -> list[tuple[slice, Columns]]:
+        """Share out the queries, so that their blocks can skip most keys that they cannot see."""
+        earlier, window = self.keys - self.queries, self.window
+        if window is not None:
+            width = _BLOCK + (window - 1) * (1 if self.causal else 2)
+            if 2 * width <= self.keys:
+
+                def band(positions: Array) -> Array:
+                    start = np.clip(positions[0] - (window - 1), 0, self.keys - width)
+                    return start + counted(positions, width)
+
+                return [(_ALL, band)]
+        if not self.causal or earlier < 0 or self.queries < 2 * _PARTS * _BLOCK:
+            return [(_ALL, _ALL)]
+        step = self.queries // (_PARTS * _BLOCK) * _BLOCK
+        # What is left over goes to the first part, whose queries have the fewest keys.
+        stops = [self.queries - i * step for i in reversed(range(_PARTS))]
+        return [(slice(a, b), slice(earlier + b)) for a, b in itertools.pairwise([0, *stops])]
+
     def _visible(self, like: Array) -> Array | None:
         is_placed = self.causal or self.window is not None
         positions = self._positions(like) if is_placed else None
@@ -214,11 +244,13 @@ class Pattern:
         """Return each query's position among the keys, as a column."""
         return counted(like, self.queries, self.keys - self.queries)[:, None]
 
-    def _visible_from(self, positions: Array, bias: Array, masks: list[Array]) -> Array | None:
-        """Return which keys some queries see, given their rows of the bias and the masks."""
+    def _visible_from(
+        self, positions: Array, bias: Array, masks: list[Array], columns: Any = _ALL
+    ) -> Array | None:
+        """Return which ``columns`` some queries see, given that part of the bias and masks."""
         allowed = masks if bias is None else [*masks, bias != -np.inf]
         if self.causal or self.window is not None:
-            keys, positions = counted(positions, self.keys), positions[None]
+            keys, positions = _taken(counted(positions, self.keys), columns, -1), positions[None]
             before_end = keys <= positions if self.causal else keys < positions + self.window
             allowed = [*allowed, before_end]
             if self.window is not None:
@@ -228,7 +260,7 @@ class Pattern:
     def _in_use(self, like: Array) -> tuple[Array, Array]:
         """Return columns that tell which queries see any key, and which keys any query sees."""
 
-        def block(seen: Array, _: Array, __: Array, visible: Array) -> tuple[Array, Array]:
+        def block(seen: Array, _: Array, __: Array, visible: Array, ___: Any) -> Any:
             seeing, seen_here = _any_across(visible)
             rows = (*seeing.shape[:-2], _BLOCK, 1)
             return seen | seen_here, np.broadcast_to(seeing, rows)
@@ -245,8 +277,15 @@ class Pattern:
                 self._used = _any_across(self._visible(like))
         return self._used
 
-    def _in_blocks(self, f: Callable[..., Any], carry: Any, query: Array) -> tuple[Any, Array]:
-        """Scan ``f(carry, query, bias, visible)`` over blocks of the queries."""
+    def _in_blocks(
+        self,
+        f: Callable[..., Any],
+        carry: Any,
+        query: Array,
+        rows: slice = _ALL,
+        keys: Columns = _ALL,
+    ) -> tuple[Any, Array]:
+        """Scan ``f(carry, query, bias, visible, columns)`` over blocks of some of the queries."""
         from flux.loops.blocks import scan_blocks  # not with flux, which must load quickly
 
         whole = [query, self._positions(query), self.bias, *self.masks]
@@ -254,10 +293,21 @@ class Pattern:
 
         def block(carry: Any, blocks: list[Array]) -> Any:
             parts = dict(enumerate(whole)) | dict(zip(cut, blocks, strict=True))
-            query, positions, bias, *masks = parts.values()
-            return f(carry, query, bias, self._visible_from(positions, bias, masks))
+            query, positions, *hiding = parts.values()
+            columns = keys(positions) if callable(keys) else keys
+            bias, *masks = (x if x is None else _taken(x, columns, -1) for x in hiding)
+            visible = self._visible_from(positions, bias, masks, columns)
+            return f(carry, query, bias, visible, columns)
 
-        return scan_blocks(block, carry, [whole[i] for i in cut], _BLOCK)
+        return scan_blocks(block, carry, [whole[i][..., rows, :] for i in cut], _BLOCK)
+
+
+def _taken(x: Array, columns: Any, axis: int) -> Array:
+    """Return the part of ``x`` for some keys, unless it is the same for all."""
+    if columns is _ALL or x.shape[axis] == 1:
+        return x
+    x = np.moveaxis(x, axis, 0)
+    return np.moveaxis(x[columns] if type(columns) is slice else gather(x, columns), 0, axis)
 
 
 def _any_across(visible: Array) -> tuple[Array, Array]:

@@ -16,6 +16,7 @@ from flux.functional import attention
 def small_blocks(monkeypatch):
     monkeypatch.setattr(attention, "_LONG", 3)
     monkeypatch.setattr(attention, "_BLOCK", 3)
+    monkeypatch.setattr(attention, "_PARTS", 2)
 
 
 def normal(*shape, seed=0):
@@ -44,7 +45,7 @@ def inputs_of(queries, keys, kv_heads=4):
     return [normal(*shape, seed=seed) for seed, shape in enumerate(shapes)]
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(7, 7), (6, 8), (8, 4)])
+@pytest.mark.parametrize(("queries", "keys"), [(7, 7), (6, 8), (8, 4), (13, 16)])
 def test_blocks_give_the_results_and_gradients_of_the_whole(queries, keys, small_blocks):
     rng = np.random.default_rng(queries)
     hidings = [{}, {"lengths": [keys, keys if queries != keys else 2]}]
@@ -103,15 +104,15 @@ def test_any_other_fdrop_is_given_all_the_weights(small_blocks):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dropout", [0, 0.2])
-def test_compiled_blocks_are_right_and_lengths_share_their_plans(dropout, small_blocks, native):
-    options = {"causal": True, "kv_heads": 2}
+@pytest.mark.parametrize(("dropout", "window"), [(0, None), (0.2, None), (0, 2)])
+def test_compiled_blocks_are_right_and_lengths_share_plans(dropout, window, small_blocks, native):
+    options = {"causal": True, "kv_heads": 2, "window": window}
     if dropout:
         options["fdrop"] = flux.Dropout(dropout)
         flux.trainmode(options["fdrop"])
     f = partial(result_and_gradients, in_blocks, options)
     compiled = flux.compile(f)
-    for length in [7] if dropout else range(7, 30):
+    for length in [13] if dropout else range(12 if window else 7, 30):
         inputs = inputs_of(length, length, kv_heads=2)
         flux.seed(length)
         expected = f(*inputs)

@@ -1,6 +1,8 @@
 """A derivative of the user's inside a loop, whose Python runs once, as the body's does."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from flux.core.primitive import DType, Operands, Primitive, Stackable, Typed, repeated
 from flux.dtypes import kind_of
@@ -13,6 +15,18 @@ from flux.tracker.forward import skipped_hooks
 from flux.tracker.gradients import detach
 from flux.tracker.vmap import Batch
 from flux.tree.leaves import Array, Shape
+
+_is_rough = ContextVar("is_rough", default=False)
+
+
+@contextmanager
+def rough_tangents() -> Iterator[None]:
+    """Accept a ``back`` that is not linear, for a tangent that the user never sees."""
+    token = _is_rough.set(True)
+    try:
+        yield
+    finally:
+        _is_rough.reset(token)
 
 
 class RecordedRule(WithBody):
@@ -42,7 +56,9 @@ class RecordedRule(WithBody):
             if self.is_hook:
                 skipped.append(self)
                 return g
-            require_linear(lambda g: {"": self._share(i, g, args)}, detach(g), "a custom_gradient")
+            if not _is_rough.get():
+                name = "a custom_gradient"
+                require_linear(lambda g: {"": self._share(i, g, args)}, detach(g), name)
         return self._share(i, g, args)
 
     def _share(self, i: int, g: Array, args: Operands) -> Array:

@@ -76,12 +76,17 @@ def kepler(t, y, p):
     return [y[2], y[3], -pull * y[0], -pull * y[1]]
 
 
+def pendulum(t, y, p):
+    return [y[1], -p[0] * np.sin(y[0])]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("f", "y0", "ts", "p", "method", "within"),
     [
         (van_der_pol, [2, 0], np.linspace(0, 2000, 5), [1000], "stiff", 1e-4),  # jumps
-        (kepler, [1, 0, 0, 0.1], [0, 3, 7], [1], "tsit5", 5e-3),  # near collisions
+        (kepler, [1, 0, 0, 0.1], [0, 3, 7], [1], "tsit5", 1e-3),  # near collisions
+        (pendulum, [3.1, 0], np.linspace(0, 30, 7), [1], "tsit5", 1e-4),  # near the top
         (van_der_pol, [2, 0], np.linspace(0, 200, 5), [100], "tsit5", 1e-4),  # barely stable steps
     ],
 )
@@ -94,6 +99,53 @@ def test_hard_gradients_are_right_at_the_default_tolerances(native, f, y0, ts, p
         flux.gradient(each, x) for each in (loss, partial(loss, rtol=1e-12, atol=1e-14))
     )
     assert np.linalg.norm(found - wanted) < within * np.linalg.norm(wanted)
+
+
+@on_numpy
+@pytest.mark.parametrize(
+    ("method", "strength", "unit"),
+    [
+        ("tsit5", 0.0, 1),
+        ("tsit5", 1.0, 1e-8),
+        pytest.param("stiff", 0.0, 1, marks=pytest.mark.slow),
+    ],
+)
+def test_a_parameter_that_barely_moves_the_solution_has_the_right_gradient(method, strength, unit):
+    def end(strength):
+        def f(t, y):
+            return unit * strength * np.sin(20 * t) - y / 10
+
+        return flux.odeint(f, 1.0, [0, 3], method=method)[-1]
+
+    wanted = (np.sin(60) / 10 - 20 * np.cos(60) + 20 * np.exp(-0.3)) / 400.01
+    assert_allclose(flux.gradient(end, strength)[0], unit * wanted, rtol=1e-3)
+
+
+@on_numpy
+def test_a_gradient_follows_a_motion_that_the_solution_lacks():
+    def end(y0):
+        return flux.odeint(lambda t, y: [-y[0] / 10, 8 * y[2], -8 * y[1]], y0, [0, 3])[-1, 1]
+
+    assert_allclose(flux.gradient(end, np.eye(3)[0])[0], [0, np.cos(24), np.sin(24)], atol=1e-4)
+
+
+@on_numpy
+def test_a_force_of_zero_that_begins_with_a_jolt():
+    def end(force):
+        ts = [1e6, 1e6 + 10]
+        return flux.odeint(lambda t, y: force * (t > 1e6 + 5) - y / 10, 1.0, ts, atol=0)[-1]
+
+    assert_allclose(flux.gradient(end, 0.0)[0], 10 - 10 * np.exp(-0.5), rtol=1e-4)
+
+
+@on_numpy
+def test_a_back_that_clips_does_not_trouble_the_choice_of_steps():
+    clipped = flux.custom_gradient(lambda x: (x, lambda g: (np.clip(g, -1, 1),)))
+
+    def end(rate):
+        return flux.odeint(lambda t, y: -clipped(rate * y), 1.0, [0, 1])[-1]
+
+    assert_allclose(flux.gradient(end, 1.0)[0], -1 / np.e, rtol=1e-5)
 
 
 @on_numpy

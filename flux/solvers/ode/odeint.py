@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from flux.core.box import Box, widest_float
+from flux.core.box import Box, is_differentiated, widest_float
 from flux.core.primitive import DType
 from flux.dtypes import kind_of
 from flux.errors import ShapeError, require_count
@@ -55,7 +55,10 @@ def odeint(
         (ys,) = staged(solve_evenly, (field, dt is not None), [y, ts, float(dt or 0), *fixed])
     else:
         limits = *_tolerances(rtol, atol, packing), require_count("max_steps", max_steps)
-        (ys,) = staged(solve_adaptively, (ADAPTIVE[method], field), [y, ts, *limits, *fixed])
+        tracked = tuple(i for i, x in enumerate([y, *fixed]) if is_differentiated(x))
+        (ys,) = staged(
+            solve_adaptively, (ADAPTIVE[method], field, tracked), [y, ts, *limits, *fixed]
+        )
     return packing.tree_of(*handed_out([ys]))
 
 

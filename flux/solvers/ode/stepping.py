@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flux.core.box import create
 from flux.core.primitive import DType, Operands, Stackable, Tangents, Typed
 from flux.errors import SolverError
 from flux.loops.body import Body
@@ -13,11 +12,13 @@ from flux.loops.conditional import repeat
 from flux.loops.primitive import loop
 from flux.ops.checks import INDEX, Require
 from flux.ops.elementwise import cast, stop_gradient, where
-from flux.ops.shapes import Iota
-from flux.solvers.ode.methods import Field, Method, interpolated, rk4
+from flux.solvers.ode.methods import Method, Stepped, interpolated, rk4
+from flux.solvers.ode.sensitivity import Sensitivity, field_of, scattered
 from flux.tree.leaves import Array
 
-_SAFETY, _LEAST_GROWTH = 0.9, 0.2
+_SAFETY, _LEAST_GROWTH = 0.55, 0.2
+"""Steps aim at a twentieth of the tolerance. With the usual 0.9, those into a tight turn are
+rejected or barely pass, which costs nearly as much and leaves many times the error."""
 _STABLE = 2.5
 """A step times the quickest rate of decay. At 3.5, errors would begin to grow."""
 _ORDER = 5
@@ -90,24 +91,28 @@ class _State(NamedTuple):
     probe: Array
     rate: Array
     """With ``probe``, for an explicit method: the Jacobian's largest eigenvalue and its vector."""
+    tangents: Sequence[Array]
+    """Of a solve that is differentiated."""
     extras: Sequence[Array]
     """The method's. If it has any, the time and the state before the last step follow."""
 
-    @staticmethod
-    def of(carries: Operands) -> "_State":
-        t, y, h, steps, probe, rate, *extras = carries
-        return _State(t, y, h, steps, probe, rate, extras)
+    def holding(self, carries: Operands) -> "_State":
+        t, y, h, steps, probe, rate, *rest = carries
+        count = len(self.tangents)
+        return _State(t, y, h, steps, probe, rate, rest[:count], rest[count:])
 
     @property
     def carries(self) -> list[Array]:
-        return [*self[:-1], *self.extras]
+        return [*self[:-2], *self.tangents, *self.extras]
 
 
-def solve_adaptively(method: Method, field: Body, operands: Operands) -> list[Array]:
-    y0, ts, rtol, atol, max_steps, *fixed = operands
-    solve = _Adaptive(method, _field(field, fixed), y0, ts, rtol, atol, max_steps)
+def solve_adaptively(
+    method: Method, field: Body, tracked: tuple[int, ...], operands: Operands
+) -> list[Array]:
+    """``tracked`` says which are differentiated, of ``y0`` and then the field's other inputs."""
+    solve, (_, ts, _, _, max_steps, *_) = _Adaptive(method, field, tracked, operands), operands
     (arrived, *carries), ys = loop(solve.advance, [np.array(True), *solve.first.carries], [ts])
-    last = _State.of(carries)
+    last = solve.first.holding(carries)
     _too_many[method.is_explicit](arrived | (last.steps < max_steps), last.t)
     _diverged(arrived & np.all(np.isfinite(last.y)), last.t)
     return ys
@@ -115,7 +120,7 @@ def solve_adaptively(method: Method, field: Body, operands: Operands) -> list[Ar
 
 def solve_evenly(field: Body, has_dt: bool, operands: Operands) -> list[Array]:
     y0, ts, dt, *fixed = operands
-    f = _field(field, fixed)
+    f = field_of(field, fixed)
     _direction(ts)
 
     def in_pieces(t: Array, y: Array, gap: Array) -> Array:
@@ -142,43 +147,40 @@ class _Adaptive:
     """A gradient is that of the steps that were taken, and not of how they were chosen."""
 
     def __init__(
-        self,
-        method: Method,
-        f: Field,
-        y0: Array,
-        ts: Array,
-        rtol: Array,
-        atol: Array,
-        max_steps: Array,
+        self, method: Method, field: Body, tracked: Sequence[int], operands: Operands
     ) -> None:
-        self.method, self.f, self.max_steps = method, f, max_steps
+        y0, ts, rtol, atol, self.max_steps, *fixed = operands
+        self.method, self.f = method, field_of(field, fixed)
         self.rtol, self.atol = rtol, atol + float(np.finfo(y0.dtype).tiny)
-        self.sign, self.end = _direction(ts), stop_gradient(ts[-1])
-        t0, slope = ts[0], f(ts[0], y0)
+        self.small = self.atol / (rtol + 1e-6)
+        self.sensitivity = Sensitivity(field, fixed, tracked, rtol + 1e-12, self.small)
+        self.sign, self.start, self.end = _direction(ts), *map(stop_gradient, (ts[0], ts[-1]))
+        t0, slope = ts[0], self.f(ts[0], y0)
         h = stop_gradient(self._first_step(t0, y0, slope))
         self.origin, self.span = stop_gradient(y0), stop_gradient(np.abs(self.end - t0))
-        self.scatter = np.sin(cast(create(y0, Iota(y0.shape)), y0.dtype) * 2.4 + 1)
+        self.scatter = scattered(y0)
         zeros = np.zeros_like(y0)
         extras = [slope, slope, zeros, zeros, t0, y0] if method.is_explicit else []
-        self.first = _State(
-            t0, y0, h, np.zeros((), INDEX), self.scatter, np.zeros((), y0.dtype), extras
-        )
+        tangents = self.sensitivity.first(method, t0, y0) if tracked else []
+        steps, rate = np.zeros((), INDEX), np.zeros((), y0.dtype)
+        self.first = _State(t0, y0, h, steps, self.scatter, rate, tangents, extras)
 
     def advance(self, carries: list[Array], row: list[Array]) -> tuple[list[Array], list[Array]]:
         """Step on to the next of the times. The first carry is whether all were reached."""
-        (target,), state, interpolates = row, _State.of(carries[1:]), self.method.is_explicit
+        (target,), state = row, self.first.holding(carries[1:])
+        interpolates = self.method.is_explicit
 
         def is_short(state: _State) -> Array:
             return self.sign * (target - state.t) > 0
 
         def lap(carries: list[Array]) -> list[Array]:
-            new = self._stepped(_State.of(carries[1:]), self.end if interpolates else target)
+            new = self._stepped(state.holding(carries[1:]), target)
             moves = np.abs(new.t + self.sign * new.h - new.t) > 0
             return [is_short(new) & moves & (new.steps < self.max_steps), *new.carries]
 
         # With no interpolant, even a step of no length is needed for the target's derivative.
         begins = carries[0] & is_short(state) if interpolates else carries[0]
-        state = _State.of(repeat(lap, [begins, *state.carries], is_harmless=True)[1:])
+        state = state.holding(repeat(lap, [begins, *state.carries], is_harmless=True)[1:])
         y = state.y
         if interpolates:
             _, *bulge, t, before = state.extras
@@ -186,9 +188,10 @@ class _Adaptive:
             y = interpolated(cast(part, y.dtype), before, y, bulge)
         return [carries[0] & ~is_short(state), *state.carries], [y]
 
-    def _stepped(self, state: _State, bound: Array) -> _State:
-        """Try a step that does not pass ``bound``, and take it if it is good enough."""
-        t, y, wanted, steps, probe, rate, extras = state
+    def _stepped(self, state: _State, target: Array) -> _State:
+        """Try a step towards ``target``, and take it if it is good enough."""
+        bound = self.end if self.method.is_explicit else target
+        t, y, wanted, steps, probe, rate, tangents, extras = state
         if self.method.is_explicit:
             probe, rate = self._probed(state)
         # Between a position and its speed the rates alternate, and only their mean tells.
@@ -197,10 +200,14 @@ class _Adaptive:
         gap = bound - t
         lands = np.abs(gap) <= wanted
         h = where(lands, gap, t + self.sign * wanted - t)
-        trial = self.method.step(self.f, t, y, h, extras)
+        trial, after, tangents_error = self._tried(state, h, target)
         scale = self.atol + self.rtol * np.maximum(np.abs(y), np.abs(trial.y))
         error = _mean_square((trial.error + (trial.y - trial.y)) / scale)  # NaN unless finite
+        error = np.maximum(error, tangents_error)
         is_good = error <= 1
+        tangents = [
+            stop_gradient(where(is_good, *each)) for each in zip(after, tangents, strict=True)
+        ]
 
         # A rejected step may have NaN anywhere, so to a derivative it is one of no length.
         lands = stop_gradient(lands & is_good)
@@ -219,9 +226,18 @@ class _Adaptive:
         growth = where(growth > _LEAST_GROWTH, growth, _LEAST_GROWTH)
         h = np.minimum(np.abs(h), wanted) * np.minimum(growth, self.method.most_growth)
         h = where(lands, np.maximum(h, wanted), h)
-        return _State(
-            _AsIf()(later, t + taken), new, stop_gradient(h), steps + 1, probe, rate, extras
-        )
+        t = _AsIf()(later, t + taken)
+        return _State(t, new, stop_gradient(h), steps + 1, probe, rate, tangents, extras)
+
+    def _tried(self, state: _State, h: Array, target: Array) -> tuple[Stepped, Operands, Array]:
+        """Return a step, the tangents after it, and the mean square of their scaled error."""
+        t, y, *_, tangents, extras = state
+        if not tangents:
+            return self.method.step(self.f, t, y, h, extras), [], 0.0
+        trial, after, error = self.sensitivity.stepped(self.method, t, y, h, extras, tangents)
+        # No step is short enough for a tangent that sets out from zero with a jolt.
+        harmless = self.rtol * np.abs(target - self.start) + 4 * _shortest(t)
+        return trial, after, where(np.abs(h) > harmless, _mean_square(error), 0)
 
     def _longest(self, y: Array, rate: Array) -> Array:
         """Return the longest step that is stable, or a shorter one if ``y`` has yet to move.
@@ -251,7 +267,7 @@ class _Adaptive:
         the steps must keep to the quickest rate, which the solution itself need not show.
         """
         t, y, slope = state.t, state.y, state.extras[0]
-        size = np.abs(y) + np.abs(cast(state.h, y.dtype) * slope) + self.atol / (self.rtol + 1e-6)
+        size = np.abs(y) + np.abs(cast(state.h, y.dtype) * slope) + self.small
         direction = state.probe + 0.01 * self.scatter  # so that no part is ever lost from sight
         nudge = float(np.finfo(y.dtype).eps) ** 0.5 * size
         response = (self.f(t, y + nudge * direction) - slope) / nudge
@@ -270,10 +286,6 @@ class _Adaptive:
         h = np.minimum(100 * probe, (0.01 / bend) ** (1 / _ORDER))
         h = where(h > 0, h, where(probe > 0, probe, 1e-6))
         return np.maximum(h, _shortest(t))
-
-
-def _field(body: Body, fixed: Operands) -> Field:
-    return lambda t, y: body.replay([cast(t, y.dtype), y, *fixed], y)[0]
 
 
 def _direction(ts: Array) -> Array:

@@ -138,12 +138,12 @@ class Sparse:
         """Multiply along the first axis of ``x``."""
         dtype, rest = working_dtype(np.promote_types(self.dtype, x.dtype)), x.shape[1:]
         factors = self.values, reshape(x, (x.shape[0], math.prod(rest)))
-        wide = (cast(factor, wide_dtype(dtype)) for factor in factors)
+        values, x = (cast(factor, wide_dtype(dtype)) for factor in factors)
         if is_exporting() or not self.device == device_name(x) == "cpu":
-            product = SparseProduct(self.shape[0])(*wide, *self.indices())
+            product = SparseProduct(self.shape[0])(values, x, *self.indices())
         else:
             format, rows, columns = self._as_stored()
-            product = HostProduct(self.shape[0], format)(*wide, rows, columns)
+            product = HostProduct(self.shape[0], format).by_whole_rows(values, x, rows, columns)
         return cast(reshape(product, (self.shape[0], *rest)), dtype)
 
     def _as_stored(self) -> tuple[str, Array, Array]:

@@ -117,6 +117,10 @@ class HostProduct(SparseProduct):
         matrix = getattr(scipy_module("sparse", "A sparse product"), f"{self.format}_array")
         return matrix((values, indices, starts), (self.height, len(x))) @ x
 
+    def by_whole_rows(self, values: Array, x: Array, rows: Array, columns: Array) -> Array:
+        """Apply it, after flattening ``x``, which copies it if its rows are not contiguous."""
+        return self(values, reshape(reshape(x, (x.size,)), x.shape), rows, columns)
+
     def on_any_device(self, *args: Array) -> Array:
         return SparseProduct(self.height)(*args[:2], *self._places(*args))
 
@@ -136,7 +140,8 @@ class HostProduct(SparseProduct):
         values, x, rows, columns = args
         if i == 0:
             return sampled_product(g, x, *self._places(*args))
-        return HostProduct(x.shape[0], _TRANSPOSED[self.format])(values, g, columns, rows)
+        transposed = HostProduct(x.shape[0], _TRANSPOSED[self.format])
+        return transposed.by_whole_rows(values, g, columns, rows)
 
     def batched(self, args: Operands, mapped: Sequence[bool], size: int) -> Array:
         if list(mapped) == [False, True, False, False]:

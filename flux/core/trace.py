@@ -52,6 +52,13 @@ class Trace:
         unwrapped = (a.unwrapped() if mine else a for a, mine in zip(args, own, strict=True))
         return primitive(*map(as_operand, map(unlabelled, unwrapped)))
 
+    def outranked_by(self, args: Operands) -> "Trace | None":
+        """Return a trace among the operands' that must act before this one, if there is any."""
+        for arg in args:
+            if isinstance(arg, Box) and arg.trace_.level > self.level:
+                return arg.trace_  # type: ignore[no-any-return]
+        return None
+
     def create(self, like: Box, primitive: Primitive, args: Operands) -> Array:
         """Apply ``primitive`` to plain operands, giving an array of the same kind as ``like``."""
         return create(like.unwrapped(), primitive, *args)

@@ -240,9 +240,8 @@ class DeviceTrace(Trace):
         return writable(self.array(self.device.upload(array)))  # type: ignore[no-any-return]
 
     def apply(self, primitive: Primitive, args: Operands) -> Array:
-        for arg in args:
-            if isinstance(arg, Box) and arg.trace_.level > self.level:
-                return arg.trace_.apply(primitive, args)
+        if higher := self.outranked_by(args):
+            return higher.apply(primitive, args)
         if isinstance(primitive, View):
             return args[0]._through(primitive)
         if isinstance(primitive, Copy):

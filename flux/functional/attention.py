@@ -288,7 +288,7 @@ class Pattern:
         """Scan ``f(carry, query, bias, visible, columns)`` over blocks of some of the queries."""
         from flux.loops.blocks import scan_blocks  # not with flux, which must load quickly
 
-        whole = [query, self._positions(query), self.bias, *self.masks]
+        whole: list[Array] = [query, self._positions(query), self.bias, *self.masks]
         cut = [i for i, x in enumerate(whole) if x is not None and x.shape[-2] != 1]
 
         def block(carry: Any, blocks: list[Array]) -> Any:

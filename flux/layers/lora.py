@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import Any, NoReturn
 
@@ -111,8 +111,8 @@ def lora(model: Tree, rank: int, alpha: float | None = None, where: Where = None
 
     tuned = _replaced(model, dict.fromkeys(chosen, partial(LoRA, rank=rank, alpha=alpha)), kept)
     freeze(tuned)
-    for state in map(vars, layers_of(tuned)):
-        state["_shared"] = tuple(name for name, x in state.items() if id(x) in shared)
+    for layer in layers_of(tuned):
+        vars(layer)["_shared"] = tuple(name for name, x in vars(layer).items() if id(x) in shared)
     for layer in layers_of(tuned):
         if isinstance(layer, LoRA):
             thaw([layer.a, layer.b])
@@ -241,7 +241,7 @@ def _changed(dense: Dense, **attributes: Any) -> Dense:
     return twin
 
 
-def _replaced(tree: Tree, changes: dict[int, Change], at_leaf: Change) -> Tree:
+def _replaced(tree: Tree, changes: Mapping[int, Change], at_leaf: Change) -> Tree:
     """Copy ``tree`` with its ties. The copy of a layer whose id is in ``changes`` gets that."""
     copies: dict[int, Any] = {}
 

@@ -186,9 +186,8 @@ class BodyTrace(Trace):
         return node
 
     def apply(self, primitive: Primitive, args: Operands) -> Array:
-        for arg in args:
-            if isinstance(arg, Box) and arg.trace_.level > self.level:
-                return arg.trace_.apply(primitive, args)
+        if higher := self.outranked_by(args):
+            return higher.apply(primitive, args)
         if not self.open:
             self.refuse_escape()
         if primitive.per_call:

@@ -23,7 +23,7 @@ from flux.losses.domains import (
     require_logits,
     require_once,
 )
-from flux.losses.weights import checked_weights, ignoring, labels_of_rows, masked
+from flux.losses.weights import checked_weights, ignoring, labels_of_rows, masked, note_ignored
 from flux.numpy_api.one_hot import OneHotArray
 from flux.numpy_api.reductions_and_products import sum_
 from flux.ops.checks import CheckIndex
@@ -160,6 +160,7 @@ def _weighed_target(
     loss: str, scores: Array, target: Array, axis: int, weights: Array, ignore_index: int | None
 ) -> tuple[Array, Array | None]:
     """Return the target, with zeros for the examples that do not count, and their weights."""
+    note_ignored(loss, ignore_index, target)
     if weights is None and ignore_index is None:
         return target, None
     target, axis = as_array(target), _class_axis(loss, scores, axis)

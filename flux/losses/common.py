@@ -12,7 +12,7 @@ from flux.errors import ShapeError
 from flux.functional.activations.common import as_floats
 from flux.functional.arguments import number
 from flux.losses.denominators import mean_of_products
-from flux.losses.weights import aligned, checked_weights, ignoring, masked
+from flux.losses.weights import aligned, checked_weights, ignoring, masked, note_ignored
 from flux.numpy_api.reductions_and_products import mean_
 from flux.ops.elementwise import cast, chain
 from flux.tree.leaves import Array, briefly
@@ -46,6 +46,7 @@ def weighed_pair(
 ) -> tuple[Array, Array, Array | None]:
     """Return the ``paired`` arrays, with 1 wherever they do not count, and their weights."""
     p, y = paired(loss, prediction, target)
+    note_ignored(loss, ignore_index, target)
     if weights is None and ignore_index is None:
         return p, y, None
     w = checked_weights(loss, weights, p.shape, p.dtype)

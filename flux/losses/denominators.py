@@ -84,9 +84,8 @@ class Weighing(Trace):
     def apply(self, primitive: Primitive, args: Operands) -> Array:
         if not self.open:
             return super().apply(primitive, args)
-        for arg in args:
-            if isinstance(arg, Box) and arg.trace_.level > self.level:
-                return arg.trace_.apply(primitive, args)
+        if higher := self.outranked_by(args):
+            return higher.apply(primitive, args)
         own = [i for i, arg in enumerate(args) if self._owns(arg)]
         others = list(map(self._plain, args))
         out = primitive(*others)

@@ -1,5 +1,6 @@
 """``weights=`` and ``ignore_index=``: how much each example or position counts."""
 
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,14 @@ from flux.losses.domains import require
 from flux.numpy_api.one_hot import OneHotArray
 from flux.ops.elementwise import cast
 from flux.tree.leaves import Array, Shape
+
+ignored: ContextVar[list[tuple[int, Array]] | None] = ContextVar("ignored", default=None)
+"""While ``fit`` calls a loss: each label that a flux loss in it ignores, and in which target."""
+
+
+def note_ignored(caller: str, ignore_index: int | None, target: Array) -> None:
+    if ignore_index is not None and (notes := ignored.get()) is not None:
+        notes.append((checked_label(caller, ignore_index), target))
 
 
 def checked_weights(caller: str, weights: Any, shape: Shape, dtype: Any) -> Array | None:

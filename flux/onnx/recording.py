@@ -135,9 +135,8 @@ class Recorder(Trace):
     def apply(self, primitive: Primitive, args: Operands) -> Array:
         if not self.open:
             return super().apply(primitive, args)
-        for arg in args:
-            if isinstance(arg, Box) and arg.trace_.level > self.level:
-                return arg.trace_.apply(primitive, args)
+        if higher := self.outranked_by(args):
+            return higher.apply(primitive, args)
         origin = self._origin()
         nodes = tuple([self.node_of(arg, origin, args) for arg in args])
         if primitive.per_call:  # a derivative of the user's, which leaves the value as it is

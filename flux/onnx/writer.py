@@ -146,9 +146,8 @@ class Writer(Trace):
         return Type.inferred(primitive, [x.node for x in args])
 
     def apply(self, primitive: Primitive, args: Operands) -> Array:
-        for arg in args:
-            if isinstance(arg, Box) and arg.trace_.level > self.level:
-                return arg.trace_.apply(primitive, args)
+        if higher := self.outranked_by(args):
+            return higher.apply(primitive, args)
         values = [*map(self.boxed, args)]
         if isinstance(primitive, Result):
             return values[0].node.content[primitive.position]

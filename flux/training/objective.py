@@ -16,6 +16,7 @@ from flux.layers.padded import Padded, call_with
 from flux.losses.common import weighted_mean
 from flux.losses.denominators import Weighed, Weighing, WeightedMean
 from flux.losses.domains import require
+from flux.losses.weights import ignored
 from flux.numpy_api.reductions_and_products import mean_
 from flux.tracker.gradients import Function, call_clearly, loss_in
 from flux.tracker.tape import open_tapes
@@ -82,10 +83,13 @@ class _Head:
         """Return the loss, and whatever was returned beside it."""
         if self.classes is not None:
             weights = self.classes.of(prediction, target, weights)
-        if weights is not None and self._keyword:
-            result = self._loss(prediction, target, **{self._keyword: weights})
-        else:
-            result = self._loss(prediction, target)
+        given = {self._keyword: weights} if weights is not None and self._keyword else {}
+        token = ignored.set(notes := list[tuple[int, Array]]())
+        try:
+            result = self._loss(prediction, target, **given)
+        finally:
+            ignored.reset(token)
+        self.reading = self.reading.having_seen(notes, target)
         loss, *extras = result if isinstance(result, tuple) else (result,)
         if weights is not None and not self._keyword:
             if not np.ndim(loss):
@@ -138,7 +142,8 @@ class Objective:
             raise TypeError("loss_weights needs a dict of losses, with one for each output.")
         else:
             self._heads = [_Head(Output(), loss, class_weight)]
-        self._metrics = Metrics(metrics, {head.output: head.reading for head in self._heads})
+        self._given, self._readings = metrics, {head.output: head.reading for head in self._heads}
+        self._metrics = Metrics(metrics, self._readings)
         self._name = getattr(loss, "__name__", "its loss")
 
     def function(self, model: Any, loader: DataLoader) -> Function:
@@ -146,7 +151,7 @@ class Objective:
         if any(head.may_divide or head.is_to_be_counted for head in self._heads):
             with drawing_from(0), evaluating(), Trial():  # reading may draw
                 _prepare(self._heads, model, loader)
-        heads, metrics, has_outputs = self._heads, self._metrics, self._has_outputs
+        heads, metrics_now, has_outputs = self._heads, self._metrics_now, self._has_outputs
 
         def objective(model: Any, *batch: Any) -> Any:
             inputs, target, weights = _parts(batch)
@@ -157,12 +162,18 @@ class Objective:
                 result = _combined(heads, prediction, target, weights)
             else:
                 result = heads[0](prediction, target, weights)
-            if metrics.named:
+            if (metrics := metrics_now()).named:
                 return (*result, Unscored(prediction, metrics))
             return result if len(result) > 1 else result[0]
 
         objective.__qualname__ = f"The model with {self._name}"
         return objective
+
+    def _metrics_now(self) -> Metrics:
+        """A call of a loss may have shown more of how to read its target."""
+        if (readings := {head.output: head.reading for head in self._heads}) != self._readings:
+            self._metrics, self._readings = Metrics(self._given, readings), readings
+        return self._metrics
 
 
 def _heads(losses: Mapping[Any, Any], class_weight: Any, loss_weights: Any) -> list[_Head]:

@@ -116,7 +116,8 @@ def freeze(part: Tree) -> None:
 def thaw(part: Tree) -> None:
     """Undo ``freeze`` for every layer under ``part``."""
     _mark_frozen(part, False)
-    for state in map(vars, layers_of(part)):
+    for layer in layers_of(part):
+        state = vars(layer)
         shared = state.pop("_shared", ())  # with the model that lora took, which must not change
         state.update({name: state[name].copy() for name in shared if is_parameter(state.get(name))})
 

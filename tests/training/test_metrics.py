@@ -193,3 +193,24 @@ def test_the_confusion_matrix_is_plotted_with_its_names():
     for labels in axes.get_xticklabels(), axes.get_yticklabels():
         assert [label.get_text() for label in labels] == ["no", "$y^$"]
         assert not labels[1].get_parse_math()
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_metrics_learn_the_label_that_a_lambda_ignores(compile):
+    x, y = np.float32([[9, 0, 0], [0, 9, 0], [0, 0, 9], [0, 9, 0]]), np.array([0, 0, 2, 1])
+
+    def figures(loss, metrics):
+        model = flux.Dense(np.eye(3, dtype=np.float32))
+        return flux.evaluate(model, x, y, loss, metrics=metrics, compile=compile)
+
+    def reshaping(p, y):
+        return flux.logitcrossentropy(p, y.reshape(-1), ignore_index=0)
+
+    metrics = [flux.accuracy, flux.F1()]
+    found = figures(lambda p, y: flux.logitcrossentropy(p, y, ignore_index=0), metrics)
+    assert found == figures(functools.partial(flux.logitcrossentropy, ignore_index=0), metrics)
+    assert found["accuracy"] == 1
+    for metric in metrics:
+        with pytest.raises(ValueError, match="cannot tell which"):
+            figures(reshaping, metric)
+    assert figures(reshaping, functools.partial(flux.accuracy, ignore_index=0))["accuracy"] == 1

@@ -35,7 +35,9 @@ def stage(loading: Loading, path: Path, model: Tree) -> None:
                 faults += tails.differences(layer.content, followers, saved)
             loading.mismatches += [f"{_spelt(layer)} {fault}" for fault in faults]
             if saved.config.get("mask_zero"):
-                loading.remarks.append("Keras's model skips token 0 as padding: pass lengths=")
+                loading.remarks.append(
+                    "Keras's model skips token 0 as padding: pad on the right, and pass lengths="
+                )
         with _probing():
             loading.mismatches += tails.first_differences(model, stored)
         loading.settle(readers)

@@ -97,6 +97,8 @@ class Reading(NamedTuple):
     threshold: float | None = None
     """Between no and yes, if each number of the output is a choice of its own."""
     axis: int = -1
+    is_in_doubt: bool = False
+    """Whether the loss ignores labels, but not just one label of the target as it was given."""
 
     @staticmethod
     def of(loss: Any) -> "Reading":
@@ -104,12 +106,31 @@ class Reading(NamedTuple):
         threshold = next((t for f, t in _THRESHOLDS.items() if f is _inner(loss)), None)
         return Reading(given.get("ignore_index"), threshold, given.get("axis", -1))
 
+    def having_seen(self, notes: list[tuple[int, Array]], target: Tree) -> "Reading":
+        """Add what a call showed of a loss that hides its ``ignore_index``, as a lambda does."""
+        if not notes or self.ignore_index is not None:
+            return self
+        labels = {label for label, _ in notes}
+        if len(labels) > 1 or any(given is not target for _, given in notes):
+            return self._replace(is_in_doubt=True)
+        return self._replace(ignore_index=labels.pop())
+
     def lent_to(self, f: Metric) -> Metric:
         """Return a metric that reads as the loss does, wherever it has no setting of its own."""
+        is_tallied = isinstance(f, Tallied)
+        is_open = (
+            vars(f).get("ignore_index", 0) is None if is_tallied else _is_open(f, "ignore_index")
+        )
+        if self.is_in_doubt and is_open:
+            raise ValueError(
+                f"The loss ignores some labels, but the metric {_named(f)[0]} cannot tell which, "
+                "as the loss changes the target first or has several. Give the metric its own "
+                "ignore_index=, with functools.partial if it is a function."
+            )
         if isinstance(f, Tallied):
             per_output = None if self.threshold is None else True
             return f.with_defaults(**self._asdict(), per_output=per_output)
-        if self.ignore_index is not None and _is_open(f, "ignore_index"):
+        if self.ignore_index is not None and is_open:
             f = functools.partial(f, ignore_index=self.ignore_index)
         if self.threshold == 0 and _inner(f) is accuracy and _is_open(f, "threshold"):
             return functools.partial(_accuracy_of_logits, f)

@@ -20,7 +20,8 @@ from flux.tree.layer import Layer
 from flux.tree.leaves import Array
 
 _MOST_LISTED = 8
-_MOST_READERS = 4
+_MOST_READERS, _BYTES_EACH = 4, 2**25
+"""Each thread holds slabs of its own, which must stay small beside the model."""
 _CONSTANTS = re.compile(
     rf"(.+\.)?({COUNTER}|position_ids|rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)"
 )
@@ -76,7 +77,9 @@ class Weights:
         views = {name: view for stem, part in names.items() for name, view in _views(stem, part)}
         self._check(model, views, new)
         # Most of the time goes on faults of fresh pages, which each core can take.
-        with ThreadPoolExecutor(min(thread_count(), _MOST_READERS)) as readers:
+        nbytes = sum(part.nbytes for parts in views.values() for part in parts)
+        count = min(thread_count(), _MOST_READERS, 1 + nbytes // _BYTES_EACH)
+        with ThreadPoolExecutor(count) as readers:
             list(readers.map(self._read, views, views.values()))
 
     def _read(self, name: str, parts: list[Array]) -> None:

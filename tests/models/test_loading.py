@@ -3,7 +3,6 @@
 import json
 import re
 import sys
-import tracemalloc
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -11,6 +10,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from support import optional
+from support.memory import peak_bytes
 from support.tiny_llama import logits_by_hand, tiny_arrays, write_llama
 
 import flux
@@ -68,10 +68,8 @@ def test_a_dtype_is_the_same_as_converting_afterwards(stored, dtype, convert, tm
 def test_loading_takes_little_more_memory_than_the_model(tmp_path):
     large = dict.fromkeys([WORDS, HEAD], np.ones((200_000, 8), ml_dtypes.bfloat16))
     write_llama(tmp_path, tiny_arrays() | large, vocab_size=200_000)
-    tracemalloc.start()
-    model = pretrained(tmp_path)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
+    model = pretrained(tmp_path)  # first, as it imports numpy.ma
+    peak = peak_bytes(pretrained, tmp_path)
     assert peak < 1.1 * sum(p.nbytes for p in flux.params(model))
 
 

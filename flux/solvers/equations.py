@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from flux.core.box import Box
+from flux.core.box import Box, create
 from flux.core.operands import as_array
 from flux.core.primitive import Operands
 from flux.dtypes import kind_of, wide_dtype
@@ -16,7 +16,7 @@ from flux.loops.body import Body
 from flux.loops.tracing import BodyTrace
 from flux.loops.trees import leaves_of, with_leaves
 from flux.ops.elementwise import cast, stop_gradient
-from flux.ops.shapes import reshape
+from flux.ops.shapes import Iota, reshape
 from flux.tree.leaves import Array, Tree
 
 Map = Callable[[Array], Array]
@@ -116,3 +116,9 @@ def epsilon(x: Array) -> float:
 def signs_like(x: Array) -> Array:
     """Return a direction that is special to no problem, and the same on every call."""
     return np.random.default_rng(0).choice(np.array([-1, 1], x.dtype), x.shape)
+
+
+def scattered(like: Array, phase: int = 0) -> Array:
+    """Return numbers between -1 and 1, which are the same on every call."""
+    places = cast(create(like, Iota(like.shape)), np.result_type(like.dtype, np.float32))
+    return cast(np.sin(places * 2.4 + (1 + phase)), like.dtype)

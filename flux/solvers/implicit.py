@@ -6,6 +6,7 @@ Each is the solution of a linear system, and so has derivatives by the same rule
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,18 @@ from flux.loops.body import Body, Type
 from flux.loops.outlines import WithBody
 from flux.loops.staging import staged
 from flux.ops.checks import Require
-from flux.solvers.equations import Map, epsilon, held_still, length, recorded, replayed, signs_like
+from flux.solvers.equations import (
+    Map,
+    epsilon,
+    held_still,
+    length,
+    recorded,
+    replayed,
+    scattered,
+    signs_like,
+)
 from flux.solvers.krylov import MOST_BY_LU, Krylov
+from flux.solvers.singular import require_regular
 from flux.tracker.forward import with_tangents
 from flux.tracker.gradients import pullback
 from flux.tracker.vmap import Batch, vmap
@@ -40,6 +51,7 @@ class Implicit(WithBody):
     krylov: Krylov
     tracked: tuple[int, ...]
     """The operands whose gradients are likely to be asked for, and so are found together."""
+    is_linear: bool
     batches: tuple[tuple[int, tuple[bool, ...]], ...] = ()
     """For each ``vmap``, outermost first: its size, and which operands it maps."""
 
@@ -67,22 +79,43 @@ class Implicit(WithBody):
     def batched(self, args: Operands, mapped: Sequence[bool], size: int) -> Array:
         batches = (size, (True, *mapped[1:])), *self.batches
         x = args[0] if mapped[0] else repeated(args[0], size)
-        return Implicit.of(self.body, self.krylov, self.tracked, batches)(x, *args[1:])
+        return Implicit.of(self.body, self.krylov, self.tracked, self.is_linear, batches)(
+            x, *args[1:]
+        )
 
     def for_each(self, f: Callable[..., Array], vector: Array, args: Operands) -> Array:
-        """Stack ``f(equations, x, vector)`` of each example."""
+        """Stack ``f(args, vector)`` of each example."""
         batches = []
         for size, mapped in self.batches:
             batches.append(batch := Batch(size))
             args = [batch.box(x) if m else x for x, m in zip(args, mapped, strict=True)]
             vector = batch.box(vector)
-        result = f(replayed(self.body, args[1:]), args[0], vector)
+        result = f(args, vector)
         for batch in reversed(batches):
             result = batch.stacked(result)
         return result
 
     def residual(self, args: Operands) -> Array:
-        return self.for_each(lambda f, x, _: f(x), args[0], args)
+        return self.for_each(lambda args, _: self.body.replay(args, args[0])[0], args[0], args)
+
+    def adjoint(self, args: Operands, g: Array) -> Array:
+        """Return how the equations of one example count towards a gradient."""
+        back = pullback(replayed(self.body, args[1:]), args[0])[1]
+        weights = solved(lambda v: back(v)[0], -g, self.krylov, is_jacobian=True)
+        if not self.is_linear:
+            x, *constants = held_still(args)
+            times = slope(replayed(self.body, constants), x)
+            roughly = partial(searched, times, krylov=self.krylov._replace(rtol=0.1))
+            require_regular(self.body, [x, *constants], held_still([weights])[0], roughly)
+        return weights
+
+    def tangent(self, args: Operands, b: Array) -> Array:
+        """Return the change in the solution of one example that changes its equations by ``b``."""
+        if not self.is_linear:
+            self.adjoint(held_still(args), scattered(args[0]))  # for its checks
+        return solved(
+            slope(replayed(self.body, args[1:]), args[0]), b, self.krylov, is_jacobian=True
+        )
 
 
 class _LastAnswer(threading.local):
@@ -103,16 +136,12 @@ _last = _LastAnswer()
 
 
 def _gradients(rule: Implicit, wanted: tuple[int, ...], arrays: Operands) -> Operands:
-    def adjoint(f: Map, x: Array, g: Array) -> Array:
-        back = pullback(f, x)[1]
-        return solved(lambda v: back(v)[0], -g, rule.krylov)
-
     def residual(changing: list[Array]) -> Array:
         given = dict(zip(wanted, changing, strict=True))
         return rule.residual([given.get(i, x) for i, x in enumerate(args)])
 
     g, *args = arrays
-    weights = rule.for_each(adjoint, g, args)
+    weights = rule.for_each(rule.adjoint, g, args)
     return pullback(residual, [args[i] for i in wanted])[1](weights)[0]  # type: ignore[no-any-return]
 
 
@@ -121,7 +150,7 @@ def _tangent(rule: Implicit, moved: tuple[int, ...], arrays: Operands) -> Operan
     _, (change,) = with_tangents(lambda args: [rule.residual(args)], args, tangents)
     if change is None:
         return [np.zeros_like(args[0])]
-    return [rule.for_each(lambda f, x, b: solved(slope(f, x), b, rule.krylov), -change, args)]
+    return [rule.for_each(rule.tangent, -change, args)]
 
 
 def slope(f: Map, x: Array) -> Map:
@@ -134,32 +163,38 @@ def slope(f: Map, x: Array) -> Map:
     return times
 
 
-def solution(body: Body, x: Array, constants: Operands, krylov: Krylov) -> Array:
+def solution(
+    body: Body, x: Array, constants: Operands, krylov: Krylov, is_linear: bool = False
+) -> Array:
     """Give ``x``, at which ``body`` is zero, its derivatives."""
     kinds = enumerate(map(Type.of, constants), 1)
     floats = [i for i, kind in kinds if kind_of(kind.dtype) in "fc" and not kind.weak]
     tracked = [i for i in floats if is_differentiated(constants[i - 1])] or floats
-    return Implicit.of(body, krylov, tuple(tracked))(x, *constants)
+    return Implicit.of(body, krylov, tuple(tracked), is_linear)(x, *constants)
 
 
-def solved(f: Map, b: Array, krylov: Krylov) -> Array:
+def solved(f: Map, b: Array, krylov: Krylov, is_jacobian: bool = False) -> Array:
     """Return the ``x`` for which a linear ``f(x)`` is ``b``."""
     body, constants = recorded(f, b)
     krylov = krylov.beside([b, *constants])
-    (x,) = staged(_checked_search, (body, krylov), held_still([b, *constants]))
+    # A Jacobian is sure to be linear, and its terms may cancel far more than its size shows.
+    is_exact = is_jacobian and b.shape[0] <= krylov.most_dense
+    (x,) = staged(_checked_search, (body, krylov, is_exact), held_still([b, *constants]))
     body, constants = recorded(lambda x: replayed(body, constants)(x) - b, b)
-    return solution(body, x, constants, krylov)
+    return solution(body, x, constants, krylov, is_linear=True)
 
 
-def _checked_search(body: Body, krylov: Krylov, arrays: Operands) -> Operands:
+def _checked_search(body: Body, krylov: Krylov, is_exact: bool, arrays: Operands) -> Operands:
     b, *constants = arrays
     f = replayed(body, constants)
     x, probe = searched(f, b, krylov), np.zeros_like(b) + signs_like(b)
     goal, rounding = krylov.tolerance(b), 64 * epsilon(b) * length(f(probe)) / length(probe)
-    # With a singular matrix, a vast x would excuse any residual.
-    allowed = np.clip(rounding * length(x), 4 * goal * length(b), max(4 * goal, 0.01) * length(b))
+    # With a singular matrix, a vast x would excuse any residual, or leave none by luck.
+    least, most = 4 * goal * length(b), max(4 * goal, 0.01) * length(b)
+    allowed = most if is_exact else np.clip(rounding * length(x), least, most)
+    is_solved = (length(f(x) - b) <= allowed) & (length(f(0.7 * x) - 0.7 * b) <= most)
     is_given = np.all(np.isfinite(b))  # or else the NaN passes on, as through any operation
-    _require_solved((length(f(x) - b) <= allowed) | ~is_given)
+    _require_solved(is_solved | ~is_given)
     return [np.where(is_given, x, np.nan)]
 
 
@@ -168,8 +203,11 @@ def searched(f: Map, b: Array, krylov: Krylov) -> Array:
     if (size := b.shape[0]) > krylov.most_dense:
         x, left = krylov.solve(f, b)
         return np.where(left <= length(b) / 2, x, np.nan)
-    matrix = vmap(f)(np.zeros_like(b) + np.eye(size, dtype=b.dtype)).T
+    identity = np.zeros_like(b) + np.eye(size, dtype=b.dtype)
+    matrix = vmap(f)(identity).T
     if size > MOST_BY_LU:
-        return np.linalg.solve(matrix, b)
-    x = lu_solve(lu_factor(matrix, check_finite=False), b, check_finite=False)
+        is_regular = np.isfinite(np.linalg.slogdet(matrix)[1])  # or else NumPy would raise
+        x = np.linalg.solve(np.where(is_regular, matrix, identity), np.where(is_regular, b, np.nan))
+    else:
+        x = lu_solve(lu_factor(matrix, check_finite=False), b, check_finite=False)
     return np.where(np.all(b == 0), 0, x)

@@ -133,6 +133,60 @@ def test_failures_are_loud(call, error, message):
         call()
 
 
+def one_double(size):
+    return lambda x, p: x**2 - np.arange(size).clip(0, 1) - p
+
+
+@pytest.mark.parametrize(
+    ("f", "x0", "solver"),
+    [
+        (lambda x, p: x**2 - p, 1.0, None),
+        (lambda x, p: (x - 1) ** 2 - p, np.linspace(2, 3, 5, dtype=np.float32), None),
+        (lambda x, p: 1 - np.cos(x) - p, 1.0, None),  # f rounds to zero well before the root
+        (lambda x, p: np.maximum(x, 0) ** 1.5 - p, 1.0, None),
+        (lambda x, p: p * x - x**3, 1.0, scipy.optimize.root),
+        (lambda v, p: [v[0] ** 2 + v[1] ** 2 - 1, v[1] - 1 + p], [1, 2], None),
+        (lambda v, p: [v[0] ** 2 - 2e12, v[1] ** 2 - p], [1e6, 1], None),
+        (lambda x, p: x**2 - p, np.zeros(40), None),
+        (one_double(300), np.r_[1e-9, np.ones(299)], lambda g, x0: x0),
+    ],
+)
+def test_a_multiple_root_has_no_derivative(f, x0, solver):
+    def total(p):
+        return np.sum(flux.root(f, x0, p, solver=solver))
+
+    assert np.isfinite(total(0.0))
+    with pytest.raises(flux.SolverError, match="singular"):
+        flux.gradient(total, 0.0)
+    with pytest.raises(flux.SolverError, match="singular"):
+        flux.jvp(total, 0.0, 1.0)
+
+
+def test_a_fixed_point_with_a_slope_of_one_has_no_derivative():
+    def x(p):
+        return flux.fixed_point(lambda x: x - (x - 1) ** 2 + p, np.float32(1.0001))
+
+    with pytest.raises(flux.SolverError, match="singular"):
+        flux.gradient(x, np.float32(0))
+
+
+@pytest.mark.parametrize(
+    ("f", "x0", "p", "wanted"),
+    [
+        (lambda x, p: (x - 1) ** 2 - p, 3.0, 1e-20, 5e9),
+        (lambda x, p: x * x - 2 * x + 1 - p, 3.0, 1e-12, 5e5),
+        (lambda x, p: 1e-20 * np.tanh(x - 1) - p, 1.5, 0.0, 1e20),
+        (lambda x, p: np.sin(x - 1.7e9) - p, 1.7e9 + 1.2, 0.5, 2 / 3**0.5),
+        (lambda x, p: x - 1 + 1e6 * flux.relu(x - 1) - p, 0.0, 0.0, 1),
+        (lambda x, p: [x[0] ** 2 - 2e24, x[1] ** 2 - p], [1e12, 1], 1e-20, 5e9),
+        (lambda x, p: 0.9997 * x + p - x, np.float32(1), np.float32(1), 1 / 3e-4),
+    ],
+)
+def test_a_slope_that_is_only_small_or_has_a_corner_is_not_refused(f, x0, p, wanted):
+    (found,) = flux.gradient(lambda p: 1.3 * np.sum(flux.root(f, x0, p)), p)
+    assert_allclose(found, 1.3 * wanted, rtol=1e-3)
+
+
 def test_compiled_roots_are_native_and_still_raise():
     def slopes(p):
         return flux.gradient(
@@ -144,6 +198,8 @@ def test_compiled_roots_are_native_and_still_raise():
     assert not flux.explain(slopes, p).library_calls
     with pytest.raises(flux.SolverError):
         compiled(-p)
+    with pytest.raises(flux.SolverError, match="double root"):
+        compiled(p - 4)
 
 
 @pytest.mark.slow

@@ -9,12 +9,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from flux.core.box import create
 from flux.core.primitive import Operands
 from flux.loops.body import Body
 from flux.loops.custom import rough_tangents
 from flux.ops.elementwise import cast, stop_gradient, where
-from flux.ops.shapes import Iota
+from flux.solvers.equations import scattered
 from flux.solvers.ode.methods import Field, Method, Stepped
 from flux.tracker.forward import with_tangents
 from flux.tree.leaves import Array
@@ -25,12 +24,6 @@ _LOOSER = 100
 
 def field_of(body: Body, fixed: Operands) -> Field:
     return lambda t, y: body.replay([cast(t, y.dtype), y, *fixed], y)[0]
-
-
-def scattered(like: Array, phase: int = 0) -> Array:
-    """Return numbers between -1 and 1, which are the same on every call."""
-    places = cast(create(like, Iota(like.shape)), np.result_type(like.dtype, np.float32))
-    return cast(np.sin(places * 2.4 + (1 + phase)), like.dtype)
 
 
 class Sensitivity:

@@ -12,8 +12,9 @@ from flux.loops.conditional import repeat
 from flux.loops.primitive import loop
 from flux.ops.checks import INDEX, Require
 from flux.ops.elementwise import cast, stop_gradient, where
+from flux.solvers.equations import scattered
 from flux.solvers.ode.methods import Method, Stepped, interpolated, rk4
-from flux.solvers.ode.sensitivity import Sensitivity, field_of, scattered
+from flux.solvers.ode.sensitivity import Sensitivity, field_of
 from flux.tree.leaves import Array
 
 _SAFETY, _LEAST_GROWTH = 0.55, 0.2

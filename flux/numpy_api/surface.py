@@ -18,6 +18,7 @@ from flux.indexing.write_log import settled
 from flux.numpy_api import reductions_and_products as numpy_math
 from flux.numpy_api import shapes as numpy_shapes
 from flux.numpy_api.dispatch import call_function, call_numpy, call_ufunc, store
+from flux.numpy_api.objects import as_object, gathered
 from flux.ops import elementwise
 from flux.ops.elementwise import UFUNCS
 from flux.ops.products import matmul
@@ -38,6 +39,7 @@ def _binary(ufunc: np.ufunc, is_reflected: bool = False) -> Method:
     def method(self: Box, other: Any) -> Array:
         if is_sparse(other):
             return NotImplemented
+        other = gathered(other)
         return self.trace_.apply(primitive, (other, self) if is_reflected else (self, other))
 
     return method
@@ -73,14 +75,14 @@ def _power(base: Box, exponent: Any) -> Array:
     # Unlike np.power, an array's operator turns this into np.square, which gives int8.
     if base.dtype.kind == "b" and type(exponent) is int and exponent == 2 and not is_scalar(base):
         return elementwise.square(base)
-    return numpy_math.power(base, exponent)
+    return numpy_math.power(base, gathered(exponent))
 
 
 _product = pure(matmul)
 
 
 def _matmul(a: Box, b: Any) -> Array:
-    if isinstance(b, Box):
+    if isinstance(b, Box) or isinstance(b := gathered(b), Box):
         return _product(a, b)
     return b.__rmatmul__(a) if is_sparse(b) else _product(a, unlabelled(b))
 
@@ -241,13 +243,14 @@ class NumpySurface(Box):
 
     @fast_path
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        args = gathered(args)
         if method == "__call__" and not kwargs and ufunc in UFUNCS and ufunc is not np.power:
             return self.trace_.apply(UFUNCS[ufunc], args)
         return call_ufunc(ufunc, method, args, kwargs)
 
     @fast_path
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return call_function(self, function, args, kwargs)
+        return call_function(self, function, gathered(args), kwargs)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         try:
@@ -257,6 +260,8 @@ class NumpySurface(Box):
 
             if advice := advice_for_scipy():
                 error.args = (f"{advice}\n{error}",)
+            elif (objects := as_object(self, dtype)) is not None:
+                return objects
             raise
         return np.array(exposed(self), dtype, copy=copy)
 

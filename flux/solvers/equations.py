@@ -15,6 +15,8 @@ from flux.errors import ShapeError
 from flux.loops.body import Body
 from flux.loops.tracing import BodyTrace
 from flux.loops.trees import leaves_of, with_leaves
+from flux.loops.while_loop import called_for_all_laps
+from flux.numpy_api.objects import objects_allowed, stacked
 from flux.ops.elementwise import cast, stop_gradient
 from flux.ops.shapes import Iota, reshape
 from flux.tree.leaves import Array, Tree
@@ -81,6 +83,13 @@ class Unknowns:
 
 def _inexact(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return wide_dtype(dtype) if kind_of(dtype) in "fc" else np.dtype(np.float64)
+
+
+def called(f: Callable[..., Tree], *args: Tree) -> Tree:
+    """Call the user's equations, which may build their arrays with ``np.array([a, b])``."""
+    with objects_allowed():
+        result = called_for_all_laps(f, *args)
+    return with_leaves(result, "", {path: stacked(x) for path, x in leaves_of(result, "").items()})
 
 
 def recorded(f: Map, like: Array) -> tuple[Body, list[Array]]:

@@ -11,11 +11,11 @@ from flux.loops.body import Body
 from flux.loops.conditional import repeat
 from flux.loops.outlines import WithBody
 from flux.loops.staging import staged
-from flux.loops.while_loop import called_for_all_laps
 from flux.ops.checks import INDEX, Require
 from flux.ops.elementwise import where
 from flux.solvers.equations import (
     Unknowns,
+    called,
     epsilon,
     held_still,
     length,
@@ -87,7 +87,7 @@ def _found(
     unknowns = Unknowns(x0, "x0", "The result of f")
 
     def residual(x: Array) -> Array:
-        y = unknowns.vector(called_for_all_laps(f, unknowns.tree(x), *args))
+        y = unknowns.vector(called(f, unknowns.tree(x), *args))
         return y - x if is_fixed_point else y
 
     body, constants = recorded(residual, unknowns.start)

@@ -307,6 +307,27 @@ def test_f_is_called_once_and_never_beyond_the_last_time():
 
 
 @on_numpy
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda t, y, k: np.array([y[1], -k * y[0]]),
+        lambda t, y, k: np.array([[0, 1], [-k, 0]]) @ y,
+        lambda t, y, k: np.dot(y, np.array([[0, -k], [1, 0]])),
+        lambda t, y, k: np.eye(2)[::-1] @ np.array([-k * y[0], y[1]]),
+        lambda t, y, k: np.array([k * y[1], -(k**2) * y[0]]) / k,
+        lambda t, y, k: y[::-1] * np.array([1, -k]),
+        lambda t, y, k: np.concatenate([y[1:], np.array([-k * y[0]])]),
+    ],
+)
+def test_f_may_build_arrays_as_for_scipy(f):
+    def end(k):
+        return flux.odeint(f, [1, 0], [0, 1], k, method="rk4", dt=0.05)[-1, 0]
+
+    value, (grad,) = flux.withgradient(end, 4.0)
+    assert_allclose([end(4.0), value, grad], [np.cos(2), np.cos(2), -np.sin(2) / 4], rtol=1e-5)
+
+
+@on_numpy
 def test_each_entry_may_have_its_own_tolerance():
     def end(atol):
         return flux.odeint(lambda t, y: y * [0, -5], [1, 1e-12], [0, 1], atol=atol)[-1, 1]
@@ -363,6 +384,13 @@ def test_other_failures():
         flux.odeint(lambda t, y: np.log(y), -1.0, [0, 1], method="stiff")
 
 
+def changing_an_entry(t, y):
+    entry = np.zeros_like(y[0])
+    slope = np.array([entry, y[0]])
+    entry += 1
+    return slope
+
+
 @on_numpy
 @pytest.mark.parametrize(
     ("changes", "error", "words"),
@@ -385,7 +413,11 @@ def test_other_failures():
         ({"f": lambda t, y: y[:1]}, flux.ShapeError, "state's shape"),
         ({"f": lambda t, y: None}, TypeError, "must return the slope"),
         ({"f": lambda t, y: 1j * y}, TypeError, "Pass y0 as complex"),
-        ({"f": lambda t, y: np.array([y[1], -y[0]])}, NeedsOneValue, "np.stack"),
+        ({"f": lambda t, y: np.array([y[1], -y[0]], dtype=float)}, NeedsOneValue, "np.stack"),
+        ({"f": lambda t, y: np.array([y, -y])[0]}, NeedsOneValue, "np.stack"),
+        ({"f": lambda t, y: np.sin(np.array([y[1], -y[0]]))}, TypeError, "np.stack"),
+        ({"f": lambda t, y: (1j * np.array([y[1], -y[0]])).imag}, NeedsOneValue, "np.stack"),
+        ({"f": changing_an_entry}, NeedsOneValue, "changed in place"),
         ({"f": lambda t, y: y if t < 1 else -y}, NeedsOneValue, "np.where"),
         ({"f": lambda t, y: flux.randn32(2)}, NeedsOneValue, "Random numbers"),
     ],

@@ -62,6 +62,15 @@ def test_trees_lists_and_complex_numbers():
     assert_allclose(flux.root(lambda v: [v[0] + v[1] - 3, v[0] * v[1] - 2], [0, 5]), [1, 2])
 
 
+def test_only_the_equations_may_build_an_array_of_tracked_numbers():
+    def f(v, p):
+        return np.array([v[0] + v[1] - p, v[0] * v[1] - 2])
+
+    assert_allclose(flux.jacobian(lambda p: flux.root(f, [0, 5], p), 3.0), [-1, 2])
+    with pytest.raises(flux.LostGradientError):
+        flux.gradient(lambda p: np.sum(f(flux.root(f, [0, 5], p), p)), 3.0)
+
+
 @pytest.mark.parametrize("rows", [2, 80], ids=["as a matrix", "by iteration"])
 @pytest.mark.parametrize("find", ["fixed_point", "root"])
 def test_an_equilibrium_model_has_the_gradient_of_many_steps(rows, find):

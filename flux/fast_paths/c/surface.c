@@ -1,8 +1,16 @@
 /* numpy_api/surface.py, for the operators of every box, and shapes.py. */
 
+/* Whether an operand may be an array of objects, which only the Python gathers. */
+static int are_objects_held(void) {
+    Object variable = IMPORTED(numpy_api.objects, held);
+    OWNED boxes = NULL;
+    if (!variable || PyContextVar_Get(variable, NULL, &boxes)) return 1;
+    return is_list(boxes) && LENGTH(boxes);
+}
+
 FAST_PATH(binary, "_binary.<locals>.method") {
     Object self = args[0], other = args[1], is_reflected = args[2], primitive = args[3];
-    if (!is_box(self)) return NULL;
+    if (!is_box(self) || are_objects_held()) return NULL;
     /* A class that is written in Python may be a sparse matrix's. */
     if (!is_box(other) && PyType_HasFeature(Py_TYPE(other), Py_TPFLAGS_HEAPTYPE)) return NULL;
     const int swaps = is_reflected == Py_True;
@@ -34,7 +42,7 @@ FAST_PATH(array_ufunc, "NumpySurface.__array_ufunc__") {
     Object self = args[0], ufunc = args[1], method = args[2], operands = args[3];
     Object primitive = PyDict_GET_SIZE(args[4]) ? NULL : find(GLOBAL(UFUNCS), ufunc);
     if (!primitive || primitive == IMPORTED(ops.elementwise, power) || !is_box(self) ||
-        !PyUnicode_Check(method) || PyUnicode_Compare(method, NAME(__call__)))
+        !PyUnicode_Check(method) || PyUnicode_Compare(method, NAME(__call__)) || are_objects_held())
         return NULL;
     return apply_by(self, primitive, PySequence_Fast_ITEMS(operands), LENGTH(operands));
 }
@@ -71,7 +79,7 @@ static Object constant_like(Object like, Object function, Object given, Object o
 FAST_PATH(array_function, "NumpySurface.__array_function__") {
     Object function = args[1], given = args[3], options = args[4];
     Object version = find(IMPORTED(numpy_api.table, FUNCTIONS), function);
-    if (!PyTuple_CheckExact(given) || !is_dict(options)) return NULL;
+    if (!PyTuple_CheckExact(given) || !is_dict(options) || are_objects_held()) return NULL;
     if (!version) return constant_like(args[0], function, given, options);
     if (!is_enough(version, function, given, options)) return NULL;
     Object objection = IMPORTED(numpy_api.table, Unsupported);

@@ -15,8 +15,8 @@ from flux.loops.scan import handed_out
 from flux.loops.staging import staged
 from flux.loops.tracing import BodyTrace, Role
 from flux.loops.trees import leaves_of
-from flux.loops.while_loop import called_for_all_laps
 from flux.ops.elementwise import cast
+from flux.solvers.equations import called
 from flux.solvers.ode.methods import ADAPTIVE
 from flux.solvers.ode.states import Packing, as_one_array
 from flux.solvers.ode.stepping import solve_adaptively, solve_evenly
@@ -67,7 +67,7 @@ def _recorded(f: Callable[..., Tree], packing: Packing, args: Any) -> tuple[Body
     with BodyTrace() as trace:
         t = trace.input(Role.CARRIED, Type((), packing.dtype), None)
         y = packing.tree_of(trace.carry(packing.first))
-        body, operands = trace.finish([packing.slope(called_for_all_laps(f, t, y, *args))])
+        body, operands = trace.finish([packing.slope(called(f, t, y, *args))])
     return body, operands[2:]
 
 

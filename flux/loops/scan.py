@@ -85,6 +85,8 @@ def called_once(f: Any, args: tuple[Tree, ...], laps: Draws, refuse: Callable[[]
         with buffers_locked(buffer_error):
             result = call_clearly(f, *args)
     except ValueError as error:
+        if isinstance(error.__cause__, NeedsOneValue):  # hidden by NumPy, as in plain[i] = x
+            raise error.__cause__.with_traceback(error.__traceback__) from None
         if "read-only" in str(error):
             error.add_note(f"If that array is the value of a Buffer: {buffer_error()}")
         raise

@@ -61,7 +61,7 @@ def _refuse_draw(*_: Any) -> Never:
     raise NeedsOneValue(
         "Random numbers cannot be drawn in a while_loop or a solver, since the number of laps is "
         "not known. Put Dropout in flux.testmode, draw beforehand and pick each lap's numbers with "
-        "flux.gather, or use flux.scan."
+        "flux.gather, or use flux.scan. Nor does flux.hook work here: put it outside."
     )
 
 

@@ -48,7 +48,8 @@ def advice_for_scipy() -> str | None:
     """If the caller was called by SciPy, name that function and the way round it."""
     frame: FrameType | None = sys._getframe()
     found = None
-    while frame is not None and (found is None or _is_in(frame, "scipy.", "numpy.")):
+    # Beyond the user's own code, SciPy may be only the optimiser that called it.
+    while frame is not None and _is_in(frame, "scipy.", "numpy.", *["flux."] * (found is None)):
         found = frame if _is_in(frame, "scipy.") else found
         frame = frame.f_back
     if found is None:

@@ -43,6 +43,7 @@ class Unknowns:
 
     def vector(self, tree: Tree) -> Array:
         """Join what the user's function returned, which must be shaped like the unknowns."""
+        tree = as_entries_of(self._tree, tree)
         found = {path: as_array(x) for path, x in leaves_of(tree, self._name).items()}
         if [*self._shapes] == [self._name] and isinstance(tree, list | tuple) and found:
             found = {self._name: np.stack([*found.values()])}  # one for each equation, as in SciPy
@@ -79,6 +80,12 @@ class Unknowns:
         """That of the one real array, or else of the vector."""
         is_one = [*self._shapes] == [self._name] and self._dtypes[self._name].kind == "f"
         return self._shapes[self._name] if is_one else (self.start.size,)
+
+
+def as_entries_of(given: Tree, returned: Tree) -> Tree:
+    """A vector may answer a tuple of numbers, as in SciPy."""
+    is_vector = isinstance(given, list | tuple) and getattr(returned, "shape", ()) == (len(given),)
+    return [*returned] if is_vector else returned
 
 
 def _inexact(dtype: np.dtype[Any]) -> np.dtype[Any]:

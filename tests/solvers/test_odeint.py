@@ -4,9 +4,11 @@ import tracemalloc
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy.integrate import solve_ivp
+from scipy.optimize import least_squares
 
 import flux
 from flux.errors import NeedsOneValue
@@ -328,6 +330,31 @@ def test_f_may_build_arrays_as_for_scipy(f):
 
 
 @on_numpy
+@pytest.mark.parametrize("method", ["tsit5", "stiff"])
+def test_dt_keeps_a_step_from_passing_over_a_pulse(method):
+    def f(t, y):
+        return np.where((t > 5) & (t < 5.2), 1.0, 0) + 1
+
+    assert_allclose(flux.odeint(f, 1.0, [0, 10], method=method, dt=0.2)[-1], 11.2, rtol=1e-4)
+
+
+@on_numpy
+def test_a_tuple_of_numbers_and_a_column_of_times():
+    ts = pd.Series([0, 1.0], index=[7, 3])
+    sine, cosine = flux.odeint(lambda t, y: np.array([y[1], -y[0]]), (0, 1), ts)
+    assert_allclose([sine[-1], cosine[-1]], [np.sin(1), np.cos(1)], rtol=1e-6)
+
+
+@on_numpy
+def test_scipy_may_be_the_optimiser():
+    def miss(rate):
+        return flux.odeint(lambda t, y: np.array([-rate[0] * y[0]]), [1], [0, 1])[-1] - 0.5
+
+    fit = least_squares(miss, [1], partial(flux.jacobian, miss))
+    assert_allclose(fit.x, np.log(2), rtol=1e-6)
+
+
+@on_numpy
 def test_each_entry_may_have_its_own_tolerance():
     def end(atol):
         return flux.odeint(lambda t, y: y * [0, -5], [1, 1e-12], [0, 1], atol=atol)[-1, 1]
@@ -407,7 +434,7 @@ def changing_an_entry(t, y):
         ({"rtol": 0, "atol": 0}, ValueError, "not both 0"),
         ({"atol": [1, 2, 3]}, flux.ShapeError, "shape of y0"),
         ({"method": "RK45"}, ValueError, "Use 'tsit5'"),
-        ({"dt": 0.1}, ValueError, "chooses its own steps"),
+        ({"f": lambda t, y: np.zeros(2).__setitem__(0, t)}, NeedsOneValue, "np.zeros_like"),
         ({"dt": -1, "method": "rk4"}, ValueError, "above 0"),
         ({"f": lambda y, t: -y}, flux.ShapeError, "time first"),
         ({"f": lambda t, y: y[:1]}, flux.ShapeError, "state's shape"),

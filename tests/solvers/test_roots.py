@@ -67,6 +67,7 @@ def test_only_the_equations_may_build_an_array_of_tracked_numbers():
         return np.array([v[0] + v[1] - p, v[0] * v[1] - 2])
 
     assert_allclose(flux.jacobian(lambda p: flux.root(f, [0, 5], p), 3.0), [-1, 2])
+    assert_allclose(flux.root(f, (0, 5), 3.0), (1, 2))
     with pytest.raises(flux.LostGradientError):
         flux.gradient(lambda p: np.sum(f(flux.root(f, [0, 5], p), p)), 3.0)
 

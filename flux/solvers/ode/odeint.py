@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from flux.core.box import Box, is_differentiated, widest_float
+from flux.core.operands import as_array
 from flux.core.primitive import DType
 from flux.dtypes import kind_of
 from flux.errors import ShapeError, require_count
@@ -39,7 +40,7 @@ def odeint(
     ``y0`` is an array or a tree of them, and each array of the result has a new first axis for the
     times. ``"tsit5"`` and ``"stiff"`` choose their steps to keep the error of each within
     ``atol + rtol * abs(y)``, and raise ``SolverError`` if they diverge or need over ``max_steps``.
-    ``"rk4"`` takes one step from each time to the next, or equal ones of at most ``dt``.
+    ``"rk4"`` takes one step from each time to the next, or equal ones. No step exceeds ``dt``.
 
     The Python of ``f`` runs once, as in ``scan``. Gradients reach ``y0``, ``ts``, ``args`` and all
     that ``f`` closes over, in memory that does not grow with the steps.
@@ -54,7 +55,8 @@ def odeint(
     if method == "rk4":
         (ys,) = staged(solve_evenly, (field, dt is not None), [y, ts, float(dt or 0), *fixed])
     else:
-        limits = *_tolerances(rtol, atol, packing), require_count("max_steps", max_steps)
+        longest, most = float(dt or math.inf), require_count("max_steps", max_steps)
+        limits = *_tolerances(rtol, atol, packing), most, longest
         tracked = tuple(i for i, x in enumerate([y, *fixed]) if is_differentiated(x))
         (ys,) = staged(
             solve_adaptively, (ADAPTIVE[method], field, tracked), [y, ts, *limits, *fixed]
@@ -77,14 +79,12 @@ def _check_method(method: str, dt: float | None) -> None:
             f"The method of odeint is 'tsit5', 'stiff' or 'rk4', not {briefly(method)}. Use "
             "'tsit5' for SciPy's RK45 or dopri5, and 'stiff' for Radau, BDF or LSODA."
         )
-    if dt is not None and method != "rk4":
-        raise ValueError(f"{method!r} chooses its own steps. Drop dt, or pass method='rk4'.")
     if dt is not None and not dt > 0:
         raise ValueError(f"dt must be above 0, also when ts falls, but is {dt}.")
 
 
 def _as_times(ts: Any) -> Array:
-    ts = as_one_array(ts)
+    ts = as_one_array(ts) if isinstance(ts, list | tuple) else as_array(ts)
     if kind_of(ts.dtype) not in "iuf":
         raise TypeError(f"ts must be real numbers, but its dtype is {ts.dtype}.")
     if ts.ndim != 1 or ts.shape[0] == 0:

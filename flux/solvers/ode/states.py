@@ -13,6 +13,7 @@ from flux.errors import ShapeError
 from flux.loops.trees import leaves_of, with_leaves
 from flux.ops.elementwise import cast
 from flux.ops.shapes import broadcast, reshape
+from flux.solvers.equations import as_entries_of
 from flux.tree.leaves import Array, Tree, briefly, is_array
 
 
@@ -47,6 +48,7 @@ class Packing:
 
     def slope(self, returned: Tree) -> Array:
         """Pack what ``f`` has returned."""
+        returned = as_entries_of(self.tree, returned)
         if [*self.leaves] == ["y"] and isinstance(returned, list | tuple):
             returned = as_one_array(returned)
         found = {path: as_one_array(x) for path, x in leaves_of(returned, "y").items()}

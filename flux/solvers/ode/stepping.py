@@ -111,10 +111,10 @@ def solve_adaptively(
     method: Method, field: Body, tracked: tuple[int, ...], operands: Operands
 ) -> list[Array]:
     """``tracked`` says which are differentiated, of ``y0`` and then the field's other inputs."""
-    solve, (_, ts, _, _, max_steps, *_) = _Adaptive(method, field, tracked, operands), operands
+    solve, ts = _Adaptive(method, field, tracked, operands), operands[1]
     (arrived, *carries), ys = loop(solve.advance, [np.array(True), *solve.first.carries], [ts])
     last = solve.first.holding(carries)
-    _too_many[method.is_explicit](arrived | (last.steps < max_steps), last.t)
+    _too_many[method.is_explicit](arrived | (last.steps < solve.max_steps), last.t)
     _diverged(arrived & np.all(np.isfinite(last.y)), last.t)
     return ys
 
@@ -150,7 +150,7 @@ class _Adaptive:
     def __init__(
         self, method: Method, field: Body, tracked: Sequence[int], operands: Operands
     ) -> None:
-        y0, ts, rtol, atol, self.max_steps, *fixed = operands
+        y0, ts, rtol, atol, self.max_steps, self.dt, *fixed = operands
         self.method, self.f = method, field_of(field, fixed)
         self.rtol, self.atol = rtol, atol + float(np.finfo(y0.dtype).tiny)
         self.small = self.atol / (rtol + 1e-6)
@@ -248,7 +248,8 @@ class _Adaptive:
         """
         is_resting = _mean_square((y - self.origin) / (self.atol + self.rtol * np.abs(y))) < 1
         accurate = 4 * (self.rtol + 1e-12) ** (1 / _ORDER) / np.maximum(rate, 16 / self.span)
-        return np.minimum(_STABLE / rate, where(is_resting, accurate, np.inf))
+        longest = np.minimum(_STABLE / rate, where(is_resting, accurate, np.inf))
+        return np.minimum(longest, self.dt)
 
     def _lead(self, y: Array, move: Array, scale: Array) -> Array:
         """Return zero, with the derivative of how many steps ``y`` is ahead along its path.

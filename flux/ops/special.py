@@ -28,17 +28,25 @@ _UNDERFLOW = 28
 
 @functools.cache
 def _polynomial(dtype: DType) -> list[float]:
-    """Return as much of the series as ``dtype`` can feel, in falling powers of t."""
+    """Return as much of the series as ``dtype`` can feel, in rising powers of t."""
     chebyshev = np.polynomial.Chebyshev(_SERIES).trim(np.finfo(dtype).eps / 8)
-    return [float(c) for c in chebyshev.convert(kind=np.polynomial.Polynomial).coef[::-1]]
+    return [float(c) for c in chebyshev.convert(kind=np.polynomial.Polynomial).coef]
+
+
+def _evaluated(terms: list[Array], t: Array) -> Array:
+    """Estrin's scheme. In Horner's, each step of a kernel would wait for the one before."""
+    pairs = [low + high * t for low, high in zip(terms[::2], terms[1::2], strict=False)]
+    pairs += terms[2 * len(pairs) :]
+    return _evaluated(pairs, t * t) if pairs[1:] else pairs[0]
 
 
 def _erfc(x: Array) -> Array:
     size = np.minimum(np.abs(cast(x, np.promote_types(x.dtype, np.float32))), _UNDERFLOW)
     t = (size - 4) / (size + 4)
-    series = functools.reduce(lambda total, c: total * t + c, _polynomial(t.dtype))
-    head = np.rint(size * 64) / 64  # its square is exact, and exp would magnify any rounding
-    tail = series / (1 + 2 * size) * np.exp((head - size) * (head + size)) * np.exp(-head * head)
+    # exp would magnify what rounding takes from the square. That of the head is exact.
+    head, square = np.rint(size * 64) * (1 / 64), size * size
+    lost = (head * head - square) + (size - head) * (size + head)
+    tail = _evaluated(_polynomial(t.dtype), t) * ((1 - lost) / (1 + 2 * size) * np.exp(-square))
     return cast(np.where(x < 0, 2 - tail, tail), x.dtype)
 
 

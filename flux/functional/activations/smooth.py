@@ -77,7 +77,7 @@ def gelu(x: Array) -> Array:
 def gelu_erf(x: Array) -> Array:
     """``x * (1 + erf(x / sqrt(2))) / 2``: ``x`` times the normal distribution function."""
     x = as_floats(x)
-    return _gated(x, special.erfc(x * -math.sqrt(0.5)) / 2)
+    return _gated(x, special.erfc(x * -math.sqrt(0.5)) * 0.5)
 
 
 def glu(x: Array, axis: int = -1) -> Array:

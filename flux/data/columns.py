@@ -40,7 +40,7 @@ def columns_in(data: Any) -> Columns:
 
 def columns_of(model: Tree) -> Columns:
     """Return those that ``model`` or a part of it was last trained on, or its layers adapted to."""
-    # As layers_of, in a tenth of the time: each call of predict asks.
+    # As layers_of, in a tenth of the time: each step on frames asks.
     layers: list[Any] = [x for x in reversed(Flattened(model).inner) if isinstance(x, Layer)]
     notes = [vars(layer).get(COLUMNS, {}) for layer in layers]
     columns: Columns = dict(next(filter(None, notes), {}))
@@ -126,10 +126,9 @@ def matched(data: Any, columns: Columns, is_training: bool = False) -> Any:
 
 def inputs_to_predict(model: Tree, x: Any) -> Any:
     """Return ``x`` with its columns matched, and for a folder of images just the images."""
-    columns = columns_of(model)
     if not isinstance(x, ImageFolder):
-        return matched((x,), columns)[0]
-    classes = columns.get(_CLASSES, [])
+        return matched((x,), columns_of(model))[0] if columns_in(x) else x
+    classes = columns_of(model).get(_CLASSES, [])
     places = {name: i for i, name in enumerate(classes)}
     if any(places.get(name, i) != i for i, name in enumerate(x.classes)):
         raise ValueError(

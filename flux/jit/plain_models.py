@@ -3,9 +3,12 @@
 For one token, one sentence or one image, it would take a third as long as the kernels or more.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
+from itertools import chain
 from types import FunctionType
-from typing import Any, Self
+from typing import Any, ClassVar, Self
+
+import numpy as np
 
 from flux.compiler.builder import RecordedArray
 from flux.compiler.graph import Node
@@ -24,19 +27,22 @@ from flux.tree.modes import is_training
 from flux.tree.transaction import Trial, value_seen
 from flux.tree.unreachable_layers import is_inert
 
+_MOST_OUTLINES = 64
+
 
 class PlainModel:
     """A model whose graph depends on nothing but its settings and the types of its arrays."""
 
-    def __init__(self, flat: Flattened) -> None:
-        self._flat = flat
-        self._state = [leaf for leaf in flat.leaves if type(leaf) not in SETTINGS]
-        self._outline = _outline_of(flat)
+    def __init__(self, flat: Flattened, state: list[Any], outline: "_Outline") -> None:
+        self._flat, self._state, self._outline = flat, state, outline
 
     @classmethod
     def of(cls, model: Tree) -> Self | None:
+        """A tree of inputs can be plain too."""
         flat = Flattened(model)
-        return cls(flat) if _is_plain(flat) else None
+        state = [leaf for leaf in flat.leaves if type(leaf) not in SETTINGS]
+        outline = None if _may_train(flat) else _Outline.of(flat, _arrays_in(state))
+        return None if outline is None else cls(flat, state, outline)
 
     def is_intact(self) -> bool:
         """Tell whether the model still holds what it did. Its arrays may have other values."""
@@ -55,19 +61,19 @@ class PlainModel:
         key = f, self._outline, *nodes, *given
         return list(map(recording.box, recording.memoised(key, outputs)))
 
-    def record_by_shape(self, recording: Recording, f: Callable[..., Tree], x: Flattened) -> Tree:
+    def record_by_shape(self, recording: Recording, f: Callable[..., Tree], x: Self) -> Tree:
         """Return ``f(model, x)``, which runs on plain integers, once for each shape of ``x``."""
-        nodes, leaves = self._held_by(recording), list(map(recording.lend, x.leaves))
+        nodes, leaves = self._held_by(recording), list(map(recording.lend, x._flat.leaves))
         given = [(box.node, box.shape) for box in leaves if type(box) is RecordedArray]
 
         def result() -> Tree:
             with Trial():  # whose drafts of the buffers must not outlive it
-                return f(self._copy(recording, nodes), x.rebuilt(leaves))
+                return f(self._copy(recording, nodes), x._flat.rebuilt(leaves))
 
-        return replayed(recording, (f, self._outline, _outline_of(x), *nodes, *given), result)
+        return replayed(recording, (f, self._outline, x._outline, *nodes, *given), result)
 
     def _held_by(self, recording: Recording) -> list[Node]:
-        return [recording.hold(value_seen(x) if type(x) is Buffer else x) for x in self._state]
+        return list(map(recording.hold, _arrays_in(self._state)))
 
     def _copy(self, recording: Recording, nodes: list[Node]) -> Tree:
         pairs = zip(self._state, map(recording.box, nodes), strict=True)
@@ -77,9 +83,7 @@ class PlainModel:
 
 def call_model(cache: PlanCache, f: Callable[..., Tree], model: Tree, x: Tree) -> Tree:
     """Compile ``f(model, x)``: a function of the library's own, whose effects are not wanted."""
-    inputs = Flattened(x)
-    plain = PlainModel.of(model) if _is_plain(inputs) and not is_exporting() else None
-    if plain is None:
+    if is_exporting() or not (inputs := PlainModel.of(x)) or not (plain := PlainModel.of(model)):
         return call_compiled(cache, f, (model, x), {})
 
     def call(recording: Recording | None) -> Tree:
@@ -88,20 +92,38 @@ def call_model(cache: PlanCache, f: Callable[..., Tree], model: Tree, x: Tree) -
     return call_borrowing(cache, call)
 
 
-def _outline_of(flat: Flattened) -> Hashable:
-    settings = [leaf for leaf in flat.leaves if type(leaf) in SETTINGS]
-    return *flat.layout, *map(type, flat.inner), *map(type, flat.leaves), *settings
+class _Outline:
+    """All of a plain tree but its arrays. Equal ones are one object, which is quick to hash."""
+
+    _latest: ClassVar[tuple[Self, ...]] = ()
+
+    def __init__(self, parts: list[Any]) -> None:
+        self._parts = parts
+
+    @classmethod
+    def of(cls, flat: Flattened, arrays: list[Any]) -> Self | None:
+        settings = [leaf for leaf in flat.leaves if type(leaf) in SETTINGS]
+        parts = [*map(type, chain(flat.inner, flat.leaves, arrays)), *flat.layout, *settings]
+        parts += [x.dtype for x in arrays if isinstance(x, np.ndarray)]
+        outline = next((known for known in cls._latest if known._parts == parts), None)
+        if outline is None and _is_own(flat) and all(map(is_lendable, arrays)):
+            cls._latest = (outline := cls(parts)), *cls._latest[: _MOST_OUTLINES - 1]
+        return outline
 
 
-def _is_plain(flat: Flattened) -> bool:
-    for _, place, _, _ in flat.layout:
-        if isinstance(node := flat.inner[place], Layer):
-            if not type(node).__module__.startswith("flux.") or is_training(node):
-                return False
-        elif type(node) not in (tuple, list, dict):
-            return False
+def _is_own(flat: Flattened) -> bool:
+    """Tell whether all of its layers and functions are the library's, and draw no numbers."""
+    kinds = {type(flat.inner[place]) for _, place, _, _ in flat.layout} - {tuple, list, dict}
     functions = {leaf for leaf in flat.leaves if type(leaf) is FunctionType}
-    state = (leaf for leaf in flat.leaves if type(leaf) not in SETTINGS)
-    return all(is_inert(f) and "rng" not in f.__code__.co_varnames for f in functions) and all(
-        is_lendable(value_seen(leaf) if type(leaf) is Buffer else leaf) for leaf in state
+    return all(issubclass(k, Layer) and k.__module__.startswith("flux.") for k in kinds) and all(
+        is_inert(f) and "rng" not in f.__code__.co_varnames for f in functions
     )
+
+
+def _may_train(flat: Flattened) -> bool:
+    has_flags = len(flat.inner) > len(flat.layout)
+    return has_flags and any(isinstance(x, Layer) and is_training(x) for x in flat.inner)
+
+
+def _arrays_in(state: list[Any]) -> list[Array]:
+    return [value_seen(x) if type(x) is Buffer else x for x in state]

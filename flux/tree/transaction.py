@@ -293,7 +293,10 @@ def _plain(array: Array) -> Array:
 
 
 def _seen_in(transactions: list[Transaction], cell: Cell) -> Cell:
-    return next((t._drafts[cell] for t in reversed(transactions) if cell in t._drafts), cell)
+    for transaction in reversed(transactions):
+        if cell in transaction._drafts:
+            return transaction._drafts[cell]
+    return cell
 
 
 def _mark(array: Array) -> Any:

@@ -14,6 +14,7 @@ from support.kernel_checks import (
 )
 
 import flux
+from flux.backends.cpu import loops, schedule
 from flux.compiler.program import ALIGNMENT, Home, Storage, plan_memory
 from flux.optim.rules import Rule
 
@@ -70,6 +71,26 @@ def test_any_byte_but_zero_is_true():
     flags = np.array([0, 1, 2, 255], np.uint8).view(bool)
     totals = flux.compile(lambda x, i: (x.sum(), x[i].sum()))(flags, np.arange(4))
     assert totals == (3, 3)
+
+
+def test_a_ragged_fold_takes_each_element_once_and_in_one_order(monkeypatch):
+    def f(table, rows, mask):
+        x = np.where(mask, table[rows] * 3, 0)
+        folds = x.sum(1), (x - 20).max(1), np.sum(x.astype(int), 1)
+        return *folds, np.where(mask, np.ones((40, 9), np.float32) @ table, 0)
+
+    any_size = flux.compile(f)
+    for n in 37, 5, 16, 47:
+        args = normal(9, n), np.arange(40) % 9, normal(40, n) > -1
+        found = any_size(*args)
+        for got, want in zip(found, f(*args), strict=True):
+            np.testing.assert_allclose(got, want, 1e-5, 1e-5)
+    one_size = flux.compile(f)(*args)
+    monkeypatch.setattr(loops, "may_repeat", lambda kernel: False)  # as when it writes in place
+    monkeypatch.setattr(schedule, "_render", schedule._render.__wrapped__)
+    for got, *others in zip(found, one_size, flux.compile(f)(*args), strict=True):
+        for other in others:
+            assert_identical(got, other)
 
 
 def test_a_short_fold_keeps_its_accumulators_aligned():

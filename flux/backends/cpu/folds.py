@@ -5,8 +5,9 @@ size is a constant change no bit of a result.
 
 The folded elements are taken in row-major order, a **round** at a time. If the last axis is folded,
 a round is 16 of its elements, each goes to a total of its own, and those are joined by halves at
-the end. Otherwise a round is one element. The rounds may be cut into equal **parts**, whose totals
-are then folded one after the other.
+the end. A ragged round that follows a whole one steps back to fit, so its elements go to the last
+totals. On other axes a round is one element. The rounds may be cut into equal **parts**, whose
+totals are then folded one after the other.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""What a gather or a scatter of rows does once for each row, outside the loop over its elements."""
+"""What a kernel looks up once for each row, outside the loop over its elements."""
 
 from flux.backends.cpu.source import loop, offsets
 from flux.compiler.codegen.source import Lines
@@ -13,13 +13,13 @@ _MOST_LINES = 8
 """Of one row. By then the processor has seen where it is going."""
 
 
-def row_indices(kernel: Kernel, axis: int) -> list[Statement]:
-    """Return the loads of indices that are the same all along ``axis``.
+def row_loads(kernel: Kernel, axis: int) -> list[Statement]:
+    """Return the loads that are the same all along ``axis``.
 
-    Inside the loop, a compiler would fear that a store changes them, and leave it scalar.
+    Inside the loop, an index would leave it scalar, as a compiler fears that a store changes it.
+    A mask would narrow its vectors, as their lanes are counted in bytes.
     """
-    names = {name for s in kernel.body if s.operand in kernel.tables for name in _indices(s)}
-    loads = (s for s in kernel.body if s.result in names and s.kind is Kind.LOAD and not s.reads)
+    loads = (s for s in kernel.body if s.kind is Kind.LOAD and not s.reads)
     return [s for s in loads if is_same(_strides(kernel, s)[axis], 0)]
 
 
@@ -29,7 +29,7 @@ def evaluated(kernel: Kernel, loads: list[Statement], indices: list[str]) -> Lin
 
 def prefetches(kernel: Kernel, indices: list[str], axis: int, width: int) -> Lines:
     """Ask for the rows to come. The processor cannot foresee them, and would mostly be waiting."""
-    loads = {s.result: s for s in row_indices(kernel, axis)}
+    loads = {s.result: s for s in row_loads(kernel, axis)}
     lines: Lines = []
     for access in (s for s in kernel.body if s.operand is not None and s.operand in kernel.tables):
         dtype = kernel.operands[access.operand].dtype  # type: ignore[index]

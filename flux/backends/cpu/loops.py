@@ -14,7 +14,8 @@ import math
 from typing import Any, NamedTuple
 
 from flux.backends.cpu.folds import is_interleaved, rounds_of
-from flux.backends.cpu.look_ups import evaluated, prefetches, row_indices
+from flux.backends.cpu.look_ups import evaluated, prefetches, row_loads
+from flux.backends.cpu.one_vector import one_vector
 from flux.backends.cpu.source import (
     OWN_SLOT,
     TASK_WORK,
@@ -94,25 +95,37 @@ class Nest(NamedTuple):
         indices = [f"i{axis}" for axis in range(len(self.kernel.shape))]
         for axis, cells in self.run.items():
             indices[axis] = f"(i{axis} * {cells} + j{axis})"
-        indices[self.lanes.axis] = f"(i{self.lanes.axis} * {self.lanes.width} + lane)"
+        axis, back = self.lanes.axis, " - back" * self.steps_back
+        indices[axis] = f"(i{axis} * {self.lanes.width}{back} + lane)"
         return indices
+
+    @property
+    def steps_back(self) -> bool:
+        """Whether a fold's last round may be ragged. Its first ``back`` lanes are then old ones."""
+        axis, width, is_folded, _ = self.lanes
+        is_even = is_same(self.kernel.shape[axis] % width, 0)
+        return is_folded and self.kernel.fold is not None and not is_even
 
     def element(self) -> Lines:
         where = offsets(enumerate(self.kernel.operands), self.indices())
-        hoisted = self.row_indices()
+        hoisted = self.row_loads()
         return [*where, *(str(s) for s in self.kernel.body if s not in hoisted)]
 
-    def row_indices(self) -> list[Statement]:
-        return [] if self.run else row_indices(self.kernel, self.lanes.axis)
+    def row_loads(self) -> list[Statement]:
+        return [] if self.run else row_loads(self.kernel, self.lanes.axis)
 
     def each_element(self, inside: Lines) -> Lines:
         """Return the loop over the lanes, after what their elements have in common."""
         kernel, indices, (axis, width, *_) = self.kernel, self.indices(), self.lanes
-        lanes = self.each_lane(inside, kernel.has_checks)
-        if not (loads := self.row_indices()):
-            return lanes
-        ahead = prefetches(kernel, indices, axis, width)
-        return [*ahead, *block("", evaluated(kernel, loads, indices), lanes)]
+        before: Lines = []
+        if self.steps_back:
+            first, length = f"i{axis} * {width}", kernel.shape[axis]
+            last = f"{length} - least({width}, {length})"
+            before.append(f"const i64 back = {first} - least({first}, {last});")
+            inside = inside if may_repeat(kernel) else block("if (lane >= back)", inside)
+        if loads := self.row_loads():
+            before += *prefetches(kernel, indices, axis, width), *evaluated(kernel, loads, indices)
+        return block("", before, self.each_lane(inside, kernel.has_checks))
 
     def each_round(self, inside: Lines) -> Lines:
         return self.rounds.loop(self.part, inside) if self.rounds.sizes else inside
@@ -125,6 +138,8 @@ class Nest(NamedTuple):
         axis, width, is_folded, covers = self.lanes
         if covers:
             return covering_loop(width, inside, has_checks)
+        if self.kernel.fold and is_folded:
+            return one_vector(self.kernel, axis, self.indices(), [OWN_SLOT, *inside], has_checks)
         if self.kernel.fold:
             lanes = vector_loop("lanes", [OWN_SLOT, *inside], has_checks)
         elif is_folded:  # a scatter may repeat an index, so its lanes go in order
@@ -250,7 +265,9 @@ class _Folding:
 
     def _term(self, total: str, slot: str = "slot") -> Lines:
         lost = [] if self.is_long is False else [f"lost[{slot}] += lost_in_sum(so_far, next);"]
-        return [*self.nest.element(), *self.fold.add(total, self.fold.value), *lost]
+        value, start = self.fold.value, f"({self.fold.accumulator}){self.fold.start}"
+        value = f"(int)lane < (int)back ? {start} : {value}" if self.nest.steps_back else value
+        return [*self.nest.element(), *self.fold.add(total, value), *lost]
 
     def _run(self) -> Lines:
         """Fold a few cells into ``run``, which unlike ``total`` stays in a register."""

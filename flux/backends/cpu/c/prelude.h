@@ -26,6 +26,14 @@ INLINE i32 to_bits(f32 x) { return (union { f32 value; i32 bits; }){x}.bits; }
 INLINE f32 from_bits(i32 x) { return (union { i32 bits; f32 value; }){x}.value; }
 INLINE f32 two_to(i32 n) { return from_bits((i32)((u32)(n + 127) << 23)); }
 
+/* Copies 16 bytes into words. A loop would leave them in pieces, which are slow to read as one. */
+INLINE void widen(i32 *to, const u8 *from) {
+    typedef u8 bytes __attribute__((vector_size(16), aligned(1)));
+    typedef u16 halves __attribute__((vector_size(32)));
+    typedef i32 words __attribute__((vector_size(64), aligned(4)));
+    *(words *)to = __builtin_convertvector(__builtin_convertvector(*(bytes *)from, halves), words);
+}
+
 /* Exactly what rounding takes from a + b: Knuth's two-sum. */
 INLINE f64 lost_in_sum(f64 a, f64 b) {
     const f64 sum = a + b, b_kept = sum - a;

@@ -1,7 +1,10 @@
 """C for the statements that finish a matrix product, one block at a time."""
 
 from flux.backends.cpu.building import Function
+from flux.backends.cpu.look_ups import evaluated, row_loads
+from flux.backends.cpu.one_vector import one_vector
 from flux.backends.cpu.source import (
+    OWN_SLOT,
     VECTOR,
     covering_loop,
     function,
@@ -20,10 +23,13 @@ def epilogue_of(kernel: Kernel) -> tuple[Function, tuple[Size, ...]]:
     dtype, rows = kernel.operands[0].dtype, dict(enumerate(kernel.shape[:-1]))
     assert dtype is not None
     real, operands = C_TYPES[dtype], list(enumerate(kernel.operands))[2:]
-    indices = [*(f"i{axis}" for axis in rows), "(n0 + lane)"]
-    element = [f"const {real} product = c[row * c_row + lane];", *offsets(operands, indices)]
-    element += map(str, kernel.body)
-    lines = loop("row", 0, "rows", unravel("(m0 + row)", rows), _each_column(kernel, element))
+    indices = [*(f"i{axis}" for axis in rows), "(n0 + left + lane)"]
+    hoisted = row_loads(kernel, len(rows))
+    element = [f"const {real} product = c[row * c_row + left + lane];"]
+    element += offsets(operands, indices)
+    element += (str(statement) for statement in kernel.body if statement not in hoisted)
+    each_row = evaluated(kernel, hoisted, indices), _each_column(kernel, indices, element)
+    lines = loop("row", 0, "rows", unravel("(m0 + row)", rows), *each_row)
     if kernel.has_checks:  # gathering the lanes' flags costs more than a row, so it is done once
         gather = vector_loop(VECTOR, ["bad |= failed[lane];"], has_checks=True)
         lines = [f"int failed[{VECTOR}] = {{0}};", *lines, *gather]
@@ -33,16 +39,18 @@ def epilogue_of(kernel: Kernel) -> tuple[Function, tuple[Size, ...]]:
     return Function(f"{comment}\n{epilogue.source}"), sizes
 
 
-def _each_column(kernel: Kernel, element: Lines) -> Lines:
+def _each_column(kernel: Kernel, indices: list[str], element: Lines) -> Lines:
     """Return a loop over a row of a block. Where it may, its last vector steps back to fit."""
     n = kernel.shape[-1]
-    steps_back = is_fixed(n) and may_repeat(kernel)
     if kernel.has_checks:
         element = ["int bad = 0;", *element, "failed[slot] |= bad;"]
-    if steps_back and n <= VECTOR:
-        return covering_loop(n, element, has_checks=False)
-    start = f"least(first, columns - {VECTOR})" if steps_back else "first"
-    count = VECTOR if steps_back else f"least({VECTOR}, columns - first)"
-    lanes = vector_loop(count, ["const i64 lane = start + slot;", *element], name="slot")
+    if may_repeat(kernel) and is_fixed(n) and n < VECTOR:
+        return block("", ["const i64 left = 0;"], covering_loop(n, element, has_checks=False))
+    inside = [OWN_SLOT, *element]
+    if may_repeat(kernel):
+        left = f"least(first, columns - least({VECTOR}, {n}))"  # inside, GCC would gather
+        lanes = one_vector(kernel, len(indices) - 1, indices, inside, has_checks=False)
+    else:
+        left, lanes = "first", vector_loop(f"least({VECTOR}, columns - first)", inside)
     head = f"for (i64 first = 0; first < columns; first += {VECTOR})"
-    return block(head, [f"const i64 start = {start};"], lanes)  # inside, GCC would gather
+    return block(head, [f"const i64 left = {left};"], lanes)

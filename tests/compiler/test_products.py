@@ -12,8 +12,8 @@ from support.kernel_checks import LAYOUTS, PRODUCTS, assert_identical, check_pro
 import flux
 from flux.backends.cpu import schedule
 from flux.backends.cpu.products import summing
-from flux.backends.cpu.products.blocking import Tile, blocking, parts_of
-from flux.backends.cpu.source import MOST_TASKS, SCRATCH_BYTES, VECTOR
+from flux.backends.cpu.products.blocking import Tile, blocking, parts_of, tasks_for
+from flux.backends.cpu.source import SCRATCH_BYTES, VECTOR
 from flux.backends.cpu.toolchain import Target, find_toolchain
 from flux.compiler.kernels import Product
 from flux.compiler.matrix_operands import Matrix, Run
@@ -52,7 +52,7 @@ def test_nan_and_infinity_stay_in_their_rows_and_columns_of_a_product():
 @pytest.mark.parametrize("dtype", [np.dtype("f4"), np.dtype("f8")])
 def test_the_blocks_of_any_product_fit_the_scratch_space(target, dtype):
     sizes = [2, 9, 64, 65, 264, 270, 1024, 1031, 8192, 16_385, 10**6]
-    for m, n, k, turned in itertools.product(sizes, sizes, sizes, ["", "a", "b"]):
+    for m, n, k, turned, threads in itertools.product(sizes, sizes, sizes, ["", "a", "b"], [1, 64]):
         a = Matrix.of(
             [(Run(m, 1),), (Run(k, m),)] if turned == "a" else [(Run(m, k),), (Run(k, 1),)], ()
         )
@@ -60,7 +60,7 @@ def test_the_blocks_of_any_product_fit_the_scratch_space(target, dtype):
             [(Run(k, 1),), (Run(n, k),)] if turned == "b" else [(Run(k, n),), (Run(n, 1),)], ()
         )
         tile = Tile.of(n, dtype, target)
-        g = blocking(Product(a, b), n, tile, MOST_TASKS)
+        g = blocking(Product(a, b), n, tile, tasks_for(threads))
         packed = g.block_k * (g.width + g.packs_a * g.block_m)
         assert (2 * g.block_m * g.block_n + packed) * dtype.itemsize <= SCRATCH_BYTES
         assert g.block_m % 2 == g.block_n % g.width == 0
@@ -94,8 +94,8 @@ def test_the_order_of_summation_depends_on_the_sizes_alone(monkeypatch):
         layouts = itertools.product(["dense", "transposed"], repeat=2)
         pairs += [(LAYOUTS[left](a), LAYOUTS[right](b)) for left, right in layouts]
         wanted += [summed_in_order(a, b)] * 4
-    for most_tasks in 2, MOST_TASKS:
-        monkeypatch.setattr(schedule, "MOST_TASKS", most_tasks)
+    for most_tasks in 2, tasks_for(64):
+        monkeypatch.setattr(schedule, "tasks_for", lambda threads, n=most_tasks: n)
         results = flux.compile(lambda pairs: [a @ b for a, b in pairs])(pairs)
         for got, want in zip(results, wanted, strict=True):
             assert_identical(got, want)
@@ -121,7 +121,7 @@ def test_bands_and_packing_change_no_bit_of_a_product(m, k, is_cut, monkeypatch)
     assert any("chunks" in name and "matmul" in name for name in names) != is_cut
     want = flux.compile(f)(*args)[0]
     monkeypatch.setattr(schedule, "with_bands", list)
-    monkeypatch.setattr(schedule, "with_packing", lambda steps, target: steps)
+    monkeypatch.setattr(schedule, "with_packing", lambda steps, *_: steps)
     assert_identical(flux.compile(f)(*args)[0], want)
 
 
@@ -136,6 +136,46 @@ def test_a_plan_for_any_size_gives_the_bits_of_a_plan_for_one(right):
     for m, k, n in [(40, 50, 60), (41, 52, 63), (3, 900, 333), (2, 7, 5), (300, 2100, 17)]:
         a, b = normal(m, k), LAYOUTS[right](normal(k, n))
         assert_identical(any_size(a, b), flux.compile(lambda a, b: a @ b)(a, b))
+
+
+# Zeros in the left operand
+
+
+def mostly_zeros(*shape, dtype=np.float32):
+    return np.maximum(normal(*shape, dtype=dtype) - 0.8, 0)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_passing_over_zeros_changes_no_bit_of_a_product(dtype):
+    sizes = [(61, 1100, 300), (9, 33, 128), (1500, 100, 270), (49, 4613, 520), (300, 700, 1030)]
+    rights = [LAYOUTS["dense"], LAYOUTS["transposed"]]
+    pairs = [
+        (mostly_zeros(m, k, dtype=dtype), lay(normal(k, n, dtype=dtype)))
+        for m, k, n in sizes
+        for lay in rights
+    ]
+    spaced = [(LAYOUTS["spaced"](a), b) for a, b in pairs]  # which is never looked at for zeros
+    found, wanted = flux.compile(lambda *lists: [[a @ b for a, b in each] for each in lists])(
+        pairs, spaced
+    )
+    for got, want, (a, b) in zip(found, wanted, pairs, strict=True):
+        assert_identical(got, want)
+        np.testing.assert_allclose(got, a @ b, 1e-4, 1e-4)
+
+
+def test_a_convolution_passes_over_zeros_within_each_row_of_its_window():
+    x, kernel = np.rint(4 * mostly_zeros(2, 15, 15, 27)), np.rint(normal(3, 3, 27, 256))
+    windows = np.lib.stride_tricks.sliding_window_view(x, (3, 3), (1, 2))
+    wanted = np.einsum("nyxcij,ijco->nyxo", windows, kernel, optimize=True)
+    assert_identical(flux.compile(flux.conv)(x, kernel), wanted)
+
+
+def test_a_zero_times_a_weight_that_is_not_finite_is_nan():
+    a, b = np.zeros((301, 200), np.float32), np.ones((200, 1024), np.float32)
+    a[5, 7], a[300, 199], a[40, 0] = 2, np.nan, -np.inf
+    b[0, 0], b[63, 127], b[70, 200], b[199, 1023] = np.inf, np.nan, -np.inf, np.nan
+    with np.errstate(invalid="ignore"):
+        assert_identical(flux.compile(np.matmul)(a, b), a @ b)
 
 
 # Half precision

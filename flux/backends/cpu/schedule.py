@@ -7,6 +7,7 @@ from flux.backends.cpu.banded_loops import with_banded_loops
 from flux.backends.cpu.bands import Band, CpuStep, with_bands
 from flux.backends.cpu.folds import in_parts
 from flux.backends.cpu.loops import render_loops
+from flux.backends.cpu.products.blocking import tasks_for
 from flux.backends.cpu.products.packing import Pack, with_packing
 from flux.backends.cpu.products.routines import render_packing, render_product
 from flux.backends.cpu.products.summing import with_summing
@@ -28,7 +29,8 @@ def schedule(graph: Graph, target: Target) -> tuple[list[CpuStep], list[Ref]]:
     """Return the steps for ``graph``, and where they leave its outputs."""
     steps, outputs = lower(with_halves_widened(graph), prepare=with_halves_widened)
     steps = [with_summing(step, graph.allows_coarse and target.has_pairs) for step in steps]
-    banded = with_bands(with_banded_loops(with_packing(steps, target), thread_count()))
+    packed = with_packing(steps, target, tasks_for(threads := thread_count()))
+    banded = with_bands(with_banded_loops(packed, threads))
     cut = (in_parts(step) if isinstance(step, Launch) else [step] for step in banded)
     flat = chain.from_iterable(cut)
     return [natively(s) if isinstance(s, LibraryCall) else s for s in flat], outputs
@@ -42,7 +44,10 @@ def routines_of(step: CpuStep, target: Target) -> list[Routine]:
         return [step.routine]
     if isinstance(step, Pack):
         return [render_packing(step.product, step.tile)]
-    return [_render(step.kernel, target, MOST_TASKS)] if isinstance(step, Launch) else []
+    if not isinstance(step, Launch):
+        return []
+    most_tasks = tasks_for(thread_count()) if step.kernel.product else MOST_TASKS
+    return [_render(step.kernel, target, most_tasks)]
 
 
 def timing_of(steps: list[CpuStep], seconds: float) -> Timing:

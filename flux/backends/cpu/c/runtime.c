@@ -1,7 +1,7 @@
 /* Runs a plan's steps, and shares the tasks of each among a pool of threads.
  *
  * The pool is our own because OpenMP's and BLAS's spinning threads ruin each other's speed.
- * A kernel's tasks depend on shapes alone, so results do not depend on who runs which.
+ * A task sums in an order that depends on shapes alone, so it does not matter who runs which.
  */
 
 #include <pthread.h>

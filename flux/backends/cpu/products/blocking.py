@@ -22,7 +22,7 @@ _SEGMENT = 512
 """Terms that are added one by one: few enough to keep rounding errors as small as BLAS's."""
 _TASK_WORK = 250_000
 """Multiply-adds. With less, waking another thread costs more than it saves."""
-_ENOUGH_TASKS = 16
+_ENOUGH_TASKS, _TASKS_A_THREAD = 16, 3
 _BLOCK_M, _BLOCK_N = 264, 256
 """The most of the result that a task takes, to stay in the second-level cache."""
 _SHORTEST_CUT, _SHORTEST_PART, _LONG_PART = 1024, 256, 2048
@@ -33,6 +33,8 @@ _SHORT_SIDE = 128
 """Of a result that can stay in the cache while a long operand streams past."""
 _CACHED_BYTES, _STREAM_BYTES = 2**18, 2**21
 """An operand that fits the second-level cache with ease, and one that must come from beyond."""
+_SHORTEST_RUN = 32
+"""Of neighbours along the left operand's rows, among which ``zeros.c`` can find the zeros."""
 _LINE_BYTES, _PAGE_BYTES = 64, 4096
 
 
@@ -78,9 +80,12 @@ def most_vectors(target: Target) -> int:
 
 
 class Way(IntEnum):
-    """How tiles prefetch: all straight on through an operand, or each down a line of a strip."""
+    """How tiles prefetch: all straight on through an operand, or each down a line of a strip.
 
-    THROUGH_A, THROUGH_B, DOWN_B = range(3)
+    That strip lies below the one in use, or is the next to be used.
+    """
+
+    THROUGH_A, THROUGH_B, DOWN_B, NEXT_STRIP = range(4)
 
 
 _Triple = tuple[int, int, int]
@@ -112,6 +117,8 @@ class Blocking(NamedTuple):
     task_blocks: int = 1
     is_turned: int = False
     """Whether the rest describes ``b.T @ a.T``, each block of which is then transposed."""
+    skips_zeros: int = False
+    """Whether each task looks if the left operand is mostly zeros."""
 
     @property
     def blocks(self) -> int:
@@ -164,6 +171,11 @@ def parts_of(stacks: int, m: int, n: int, k: int) -> int:
     return 1 << max(parts, 1).bit_length() - 1  # to share evenly
 
 
+def tasks_for(threads: int) -> int:
+    """Return enough tasks to even out the threads' work. More would pack the same strips again."""
+    return min(_TASKS_A_THREAD * threads, _ENOUGH_TASKS)
+
+
 def blocking(
     product: Product, n: int, tile: Tile, most_tasks: int, is_coarse: bool = False
 ) -> Blocking:
@@ -171,7 +183,7 @@ def blocking(
     (a, b), stacks, m, k = product, product.stacks, product.rows, product.depth
     part_k = ceil_div(k, parts_of(stacks, m, n, k)) if most_tasks > 1 else k
     cut, size = Blocking(stacks, m, n, k, part_k, min(part_k, _SEGMENT)), tile.dtype.itemsize
-    tasks = max(1, min(most_tasks, _ENOUGH_TASKS, stacks * _work(m, n, k) // _TASK_WORK))
+    tasks = max(1, min(most_tasks, stacks * _work(m, n, k) // _TASK_WORK))
     if is_coarse:
         return _in_pairs(tile, cut, tasks)
     is_long = k >= _SHORTEST_CUT and max(m, n) * k * size > _STREAM_BYTES
@@ -245,18 +257,21 @@ def _in_blocks(product: Product, tile: Tile, cut: Blocking, tasks: int) -> Block
         if (a_row, a_column) == (part_k, 1):
             ahead = Way.THROUGH_A, 2 * rows * a_row, ceil_div(rows * size, ceil_div(n, width))
     elif len(b.rows) == b.columns[-1].stride == 1 and k * n * size > _CACHED_BYTES:
-        ahead = Way.DOWN_B, block_k * b_row, b_row * tile.stored.itemsize
+        ahead = Way.NEXT_STRIP, 0, b_row * tile.stored.itemsize
 
     block_m, block_n = _even(m, block_m, rows), _even(n, _BLOCK_N, width)
     while cut.pieces * ceil_div(m, block_m) * ceil_div(n, block_n) < tasks:
-        if block_n > width and not is_narrow and (not packs_a or block_n > 128):
-            block_n = _even(n, block_n // 2, width)
+        is_tall = block_m > _BLOCK_M // 2  # and then it keeps the two strips that zeros.c needs
+        narrowest = 128 if packs_a else 2 * width if is_tall else width
+        if block_n > narrowest and not is_narrow:
+            block_n = _even(n, max(block_n // 2, narrowest), width)
         elif block_m > (8 if packs_b else 2) * rows:
             block_m = _even(m, block_m // 2, rows)
         else:
             break
     packing = packs_a, 0 if packs_b else n
-    return cut.blocked((block_m, block_n, block_k), width, panel_m or block_m, packing, ahead)
+    blocks = cut.blocked((block_m, block_n, block_k), width, panel_m or block_m, packing, ahead)
+    return blocks._replace(skips_zeros=a_column == 1 and a.columns[-1].size >= _SHORTEST_RUN)
 
 
 def _in_pairs(tile: Tile, cut: Blocking, tasks: int) -> Blocking:

@@ -1,4 +1,6 @@
-/* For matmul.c, after tiles.c: a block of a product, tile by tile. */
+/* For matmul.c, after tiles.c and zeros.c: a block of a product, tile by tile. */
+
+#define NEAR_ROWS 12 /* of b, that cover the time which a line takes from the second-level cache */
 
 /* Copies a block of a transposed a, tile by tile, if in place it would thrash the cache. It takes
    eight steps at a time, so that neither what it reads nor what it writes does so. */
@@ -17,19 +19,52 @@ SEPARATE void pack_a(real *to, const real *a, const i64 *rows, i64 count, i64 *s
     for (i64 k = 0; k < depth; k++) steps[k] = k * ROWS;
 }
 
+/* The largest tile, which packs a strip for the tiles below as it reads it. */
+SEPARATE void packing_tile(struct tile *t, const struct stretch *s, real *to, const stored *b,
+                           i64 b_row) {
+    const int height = ROWS, vectors = VECTORS;
+    struct sums sums;
+    begin(height, vectors, &sums, t, s);
+    const char *ahead = t->ahead;
+    for (const i64 *step = s->steps; step != s->end; step++, b += b_row, to += STRIP) {
+        __builtin_prefetch(ahead, 0, 2);
+        ahead += t->ahead_step;
+        prefetch_row(b + NEAR_ROWS * b_row, STRIP, 3);
+        vector right[VECTORS];
+        EACH_VECTOR AT(to + v * LANES) = right[v] = load(b + v * LANES);
+        add_step(height, vectors, &sums, *step, (real *)right);
+    }
+    t->ahead = ahead;
+    finish(height, vectors, &sums, t, s);
+}
+
+/* Returns where b is read once the steps before `k` are done: further down, or by the next task. */
+INLINE i64 next_block(const struct geometry *g, const struct matrix *b, i64 n0, i64 k0, i64 k,
+                      i64 k1) {
+    const i64 n1 = n0 + g->block_n, row = k == k1 && n1 < g->n ? k0 : k;
+    return row * b->rows.runs->stride + offset(b->columns, k < k1 ? n0 : n1 < g->n ? n1 : 0);
+}
+
 SEPARATE void multiply(const struct geometry *g, const struct matrix *a, const struct matrix *b,
                        real *c, i64 m0, i64 n0, i64 k0, i64 k1, real *spare) {
     const i64 count = least(g->block_m, g->m - m0), n1 = least(n0 + g->block_n, g->n);
-    const i64 width = g->width, height = 2 * width <= VECTORS * LANES ? THIN_ROWS : ROWS;
+    const i64 width = g->width, height = tile_height(width);
+    const i64 b_row = b->rows.runs->stride, is_even = b->rows.count == 1 && is_dense(b->columns);
     real *const packed_b = spare + g->block_m * g->block_n;
     real *const packed_a = packed_b + g->block_k * width;
-    i64 rows[count], in_tile[ROWS], steps[g->block_k], b_rows[g->block_k];
+    i64 rows[count + 1], in_tile[ROWS], steps[g->block_k], b_rows[g->block_k];
     i64 strips[blocks(n1 - n0, width)];
     struct stretch stretches[quotient(g->block_k, g->segment_k) + 2];
     const real *const left = a->data;
     const stored *const data = b->data;
     struct tile t = {left, in_tile, .c_row = g->block_n, .ahead_step = g->ahead.step};
     locate(rows, a->rows, m0, count);
+    if (g->skips_zeros) {
+        rows[count] = rows[count - 1]; /* to fill a last pair */
+        const i64 done = skipping_zeros(g, a, b, rows, count, c, n0, n1, k0, k1, spare);
+        if ((n0 += done) == n1) return;
+        c += done;
+    }
     for (i64 j = n0, i = 0; j < n1; j += width) strips[i++] = offset(b->columns, j);
     for (int r = 0; r < ROWS; r++) in_tile[r] = r;
     for (i64 k = k0; k < k1; k += g->block_k) {
@@ -47,21 +82,31 @@ SEPARATE void multiply(const struct geometry *g, const struct matrix *a, const s
                 const i64 vectors = (least(width, n1 - j) + LANES - 1) / LANES;
                 const i64 packs = j >= g->packs_b_from;
                 const stored *const source = data + b_rows[0] + *at++;
+                const stored *const next =
+                    g->ahead.way == DOWN_B ? source + g->ahead.distance
+                    : j + width < n1       ? data + b_rows[0] + *at
+                                           : data + next_block(g, b, n0, k0, k + depth, k1);
                 const real *const strip = packs ? packed_b : (const real *)source;
-                if (packs) pack_b(packed_b, g, b, b_rows, depth, j, &t);
-                t.b_row = packs ? width : b->rows.runs->stride;
                 const i64 bottom = least(top + g->panel_m, count);
+                const i64 is_full = width == STRIP && j + width <= n1 && top + ROWS <= bottom;
+                const i64 tile_packs = packs && is_full && is_even;
+                if (packs && !tile_packs) pack_b(packed_b, g, b, b_rows, depth, j, &t);
+                t.b_row = packs ? width : b_row;
                 for (i64 i = top, line = 0; i < bottom; i += height, line += LINE) {
                     if (g->packs_a) t.a = packed_a + i * depth;
                     else t.rows = rows + i;
                     t.count = least(height, bottom - i), t.at = i * g->block_n + j - n0;
-                    if (g->ahead.way == DOWN_B) {
-                        t.ahead = (const char *)(source + g->ahead.distance) + line;
+                    if (g->ahead.way >= DOWN_B) {
+                        t.ahead = (const char *)next + line;
                         t.ahead_step = line <= width * (i64)sizeof(stored) ? g->ahead.step : 0;
                     }
                     for (const struct stretch *s = stretches; s != last; s++) {
-                        const real *const right = strip + (s->steps - steps) * t.b_row;
-                        tiles[vectors - 1][(t.count - 1) / 2](&t, s, right);
+                        const i64 down = s->steps - steps;
+                        if (tile_packs && i == top)
+                            packing_tile(&t, s, packed_b + down * STRIP, source + down * b_row,
+                                         b_row);
+                        else
+                            tiles[vectors - 1][(t.count - 1) / 2](&t, s, strip + down * t.b_row);
                     }
                 }
             }

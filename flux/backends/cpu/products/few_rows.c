@@ -13,9 +13,7 @@ struct strides { i64 a_row, a_step, b_row, b_column, c_row; };
 
 /* For some processors, GCC would not fuse the multiply with the add if it saw a loop's lone sum. */
 INLINE vector with_term(vector sum, real left, vector right) {
-#ifdef __x86_64__
-    __asm__("" : "+v"(sum));
-#endif
+    OPAQUE_VECTOR(sum);
     return sum + left * right;
 }
 

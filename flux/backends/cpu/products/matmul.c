@@ -9,7 +9,7 @@
  * one, then a part's segments, then the parts.
  */
 
-enum way { THROUGH_A, THROUGH_B, DOWN_B }; /* as `Way` in blocking.py */
+enum way { THROUGH_A, THROUGH_B, DOWN_B, NEXT_STRIP }; /* as `Way` in blocking.py */
 
 /* The fields of `Blocking` in blocking.py. Then for each operand, where its stack, its rows and its
    columns lie among the runs. */
@@ -17,7 +17,7 @@ struct geometry {
     i64 stacks, m, n, k, part_k, segment_k, block_m, block_n, block_k, width, panel_m;
     i64 packs_a, packs_b_from;
     struct { i64 way, distance, step; } ahead;
-    i64 task_blocks, is_turned;
+    i64 task_blocks, is_turned, skips_zeros;
     struct { i64 first, count; } axes[2][3];
     struct run { i64 size, stride; } runs[];
 };

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from flux.backends.cpu.products.blocking import Tile, blocking, reads_in_place
 from flux.backends.cpu.products.routines import tile_for
-from flux.backends.cpu.source import MOST_TASKS
 from flux.backends.cpu.toolchain import Target
 from flux.compiler.codegen.source import ceil_div
 from flux.compiler.graph import Node
@@ -37,7 +36,7 @@ class Pack(NamedTuple):
 _Key = tuple[Ref, Matrix, Tile]
 
 
-def with_packing(steps: list[Step], target: Target) -> list[Step | Pack]:
+def with_packing(steps: list[Step], target: Target, tasks: int) -> list[Step | Pack]:
     keys = [_key(step, target) for step in steps]
     repeats: Counter[_Key] = Counter()
     places = earliest_places(steps, [key and key[0].storage for key in keys])
@@ -45,7 +44,7 @@ def with_packing(steps: list[Step], target: Target) -> list[Step | Pack]:
         if key is not None and places[position] < position:
             repeats[key] += _FEWEST_REPEATS  # on every lap of a loop
         elif key is not None and isinstance(step, Launch) and step.kernel.product:
-            g = blocking(present(step.kernel.product), step.kernel.shape[-1], key[2], MOST_TASKS)
+            g = blocking(present(step.kernel.product), step.kernel.shape[-1], key[2], tasks)
             repeats[key] += g.stacks * ceil_div(g.m, g.block_m)
     packed: dict[_Key, Ref] = {}
     result: list[list[Step | Pack]] = []  # each step, after what is packed just before it

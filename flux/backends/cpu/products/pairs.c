@@ -94,7 +94,7 @@ SEPARATE void pair_b(real *to, const struct geometry *g, const struct matrix *b,
 SEPARATE void multiply(const struct geometry *g, const struct matrix *a, const struct matrix *b,
                        real *c, i64 m0, i64 n0, i64 k0, i64 k1, real *spare) {
     const i64 count = least(g->block_m, g->m - m0), n1 = least(n0 + g->block_n, g->n);
-    const i64 width = g->width, height = 2 * width <= VECTORS * LANES ? THIN_ROWS : ROWS;
+    const i64 width = g->width, height = tile_height(width);
     real *const packed_b = spare + g->block_m * g->block_n;
     real *const packed_a = packed_b + g->block_k * width;
     i64 rows[count], steps[g->block_k], b_rows[g->block_k];

@@ -66,7 +66,7 @@ class _Method(NamedTuple):
 
 
 _METHODS = {
-    Summing.IN_ORDER: _Method(("tiles.c", "blocks.c")),
+    Summing.IN_ORDER: _Method(("tiles.c", "zeros.c", "blocks.c")),
     Summing.DEALT: _Method(("dots.c",)),
     Summing.COARSE: _Method(("tiles.c", "pairs.c"), "PAIRS"),
 }

@@ -5,6 +5,13 @@
  * next.
  */
 
+#define STRIP (VECTORS * LANES) /* columns, of the widest */
+#define AT(x) (*(vector *)(x))
+/* One line more than the columns fill, as they may start within one. */
+#define prefetch_row(row, columns, locality)                                                       \
+    UNROLLED for (int at = 0; at <= (columns) * sizeof(stored); at += LINE)                        \
+        __builtin_prefetch((const char *)(row) + at, 0, locality)
+
 /* Tiles */
 
 /* A stretch of the inner axis within one segment. Element (i, k) of a is at rows[i] + steps[k]. */
@@ -34,43 +41,66 @@ INLINE vector with_term(vector sum, real left, vector right) {
 #endif
 }
 
+/* A tile at work, all of it in registers. */
+struct sums {
+    const real *row[THIN_ROWS];
+    vector of[THIN_ROWS][VECTORS];
+};
+
+#define EACH_ROW UNROLLED for (int r = 0; r < height; r++)
+#define EACH_VECTOR UNROLLED for (int v = 0; v < vectors; v++)
+
+INLINE void begin(const int height, const int vectors, struct sums *sums, const struct tile *t,
+                  const struct stretch *s) {
+    EACH_ROW {
+        sums->row[r] = t->a + t->rows[r < height - 1 ? r : least(r, t->count - 1)];
+        OPAQUE(sums->row[r]);
+        EACH_VECTOR sums->of[r][v] = (vector){0};
+    }
+    if (!s->from) return;
+    const real *c = s->from + t->at;
+    EACH_ROW {
+        EACH_VECTOR sums->of[r][v] = AT(c + v * LANES);
+        c += t->c_row;
+    }
+}
+
+INLINE void add_step(const int height, const int vectors, struct sums *sums, i64 step,
+                     const real *b) {
+    vector right[VECTORS];
+    EACH_VECTOR right[v] = AT(b + v * LANES);
+    EACH_ROW {
+        const real left = sums->row[r][step];
+        EACH_VECTOR sums->of[r][v] = with_term(sums->of[r][v], left, right[v]);
+    }
+}
+
+INLINE void finish(const int height, const int vectors, struct sums *sums, const struct tile *t,
+                   const struct stretch *s) {
+    const i64 c_row = t->c_row;
+    real *c = s->to + t->at;
+    if (s->adds) EACH_ROW EACH_VECTOR sums->of[r][v] += AT(c + r * c_row + v * LANES);
+    OPAQUE(c);
+    EACH_ROW {
+        EACH_VECTOR AT(c + v * LANES) = sums->of[r][v];
+        c += c_row;
+    }
+}
+
 INLINE void sum_tile(const int height, const int vectors, struct tile *t, const struct stretch *s,
                      const real *b) {
-    const real *row[THIN_ROWS];
-    vector sum[THIN_ROWS][VECTORS];
-    UNROLLED for (int r = 0; r < height; r++) {
-        row[r] = t->a + t->rows[r < height - 1 ? r : least(r, t->count - 1)];
-        OPAQUE(row[r]);
-        UNROLLED for (int v = 0; v < vectors; v++) sum[r][v] = (vector){0};
-    }
-    if (s->from) {
-        const real *c = s->from + t->at;
-        UNROLLED for (int r = 0; r < height; r++, c += t->c_row)
-            UNROLLED for (int v = 0; v < vectors; v++) sum[r][v] = ((const vector *)c)[v];
-    }
+    struct sums sums;
+    begin(height, vectors, &sums, t, s);
     /* A short tile has time to prefetch as much as it reads of b. */
     const int ahead_bytes = height < ROWS ? vectors * sizeof(vector) : 1;
     const char *ahead = t->ahead;
     for (const i64 *step = s->steps; step != s->end; step++, b += t->b_row) {
         UNROLLED for (int i = 0; i < ahead_bytes; i += LINE) __builtin_prefetch(ahead + i, 0, 2);
         ahead += t->ahead_step;
-        vector right[VECTORS];
-        UNROLLED for (int v = 0; v < vectors; v++) right[v] = ((const vector *)b)[v];
-        UNROLLED for (int r = 0; r < height; r++) {
-            const real left = row[r][*step];
-            UNROLLED for (int v = 0; v < vectors; v++)
-                sum[r][v] = with_term(sum[r][v], left, right[v]);
-        }
+        add_step(height, vectors, &sums, *step, b);
     }
     t->ahead = ahead;
-    const i64 c_row = t->c_row;
-    real *c = s->to + t->at;
-    if (s->adds)
-        UNROLLED for (int r = 0; r < height; r++)
-            UNROLLED for (int v = 0; v < vectors; v++) sum[r][v] += ((vector *)(c + r * c_row))[v];
-    OPAQUE(c);
-    UNROLLED for (int r = 0; r < height; r++, c += c_row)
-        UNROLLED for (int v = 0; v < vectors; v++) ((vector *)c)[v] = sum[r][v];
+    finish(height, vectors, &sums, t, s);
 }
 
 #define TILE(height, vectors)                                                                      \
@@ -96,6 +126,8 @@ static void (*const tiles[][THIN_ROWS / 2])(struct tile *, const struct stretch 
 #endif
 };
 
+INLINE i64 tile_height(i64 width) { return 2 * width <= STRIP ? THIN_ROWS : ROWS; }
+
 /* Packing */
 
 /* Copies LANES columns that each lie along memory, turning squares of them in registers. */
@@ -112,7 +144,7 @@ SEPARATE void pack_columns(real *to, i64 width, const stored *b, const i64 *colu
         t->ahead = ahead;
         transpose(square);
         real *row = to + k * width;
-        UNROLLED for (int i = 0; i < LANES; i++, row += width) *(vector *)row = square[i];
+        UNROLLED for (int i = 0; i < LANES; i++, row += width) AT(row) = square[i];
     }
 }
 
@@ -121,11 +153,12 @@ SEPARATE void pack_b(real *to, const struct geometry *g, const struct matrix *b,
                      i64 depth, i64 first, struct tile *t) {
     const i64 width = g->width, count = least(width, g->n - first), whole = count / LANES * LANES;
     const stored *const data = b->data;
-    if (is_dense(b->columns)) {
-        for (i64 k = 0; k < depth; k++, to += width) {
-            const stored *const from = data + rows[k] + first;
-            UNROLLED for (int j = 0; j < VECTORS * LANES; j += LANES)
-                if (j < whole) *(vector *)(to + j) = load(from + j);
+    const struct run run = *b->columns.runs;
+    if (run.stride == 1 && (b->columns.count == 1 || run.size % width == 0)) {
+        for (i64 k = 0, start = offset(b->columns, first); k < depth; k++, to += width) {
+            const stored *const from = data + rows[k] + start;
+            UNROLLED for (int j = 0; j < STRIP; j += LANES)
+                if (j < whole) AT(to + j) = load(from + j);
             if (whole == count) continue;
 #pragma omp simd
             for (int j = 0; j < LANES; j++)
@@ -133,7 +166,7 @@ SEPARATE void pack_b(real *to, const struct geometry *g, const struct matrix *b,
         }
         return;
     }
-    i64 columns[VECTORS * LANES], padded = count;
+    i64 columns[STRIP], padded = count;
     locate(columns, b->columns, first, count);
     for (; padded % LANES; padded++) columns[padded] = columns[0];
     if (is_dense(b->rows) && depth >= LANES)

@@ -9,6 +9,11 @@ typedef integer indices __attribute__((vector_size(LANES * sizeof(real))));
 #define UNROLLED _Pragma("GCC unroll 16")
 /* Hides where a value came from, or GCC rewrites the addresses and runs out of registers. */
 #define OPAQUE(x) __asm__("" : "+r"(x))
+#ifdef __x86_64__
+#define OPAQUE_VECTOR(x) __asm__("" : "+v"(x))
+#else
+#define OPAQUE_VECTOR(x)
+#endif
 #define SEPARATE static __attribute__((noinline))
 
 #if defined(FLOAT16) || defined(BFLOAT16)

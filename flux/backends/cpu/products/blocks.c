@@ -82,10 +82,10 @@ SEPARATE void multiply(const struct geometry *g, const struct matrix *a, const s
                 const i64 vectors = (least(width, n1 - j) + LANES - 1) / LANES;
                 const i64 packs = j >= g->packs_b_from;
                 const stored *const source = data + b_rows[0] + *at++;
-                const stored *const next =
-                    g->ahead.way == DOWN_B ? source + g->ahead.distance
-                    : j + width < n1       ? data + b_rows[0] + *at
-                                           : data + next_block(g, b, n0, k0, k + depth, k1);
+                const stored *next = source + g->ahead.distance;
+                if (g->ahead.way == NEXT_STRIP)
+                    next = data + (j + width < n1 ? b_rows[0] + *at
+                                                  : next_block(g, b, n0, k0, k + depth, k1));
                 const real *const strip = packs ? packed_b : (const real *)source;
                 const i64 bottom = least(top + g->panel_m, count);
                 const i64 is_full = width == STRIP && j + width <= n1 && top + ROWS <= bottom;

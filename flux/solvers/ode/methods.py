@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from flux.core.primitive import total
-from flux.ops.elementwise import cast
+from flux.core.sizes import is_fixed
+from flux.ops.elementwise import cast, where
 from flux.ops.shapes import on_diagonal, reshape
 from flux.tracker.forward import with_tangents
 from flux.tracker.vmap import Batch
@@ -15,6 +16,9 @@ from flux.tree.leaves import Array
 
 Field = Callable[[Array, Array], Array]
 """Takes the time and the state, as one real array, and returns the state's slope."""
+
+_FEW = 4
+"""Entries of a state, which are too few to fill a vector register."""
 
 
 class Stepped(NamedTuple):
@@ -81,6 +85,8 @@ _TSIT5_QUARTIC = (
 
 def _tsit5(f: Field, t: Array, y: Array, h: Array, extras: Sequence[Array]) -> Stepped:
     dt, slopes = cast(h, y.dtype), [extras[0]]
+    if is_fixed(y.shape) and 1 < math.prod(y.shape) <= _FEW:
+        dt = where(y == y, dt, np.nan)  # unlike a broadcast, this leaves vmap no short inner loops
     for part, weights in zip(_TSIT5_TIMES, _TSIT5_STAGES, strict=True):
         change = dt * _combined(weights, slopes)
         slopes.append(f(t + part * h, new := y + change))

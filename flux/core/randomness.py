@@ -25,6 +25,8 @@ class Draws(NamedTuple):
     box: Callable[[Array], Array]
     watched: dict[Any, bytes]
     """Generators that would draw once for all examples, each with a pickle of its state."""
+    one: Callable[[Any], Array] | None = None
+    """Where there is no ``size`` to ``box``: from a dtype to a 1 that is each example's own."""
 
 
 draws: ContextVar[tuple[Draws, ...]] = ContextVar("draws", default=())

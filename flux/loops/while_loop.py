@@ -1,6 +1,7 @@
 """``while_loop``: a function of one lap, repeated for as long as a condition holds."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Never
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from flux.core.box import Box
 from flux.core.operands import as_array
 from flux.core.randomness import Draws
-from flux.errors import NeedsOneValue, ShapeError
+from flux.errors import LostGradientError, NeedsOneValue, ShapeError
 from flux.loops.carries import as_carried, steadied
 from flux.loops.conditional import While
 from flux.loops.scan import called_once, handed_out, other_structure
@@ -32,15 +33,16 @@ def while_loop(condition: Callable[[Tree], Any], body: Callable[[Tree], Tree], s
                 f"{type(f).__name__} in the place of a function."
             )
     firsts = {path: as_carried(x) for path, x in leaves_of(state, "state").items()}
-    begins = _as_flag(called_for_all_laps(condition, with_leaves(state, "state", firsts)))
+    first = with_leaves(state, "state", firsts)
+    begins = _as_flag(called_for_all_laps(condition, first, one=partial(np.ones, ())))
     with BodyTrace() as trace:
-        trace.carry(begins)
+        one = partial(np.ones, (), like=trace.carry(begins))
         given = with_leaves(state, "state", {path: trace.carry(x) for path, x in firsts.items()})
-        state = called_for_all_laps(body, given)
+        state = called_for_all_laps(body, given, one=one)
         lasts = leaves_of(state, "state")
         if firsts.keys() != lasts.keys():
             raise other_structure(firsts, lasts)
-        goes_on = _as_flag(called_for_all_laps(condition, state))
+        goes_on = _as_flag(called_for_all_laps(condition, state, one=one))
         lap, operands = trace.finish([goes_on, *map(lasts.get, firsts)])
     if not any(slot < lap.carried for slot in lap.needed(lap.outputs[:1])) and begins is _TRUE:
         raise ValueError(
@@ -52,16 +54,26 @@ def while_loop(condition: Callable[[Tree], Any], body: Callable[[Tree], Tree], s
     return with_leaves(state, "state", dict(zip(firsts, results, strict=True)))
 
 
-def called_for_all_laps(f: Callable[..., Tree], *args: Tree) -> Tree:
+def _refuse_hook(_: Any) -> Never:
+    # A solver differentiates its function in directions too, and those pass over a hook.
+    raise LostGradientError(
+        "flux.hook does not work inside a solver's function, whose derivatives the solver also "
+        "uses for itself. Hook the arguments before the solver's call, or the result after it."
+    )
+
+
+def called_for_all_laps(
+    f: Callable[..., Tree], *args: Tree, one: Callable[[Any], Array] = _refuse_hook
+) -> Tree:
     """Call the user's function once for a number of laps that is not known."""
-    return called_once(f, args, Draws(1, _refuse_draw, {}), _refuse_draw)
+    return called_once(f, args, Draws(1, _refuse_draw, {}, one), _refuse_draw)
 
 
 def _refuse_draw(*_: Any) -> Never:
     raise NeedsOneValue(
         "Random numbers cannot be drawn in a while_loop or a solver, since the number of laps is "
         "not known. Put Dropout in flux.testmode, draw beforehand and pick each lap's numbers with "
-        "flux.gather, or use flux.scan. Nor does flux.hook work here: put it outside."
+        "flux.gather, or use flux.scan."
     )
 
 

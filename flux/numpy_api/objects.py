@@ -1,13 +1,13 @@
 """``np.array([a, b])`` of boxes, which is how SciPy's users write their equations.
 
 NumPy has no hook for that call, but it will make an array of objects. Arithmetic on one goes to
-each box, and is right for real numbers. Any function that needs plain numbers raises. It would be
-slow and surprising in a model, so only a solver's function may do it.
+each box, and is right for real numbers. Any function that needs plain numbers raises, as does any
+of flux's that takes a tree. It would be slow and surprising in a model, so only a solver's function
+may do it.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,8 @@ import numpy as np
 from flux.core.box import Box
 from flux.errors import NeedsOneValue
 from flux.indexing.views import is_scalar
+from flux.tree.flattening import held
 from flux.tree.leaves import Array
-
-held: ContextVar[list[tuple[Box, Any]] | None] = ContextVar("held", default=None)
-"""While they are allowed: the boxes that have become objects, each with its node at the time."""
 
 _ADVICE = (
     "np.array([a, b]) of values that flux records holds them as objects, which serve only for real "
@@ -28,7 +26,7 @@ _ADVICE = (
 
 @contextmanager
 def objects_allowed() -> Iterator[None]:
-    boxes: list[tuple[Box, Any]] = []
+    boxes = [*(held.get() or ())]  # an outer solver's arrays are still in reach
     token = held.set(boxes)
     try:
         yield
@@ -65,4 +63,7 @@ def gathered(x: Any) -> Any:
         return x
     if type(x) is complex:  # NumPy takes any object for real, and would give zeros for .imag
         raise NeedsOneValue("Arithmetic with a complex number cannot follow np.array([a, b]) here.")
-    return type(x)(map(gathered, x)) if type(x) in (list, tuple) else stacked(x)
+    if type(x) in (list, tuple):
+        return type(x)(map(gathered, x))
+    copy = stacked(x)
+    return x if copy is x else np.broadcast_to(copy, x.shape)  # read-only: a write would be lost

@@ -243,7 +243,7 @@ class NumpySurface(Box):
 
     @fast_path
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        args = gathered(args)
+        args = args if method == "at" else gathered(args)  # which writes even to read-only memory
         if method == "__call__" and not kwargs and ufunc in UFUNCS and ufunc is not np.power:
             return self.trace_.apply(UFUNCS[ufunc], args)
         return call_ufunc(ufunc, method, args, kwargs)

@@ -42,7 +42,7 @@ def uniform(shape: Shape, like: Array, rng: Any = None) -> Array:
     account_for(rng)
     counter = create(like, Iota(shape))
     stride = math.prod(shape)
-    for size, box, _ in draws.get():
+    for size, box, *_ in draws.get():
         counter = counter + box(np.arange(size) * stride)
         stride *= size
     return _uniform(key, counter)

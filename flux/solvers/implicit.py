@@ -179,33 +179,60 @@ def solved(f: Map, b: Array, krylov: Krylov, is_jacobian: bool = False) -> Array
     krylov = krylov.beside([b, *constants])
     # A Jacobian is sure to be linear, and its terms may cancel far more than its size shows.
     is_exact = is_jacobian and b.shape[0] <= krylov.most_dense
-    (x,) = staged(_checked_search, (body, krylov, is_exact), held_still([b, *constants]))
+    search = _checked_division if is_exact else _checked_search
+    (x,) = staged(search, (body, krylov), held_still([b, *constants]))
     body, constants = recorded(lambda x: replayed(body, constants)(x) - b, b)
     return solution(body, x, constants, krylov, is_linear=True)
 
 
-def _checked_search(body: Body, krylov: Krylov, is_exact: bool, arrays: Operands) -> Operands:
+def _checked_search(body: Body, krylov: Krylov, arrays: Operands) -> Operands:
     b, *constants = arrays
     f = replayed(body, constants)
     x, probe = searched(f, b, krylov), np.zeros_like(b) + signs_like(b)
     goal, rounding = krylov.tolerance(b), 64 * epsilon(b) * length(f(probe)) / length(probe)
     # With a singular matrix, a vast x would excuse any residual, or leave none by luck.
     least, most = 4 * goal * length(b), max(4 * goal, 0.01) * length(b)
-    allowed = most if is_exact else np.clip(rounding * length(x), least, most)
+    allowed = np.clip(rounding * length(x), least, most)
     is_solved = (length(f(x) - b) <= allowed) & (length(f(0.7 * x) - 0.7 * b) <= most)
+    return [_required(is_solved, x, b)]
+
+
+def _checked_division(body: Body, krylov: Krylov, arrays: Operands) -> Operands:
+    """Large terms that cancel leave a large residual, so it is judged by the error that it shows.
+
+    That is as large as ``x`` if the matrix is singular, and does not depend on anything's units.
+    """
+    b, *constants = arrays
+    f = replayed(body, constants)
+    x = _divided(matrix := _written_out(f, b), b)
+    residuals = np.stack([f(x) - b, f(0.7 * x) - 0.7 * b], axis=1)  # one may be zero by luck
+    errors, sizes = _divided(matrix, residuals), np.abs(matrix)
+    is_slight = sizes @ np.abs(errors) < 0.01 * (sizes @ np.abs(x))[:, None]
+    is_solved = length(np.where(is_slight, 0, residuals)) <= 0.01 * length(b)
+    return [_required(is_solved, x - errors[:, 0], b)]
+
+
+def _required(is_solved: Array, x: Array, b: Array) -> Array:
     is_given = np.all(np.isfinite(b))  # or else the NaN passes on, as through any operation
     _require_solved(is_solved | ~is_given)
-    return [np.where(is_given, x, np.nan)]
+    return np.where(is_given, x, np.nan)
 
 
 def searched(f: Map, b: Array, krylov: Krylov) -> Array:
     """Solve a linear system. Where that fails, the result is not finite."""
-    if (size := b.shape[0]) > krylov.most_dense:
+    if b.shape[0] > krylov.most_dense:
         x, left = krylov.solve(f, b)
         return np.where(left <= length(b) / 2, x, np.nan)
-    identity = np.zeros_like(b) + np.eye(size, dtype=b.dtype)
-    matrix = vmap(f)(identity).T
-    if size > MOST_BY_LU:
+    return _divided(_written_out(f, b), b)
+
+
+def _written_out(f: Map, like: Array) -> Array:
+    return vmap(f)(np.zeros_like(like) + np.eye(len(like), dtype=like.dtype)).T
+
+
+def _divided(matrix: Array, b: Array) -> Array:
+    if len(b) > MOST_BY_LU:
+        identity = np.eye(len(b), dtype=b.dtype)
         is_regular = np.isfinite(np.linalg.slogdet(matrix)[1])  # or else NumPy would raise
         x = np.linalg.solve(np.where(is_regular, matrix, identity), np.where(is_regular, b, np.nan))
     else:

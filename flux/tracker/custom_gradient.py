@@ -17,6 +17,7 @@ from flux.core.trace import is_exporting
 from flux.dtypes import kind_of
 from flux.errors import LostGradientError, NeedsOneValue, ShapeError
 from flux.indexing.views import is_scalar
+from flux.numpy_api.objects import gathered
 from flux.ops.checks import Require
 from flux.tracker.closures import Memory
 from flux.tracker.forward import skipped_hooks
@@ -48,6 +49,7 @@ def custom_gradient(f: Function) -> Function:
         tracked = {path: x for path, x, _ in walk(args, "") if is_differentiated(x)}
         args, kwargs = _real((detach(args), kwargs))
         value, back = _value_and_back(f, args, kwargs)
+        value = gathered(value) if type(value) is np.ndarray else value
         if is_differentiated(value) or any(is_differentiated(x) for _, x, _ in walk(kwargs)):
             raise LostGradientError(
                 f"{_name(f)} uses a tracked value that is not a positional argument, so its "
@@ -83,8 +85,8 @@ def hook(f: Function, x: Tree) -> Tree:
     def hooked(array: Array) -> Array:
         if not is_differentiated(array):
             return array.copy()
-        for size, box, _ in draws.get():  # as in a loop, f sees each example's gradient alone
-            array = array * box(np.ones(size, array.dtype))
+        for size, box, _, one in draws.get():  # f sees each example's or lap's gradient alone
+            array = array * (one(array.dtype) if one else box(np.ones(size, array.dtype)))
         value = detach(array)
         return _Hook(f, (value,), {}, value, back, ["[0]"])(value, array)
 

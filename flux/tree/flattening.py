@@ -1,17 +1,23 @@
 """Taking a tree apart into its leaves, and putting copies of it together from other leaves."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
 from operator import is_
 from typing import Any
 
+import numpy as np
+
 from flux.fast_paths import fast_path
 from flux.tree.containers import CONTAINERS, FLAGS, LAYER, RECORD, Children, Container, LayerBase
-from flux.tree.leaves import Scope, Tree
+from flux.tree.leaves import Scope, StandIn, Tree
 from flux.tree.readonly_containers import guarded
 from flux.tree.walking import Owner
 
 Entry = tuple[Container, int, tuple[Any, ...], tuple[int, ...]]
 """A container's kind and place, and the keys and places of its children."""
+
+held: ContextVar[list[tuple[Any, Any]] | None] = ContextVar("held", default=None)
+"""While ``np.array([a, b])`` is allowed: the boxes that it has taken, each with its node then."""
 
 
 class Flattened:
@@ -36,6 +42,8 @@ class Flattened:
             self.inner.reverse()
         else:
             self.leaves, self.owners = [tree], [None]
+        if held.get() and any(map(_hides_boxes, self.leaves)):
+            raise TypeError("flux's functions cannot see into an array of objects.")
 
     def _enter(self, node: Any, container: Container, owner: Owner, seen: dict[int, int]) -> int:
         place = seen[id(node)] = ~len(self.inner)
@@ -110,6 +118,11 @@ class Flattened:
         )
 
 
+def _hides_boxes(leaf: Any) -> bool:
+    holds_objects = isinstance(leaf, np.ndarray) and leaf.dtype == object
+    return holds_objects and any(isinstance(x, StandIn) for x in leaf.flat)
+
+
 def contents(container: Container, node: Any) -> Children:
     """Return a container's children, and with a layer's its flags."""
     return node.__dict__.copy() if container is LAYER else container.children(node)
@@ -130,7 +143,7 @@ def map_owned(f: Callable[[Any, Owner], Any], tree: Tree, scope: Scope | None = 
 
 
 def map_leaves(f: Callable[[Any], Any], tree: Tree) -> Tree:
-    if CONTAINERS[type(tree)] is None:
+    if CONTAINERS[type(tree)] is None and not held.get():
         return f(tree)
     flat = Flattened(tree)
     return flat.rebuilt(map(f, flat.leaves))

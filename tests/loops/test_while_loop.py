@@ -220,3 +220,14 @@ def test_it_exports_as_a_loop():
     assert "Loop" in exported.operators
     for scale in 1e-3, 50:
         exported.check(np.float32([scale * X]))
+
+
+def test_a_hook_sees_the_gradient_of_each_lap(loops_on_numpy, staged):
+    clipped = partial(flux.hook, lambda g: np.clip(g, -0.7, 0.7))
+
+    def end(loop, k):
+        return loop(lambda x: clipped(x) < 9, lambda x: clipped(x) * k + clipped(k * k), k)
+
+    k = np.array(1.2)
+    found = staged(with_gradient(partial(end, flux.while_loop)))(k)
+    assert_close(found, flux.withgradient(partial(end, python_while), k))

@@ -253,3 +253,43 @@ def test_a_short_step_on_a_steep_slope_is_no_root(f, x0):
 def test_a_root_far_from_the_origin():
     x = flux.root(lambda t: np.sin(t - 1.7e9) - 0.5, 1.7e9 + 1.2)
     assert_allclose(x - 1.7e9, np.pi / 6, atol=1e-6)
+
+
+@pytest.mark.parametrize(("dtype", "unit"), [(np.float64, 6.022e23), (np.float32, 1e6)])
+@pytest.mark.parametrize("is_divided", [False, True])
+def test_units_do_not_make_a_simple_root_singular(dtype, unit, is_divided):
+    def large(p):
+        def f(x):
+            return [
+                x[0] ** 2 - p,
+                x[1] / unit - 0.7 * x[0] if is_divided else x[1] - 0.7 * unit * x[0],
+            ]
+
+        return flux.root(f, np.array([1, unit], dtype))[1]
+
+    found = derivative(large)(dtype(3)), flux.jvp(large, dtype(3), dtype(1))[1]
+    assert_allclose(found, 0.35 * unit / 3**0.5, rtol=16 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("unit", [1, 1e20])
+def test_a_jacobian_that_only_rounding_makes_regular_is_singular(unit):
+    matrix = np.arange(1, 10).reshape(3, 3) / 10 * [1, 1, unit]
+
+    def x(p):
+        return flux.root(lambda x: matrix @ x - p, np.zeros(3), solver=lambda g, x0: x0)[0]
+
+    with pytest.raises(flux.SolverError, match="singular"):
+        derivative(x)(0.0)
+
+
+@pytest.mark.parametrize(
+    "solve",
+    [
+        lambda f: flux.root(lambda x: f(x) - 1, 1.0),
+        lambda f: flux.solve(f, 1.0),
+        lambda f: flux.odeint(lambda t, y: f(y), 1.0, [0, 1], method="stiff")[-1],
+    ],
+)
+def test_a_hook_inside_a_solver_is_refused_by_name(solve):
+    with pytest.raises(flux.LostGradientError, match=r"flux\.hook does not work inside"):
+        flux.gradient(lambda k: solve(lambda x: flux.hook(lambda g: g / 2, k * x)), 2.0)

@@ -1,13 +1,5 @@
 /* numpy_api/surface.py, for the operators of every box, and shapes.py. */
 
-/* Whether an operand may be an array of objects, which only the Python gathers. */
-static int are_objects_held(void) {
-    Object variable = IMPORTED(numpy_api.objects, held);
-    OWNED boxes = NULL;
-    if (!variable || PyContextVar_Get(variable, NULL, &boxes)) return 1;
-    return is_list(boxes) && LENGTH(boxes);
-}
-
 FAST_PATH(binary, "_binary.<locals>.method") {
     Object self = args[0], other = args[1], is_reflected = args[2], primitive = args[3];
     if (!is_box(self) || are_objects_held()) return NULL;

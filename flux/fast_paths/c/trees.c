@@ -67,7 +67,16 @@ static Object enter(struct walk *walk, Object node, Object owner, int depth) {
     return append(walk->layout, entry) ? Py_NewRef(place) : NULL;
 }
 
+/* Whether boxes may lie in an array of objects, which only the Python looks for. */
+static int are_objects_held(void) {
+    Object variable = IMPORTED(tree.flattening, held);
+    OWNED boxes = NULL;
+    if (!variable || PyContextVar_Get(variable, NULL, &boxes)) return 1;
+    return is_list(boxes) && LENGTH(boxes);
+}
+
 FAST_PATH(flatten, "Flattened.__init__") {
+    if (are_objects_held()) return NULL;
     OWNED seen = PyDict_New();
     OWNED leaves = PyList_New(0);
     OWNED owners = PyList_New(0);

@@ -85,7 +85,7 @@ def load(
     ``.keras`` and ``.weights.h5`` files. A file of ``flux.adapters`` fills just those.
     """
     path = _as_path("load", path)
-    loading = Loading(str(path), strict)
+    loading = Loading(model, str(path), strict)
     if layout == "keras" or (layout is None and path.suffix.lower() == ".keras"):
         from flux.io.keras.staging import stage
 

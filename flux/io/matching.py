@@ -9,10 +9,11 @@ from numpy.lib.array_utils import byte_bounds
 
 from flux.core.foreign import is_scipy_sparse, is_sparse
 from flux.io.arrays import can_load, cast, same
+from flux.io.borrowed import Borrowed
 from flux.io.keys import Place, array_at, array_in, is_writable, store_in
 from flux.system.notices import notify
 from flux.tree.buffer import Facts
-from flux.tree.leaves import Array, Shape, device_name, is_array
+from flux.tree.leaves import Array, Shape, Tree, device_name, is_array
 
 _MOST_LISTED = 12
 
@@ -35,7 +36,7 @@ class Stored(NamedTuple):
 class Loading:
     """The changes that one load will make, and what did not match."""
 
-    def __init__(self, source: str, strict: bool) -> None:
+    def __init__(self, model: Tree, source: str, strict: bool) -> None:
         self.source = source
         self.strict = strict
         self.mismatches: list[str] = []
@@ -43,6 +44,7 @@ class Loading:
         """The paths of what a file as old as this one could not hold."""
         self.remarks: list[str] = []
         """Differences that a user may well intend."""
+        self._borrowed = Borrowed(model)
         self._writes: dict[Any, tuple[Place, Array]] = {}
         self._actions: list[Callable[[], Any]] = []
 
@@ -87,14 +89,16 @@ class Loading:
         )
 
     def write(self, place: Place, value: Array) -> None:
-        memory = _memory_of(place.content)
+        if is_borrowed := place in self._borrowed:
+            value = self._borrowed.kept(place, value)
+        memory = self._borrowed.slot(place) if is_borrowed else _memory_of(place.content)
         earlier, first = self._writes.setdefault(memory, (place, value))
         if first is not value and not same(_laid_out(earlier, first), _laid_out(place, value)):
             raise ValueError(
                 f"{earlier.path} and {place.path} are one tied array, but {self.source} holds "
                 "different values for them. Nothing was loaded."
             )
-        if not is_writable(earlier.content):
+        if not (is_borrowed or is_writable(earlier.content)):
             if not same(array_in(place.content), value):
                 raise ValueError(
                     f"{place.path} is read-only to flux, so nothing was loaded. Make it a copy, "
@@ -118,7 +122,11 @@ class Loading:
         for remark in self.remarks:
             warnings.warn(f"{self.source} is loaded, but {remark}.", stacklevel=3)
         for place, value in self._writes.values():
-            store_in(place.content, value)
+            if place not in self._borrowed:
+                store_in(place.content, value)
+        for place, value in self._writes.values():  # last, as their lender may just have changed
+            if place in self._borrowed:
+                self._borrowed.store(place, value)
         for action in self._actions:
             action()
 

@@ -57,7 +57,7 @@ def loadmodel(model: Tree, source: Any, strict: bool = True, layout: str | None 
     if layout is None and any(is_tensor(place.content) for place in found.values()):
         raise ValueError("These are PyTorch's tensors. Load them with layout='torch', or 'flux'.")
     stored = {name: Stored.of(array_at(place)) for name, place in found.items()}
-    loading = Loading("The source", strict)
+    loading = Loading(model, "The source", strict)
     with sized_by(model, stored):
         stage_named(loading, model, stored, layout or "flux")
     if "columns" in notes or layers_of(source):

@@ -21,8 +21,8 @@ from flux.ops.elementwise import cast
 from flux.tree.buffer import Buffer
 from flux.tree.containers import CONTAINERS, FLAGS, LAYER
 from flux.tree.layer import Layer
-from flux.tree.leaves import Array, OnDevice, Tree, briefly, is_parameter
-from flux.tree.modes import freeze, thaw
+from flux.tree.leaves import Array, OnDevice, Tree, briefly, is_array, is_parameter
+from flux.tree.modes import freeze, thaw, was_thawed
 from flux.tree.parameters import fmap
 from flux.tree.unbuilt import refuse_unbuilt
 from flux.tree.unreachable_layers import refuse_hidden_layers
@@ -84,7 +84,8 @@ def lora(model: Tree, rank: int, alpha: float | None = None, where: Where = None
     zeros and ``alpha`` is by default ``rank``. ``where`` is a part of a layer's dotted path, such
     as ``"attention"`` or ``"blocks.0"``, a list of those, or a function of the path and the layer.
     By default all are chosen. A new head from ``pretrained`` gets none, and is trained in full.
-    The result shares its frozen weights with ``model``, which training it never changes.
+    The result shares its frozen weights with ``model``, which training or loading it never changes.
+    Changing ``model`` does change the result, so pass a ``copy.deepcopy`` if both are to train.
     """
     if not (is_count(rank) and rank > 0):
         raise ValueError(f"lora needs a positive integer for rank but got {briefly(rank)}.")
@@ -123,7 +124,7 @@ def lora(model: Tree, rank: int, alpha: float | None = None, where: Where = None
 
 
 def adapters(model: Tree) -> dict[str, Any]:
-    """Return the arrays that tuning changes, by path: the adapters, and any layer that is thawed.
+    """Return the arrays that tuning changes, by path: the adapters, and any layer that was thawed.
 
     They are the model's own, so ``flux.save(path, flux.adapters(model))`` saves them alone, and
     ``flux.load(path, model)`` loads them again.
@@ -133,7 +134,7 @@ def adapters(model: Tree) -> dict[str, Any]:
         _dotted(path): node
         for path, node, owner in walk(model)
         if (is_parameter(node) or isinstance(node, Buffer))
-        and (id(owner) in parts or not getattr(owner, "_frozen", False))
+        and (id(owner) in parts or not _is_fixed(owner))
     }
 
 
@@ -149,18 +150,22 @@ def part_to_load(model: Tree, names: Collection[str], source: str) -> Tree:
     """Return ``model``, or its ``adapters`` if a file with these ``names`` holds only those."""
     stems = [name.removesuffix("scale") for name in names if f".{name}".endswith(".scale")]
     stems = [stem for stem in stems if all(f"{stem}{x}.weight" in names for x in "ab")]
-    if not stems or any(f"{stem}weight" in names for stem in stems):
+    if not stems:
         return model
-    paths = {_dotted(path) for path, _, _ in walk(model)}
+    may_be_whole = all(f"{stem}weight" in names for stem in stems)
+    paths = {_dotted(path) for path, x, _ in walk(model) if is_array(x) or isinstance(x, Buffer)}
     if not any(isinstance(layer, LoRA) for layer in layers_of(model)):
-        if f"{stems[0]}weight" in paths:
+        if not may_be_whole and f"{stems[0]}weight" in paths and f"{stems[0]}scale" not in paths:
             raise ValueError(
                 f"{source} holds adapters, and this model has none, so nothing was loaded. Call "
                 "flux.lora with the rank and the where= that they were trained with."
             )
         return model
     own = adapters(model)
-    if frozen := [name for name in names if name in paths and name not in own]:
+    frozen = [name for name in names if name in paths and name not in own]
+    if may_be_whole and (frozen or paths <= own.keys()):  # else all adapted layers are thawed
+        return model
+    if frozen:
         raise ValueError(
             f"{source} holds adapters and {frozen[0]}, which is frozen in this model, so nothing "
             "was loaded. Call flux.thaw on the layers that were trained in full, and load again."
@@ -175,6 +180,10 @@ def _held_once(model: Tree) -> set[int]:
     uses = Counter(id(x) for children in held for x in children.values())
     attributes = (x for layer in layers_of(model) for x in vars(layer).values())
     return {id(x) for x in attributes if is_parameter(x) and uses[id(x)] == 1}
+
+
+def _is_fixed(owner: Any) -> bool:
+    return isinstance(owner, Layer) and owner._frozen and not was_thawed(owner)
 
 
 def _is_new(layer: Layer) -> bool:

@@ -118,8 +118,20 @@ def thaw(part: Tree) -> None:
     _mark_frozen(part, False)
     for layer in layers_of(part):
         state = vars(layer)
-        shared = state.pop("_shared", ())  # with the model that lora took, which must not change
-        state.update({name: state[name].copy() for name in shared if is_parameter(state.get(name))})
+        state.update({name: state[name].copy() for name in shared_by(layer)})
+        if "_shared" in state:
+            state["_shared"] = None
+
+
+def shared_by(layer: Layer) -> list[str]:
+    """Name the arrays that ``layer`` shares with the model that ``lora`` took. Never write them."""
+    state = vars(layer)
+    return [name for name in state.get("_shared") or () if is_parameter(state.get(name))]
+
+
+def was_thawed(layer: Layer) -> bool:
+    """Tell whether ``layer`` has been thawed since ``lora`` froze it, even if it is frozen now."""
+    return vars(layer).get("_shared", ()) is None
 
 
 def is_frozen(layer: Layer) -> bool:

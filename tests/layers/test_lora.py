@@ -94,6 +94,58 @@ def test_training_a_thawed_layer_leaves_the_base_model_as_it_was(base):
     assert_array_equal(base(X), before(X))
 
 
+@pytest.mark.parametrize("file", ["adapters.h5", "adapters.safetensors"])
+@pytest.mark.parametrize("where", [None, "head"])
+def test_a_layer_with_an_adapter_may_be_thawed_and_frozen_again(file, where, base, tmp_path):
+    before, (tuned, fresh, unthawed) = base(X), (flux.lora(base, 2, where=where) for _ in "123")
+    for model in tuned, fresh:
+        flux.thaw([model["body"][1].attention, model["head"]] if where is None else model["head"])
+    trained(tuned)
+    flux.freeze([tuned, fresh])
+    flux.save(tmp_path / file, flux.adapters(tuned))
+    assert_array_equal(flux.load(tmp_path / file, fresh)(X), tuned(X))
+    flux.load(tmp_path / file, flux.adapters(fresh))
+    with pytest.raises(ValueError, match="nothing was loaded"):
+        flux.load(tmp_path / file, unthawed)
+    assert_array_equal(base(X), before)
+
+
+@pytest.mark.parametrize("way", ["whole.h5", "whole.safetensors", "resume", "model", "state"])
+def test_loading_a_whole_model_leaves_the_base_as_it_was(way, base, tmp_path):
+    before, (tuned, fresh, sibling) = base(X), (flux.lora(base, 2) for _ in "123")
+    flux.thaw(tuned["head"])
+    trained(tuned)
+    flux.freeze(tuned["head"].base)
+    if way == "resume":
+        flux.save(tmp_path / "run.h5", tuned, flux.setup(flux.Adam(), tuned))
+        flux.load(tmp_path / "run.h5", fresh, opt := flux.setup(flux.Adam(), fresh))
+    elif way.startswith("whole"):
+        flux.save(tmp_path / way, tuned)
+        flux.load(tmp_path / way, fresh)
+    else:
+        flux.loadmodel(fresh, tuned if way == "model" else flux.state(tuned))
+    assert_array_equal(fresh(X), tuned(X))
+    assert fresh["body"][1].attention.key.base.weight is base["body"][1].attention.key.weight
+    if way == "resume":
+        flux.train_step(lambda m, x: flux.mse(m(x), Y), fresh, X, opt, compile=False)
+    assert_array_equal(base(X), before)
+    assert_array_equal(sibling(X), before)
+
+
+def test_a_base_and_its_tuned_models_load_together():
+    def family():
+        base = Chain(Dense(4, 4), Dense(4, 2))
+        return [flux.lora(base, 2), base, flux.lora(base, 2)]
+
+    saved, fresh = family(), family()
+    flux.thaw(saved[0][1])
+    trained(saved[0])
+    flux.loadmodel(fresh, saved)
+    for ours, theirs in zip(fresh, saved, strict=True):
+        assert_array_equal(ours(X), theirs(X))
+    assert fresh[0][0].base.weight is fresh[1][0].weight is fresh[2][0].base.weight
+
+
 def test_training_resumes(base, tmp_path):
     def steps(model, opt, count):
         for _ in range(count):

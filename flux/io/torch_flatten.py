@@ -15,6 +15,7 @@ from flux.layers.containers import Chain
 from flux.layers.convolutional import Conv
 from flux.layers.dropout import AlphaDropout, Dropout
 from flux.layers.linear import Dense
+from flux.system.origins import is_ours
 from flux.tree.layer import Layer
 from flux.tree.leaves import Tree
 from flux.tree.unreachable_layers import names_in
@@ -81,13 +82,9 @@ def _reads_pixels(conv: Any, dense: Any) -> bool:
 
 def _keeps_order(step: Any, is_flat: bool) -> bool:
     if not isinstance(step, Layer):
-        return isinstance(step, np.ufunc) or _is_ours(step)
+        return isinstance(step, np.ufunc) or is_ours(step)
     kinds = _DROPOUTS if is_flat else _DROPOUTS + _CHANNELWISE
     return library_of(step) == "flux" and isinstance(step, kinds)
-
-
-def _is_ours(f: Any) -> bool:
-    return str(getattr(f, "__module__", "")).startswith("flux.")
 
 
 def _between(node: Any, first: Layer, last: Layer) -> Iterator[Any]:
@@ -108,7 +105,7 @@ def _add_names(node: Any, names: set[str]) -> None:
     if isinstance(node, Layer):
         for method in (method for kind in type(node).__mro__ for method in vars(kind).values()):
             _add_names(getattr(method, "__func__", method), names)
-    elif isinstance(node, FunctionType) and not _is_ours(node):
+    elif isinstance(node, FunctionType) and not is_ours(node):
         new = set(names_in(node.__code__)) - names
         names |= new
         for name in new & node.__globals__.keys():

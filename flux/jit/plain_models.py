@@ -19,6 +19,7 @@ from flux.core.trace import is_exporting
 from flux.jit.compile import call_borrowing, call_compiled
 from flux.jit.plan_cache import PlanCache
 from flux.jit.replaying import replayed
+from flux.system.origins import is_ours
 from flux.tree.buffer import Buffer
 from flux.tree.flattening import Flattened
 from flux.tree.layer import Layer
@@ -28,6 +29,7 @@ from flux.tree.transaction import Trial, value_seen
 from flux.tree.unreachable_layers import is_inert
 
 _MOST_OUTLINES = 64
+_NEVER_CALLED = {"__dict__", "__weakref__", "__repr__"}  # by a model; Python itself provides them
 
 
 class PlainModel:
@@ -46,7 +48,8 @@ class PlainModel:
 
     def is_intact(self) -> bool:
         """Tell whether the model still holds what it did. Its arrays may have other values."""
-        return self._flat.is_intact(self._flat.leaves + self._flat.inner)
+        flat = self._flat
+        return flat.is_intact(flat.leaves + flat.inner) and self._outline.is_current()
 
     def record_once(
         self, recording: Recording, f: Callable[..., list[Array]], *args: Any
@@ -97,27 +100,49 @@ class _Outline:
 
     _latest: ClassVar[tuple[Self, ...]] = ()
 
-    def __init__(self, parts: list[Any]) -> None:
+    def __init__(self, parts: list[Any], classes: set[type]) -> None:
         self._parts = parts
+        self._members = list(map(vars, classes))  # views, which follow the classes
+        self._members_then = list(map(dict, self._members))
+
+    def is_current(self) -> bool:
+        """Tell whether the classes of its layers still have the methods that they had."""
+        return self._members == self._members_then
 
     @classmethod
     def of(cls, flat: Flattened, arrays: list[Any]) -> Self | None:
         settings = [leaf for leaf in flat.leaves if type(leaf) in SETTINGS]
         parts = [*map(type, chain(flat.inner, flat.leaves, arrays)), *flat.layout, *settings]
         parts += [x.dtype for x in arrays if isinstance(x, np.ndarray)]
-        outline = next((known for known in cls._latest if known._parts == parts), None)
-        if outline is None and _is_own(flat) and all(map(is_lendable, arrays)):
-            cls._latest = (outline := cls(parts)), *cls._latest[: _MOST_OUTLINES - 1]
+        for known in cls._latest:
+            if known._parts == parts and known.is_current():
+                return known
+        if not (_is_own(flat) and all(map(is_lendable, arrays))):
+            return None
+        classes = {base for kind in _kinds(flat) for base in kind.__mro__ if is_ours(base)}
+        if any(map(_is_patched, classes)):
+            return None
+        cls._latest = (outline := cls(parts, classes)), *cls._latest[: _MOST_OUTLINES - 1]
         return outline
+
+
+def _kinds(flat: Flattened) -> set[type]:
+    return {type(flat.inner[place]) for _, place, _, _ in flat.layout} - {tuple, list, dict}
 
 
 def _is_own(flat: Flattened) -> bool:
     """Tell whether all of its layers and functions are the library's, and draw no numbers."""
-    kinds = {type(flat.inner[place]) for _, place, _, _ in flat.layout} - {tuple, list, dict}
     functions = {leaf for leaf in flat.leaves if type(leaf) is FunctionType}
-    return all(issubclass(k, Layer) and k.__module__.startswith("flux.") for k in kinds) and all(
+    return all(issubclass(k, Layer) and is_ours(k) for k in _kinds(flat)) and all(
         is_inert(f) and "rng" not in f.__code__.co_varnames for f in functions
     )
+
+
+def _is_patched(kind: type) -> bool:
+    """Tell whether one of the library's classes has been given a method of the user's."""
+    members = (member for name, member in vars(kind).items() if name not in _NEVER_CALLED)
+    inner = (getattr(member, "fget", getattr(member, "__func__", member)) for member in members)
+    return not all(is_ours(f) for f in inner if callable(f) or hasattr(f, "__get__"))
 
 
 def _may_train(flat: Flattened) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, Never, Self
 from flux.errors import LostGradientError
 from flux.layers.common import Builtin
 from flux.layers.padded import Travelling, lengths_after, require_taker
+from flux.system.origins import is_ours
 from flux.tree.layer import Layer
 from flux.tree.leaves import describe
 from flux.tree.shape_errors import LayerShapeError
@@ -116,9 +117,8 @@ def _is_about_a_tuple(error: Exception, layer: Function) -> bool:
     if any(sign in str(error) for sign in ("inhomogeneous", "'tuple'")):
         return True
     # Stacking tracked arrays fails in other words, which in a user's code may have other causes.
-    is_ours = str(getattr(layer, "__module__", "")).startswith("flux.")
     is_lost = isinstance(error.__cause__ or error, LostGradientError)
-    return is_lost and is_ours and not isinstance(layer, Holder)
+    return is_lost and is_ours(layer) and not isinstance(layer, Holder)
 
 
 def checked_function(layer: Layer, role: str, f: Any) -> Function:

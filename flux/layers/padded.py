@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from flux.layers.inferring import own_class
+from flux.system.origins import is_ours
 from flux.tree.containers import FLAGS
 from flux.tree.layer import Layer, Wrapped
 from flux.tree.leaves import describe, is_array
@@ -60,7 +61,7 @@ def takes_lengths(f: Function) -> bool:
 def _is_container(f: Function) -> bool:
     """Tell whether ``f`` is one of flux's, with flux's own call."""
     kind = type(f)
-    return hasattr(kind, "_parts") and getattr(kind.__call__, "__module__", "").startswith("flux.")
+    return hasattr(kind, "_parts") and is_ours(kind.__call__)
 
 
 def require_taker(container: Any, lengths: Any) -> None:

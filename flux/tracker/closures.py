@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from flux.dtypes import kind_of
+from flux.system.origins import is_ours
 from flux.tree.containers import CONTAINERS, METHOD
 from flux.tree.flattening import map_leaves
 from flux.tree.layer import Layer
@@ -74,7 +75,7 @@ class Memory:
                 self.cells.append(cell)
         if f.__defaults__ or f.__kwdefaults__:
             self._read((f.__defaults__, f.__kwdefaults__), self.fixed)
-        if not str(f.__module__).startswith("flux."):
+        if not is_ours(f):
             self.names |= (names := set(names_in(f.__code__)))
             for found in map(f.__globals__.get, sorted(names)):
                 is_foreign = type(found) is FunctionType and found.__globals__ is not f.__globals__

@@ -18,6 +18,7 @@ from flux.losses.denominators import Weighed, Weighing, WeightedMean
 from flux.losses.domains import require
 from flux.losses.weights import ignored
 from flux.numpy_api.reductions_and_products import mean_
+from flux.system.origins import module_of
 from flux.tracker.gradients import Function, call_clearly, loss_in
 from flux.tracker.tape import open_tapes
 from flux.tracker.vmap import vmap
@@ -46,7 +47,7 @@ class _Head:
         self.factor = number("fit", "each of loss_weights", factor)
         self.classes = None if class_weight is None else ClassWeights(class_weight, self.reading)
         self._loss, self._keyword = prediction_first(loss), weights_keyword(loss)
-        home = getattr(getattr(loss, "func", loss), "__module__", None) or ""
+        home = module_of(getattr(loss, "func", loss))
         self._is_by_position = home.startswith("flux.") and home != "flux.losses.ctc"
         self.may_divide = self._keyword is not None and not home.startswith("flux.")
         """Whether the user's code may divide by the sum of the weights, unseen by flux."""

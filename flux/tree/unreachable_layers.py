@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from flux.fast_paths import fast_path
+from flux.system.origins import is_ours
 from flux.tree.containers import CONTAINERS
 from flux.tree.layer import Layer
 from flux.tree.leaves import Tree, is_parameter
@@ -38,7 +39,7 @@ def refuse_hidden_layers(model: Tree) -> None:
 def is_inert(f: Any) -> bool:
     """Tell quickly the commonest settings that are no number and lead nowhere: activations."""
     if type(f) is FunctionType:
-        return (f.__module__ or "").startswith("flux.") and f.__qualname__ == f.__name__
+        return f.__qualname__ == f.__name__ and is_ours(f)
     return type(f) is np.ufunc
 
 

@@ -122,8 +122,10 @@ def test_the_same_functions_are_taken_for_our_own():
     nameless = lambda x: x  # noqa: E731
     nameless.__module__ = None
     leaves = [flux.relu, flux.softmax, np.tanh, ids, nameless, flux.glorot_uniform(gain=2), 1.5]
+    disguised = functools.wraps(flux.relu)(lambda x: x)
+    leaves += [disguised, flux.checkpoint(disguised), flux.checkpoint(np.tanh)]
     assert [*map(is_inert, leaves)] == [*map(is_inert.__wrapped__, leaves)]
-    assert [*map(is_inert, leaves)] == [True] * 3 + [False] * 4
+    assert [*map(is_inert, leaves)] == [True] * 3 + [False] * 7
 
 
 def test_a_deep_tree_and_a_cycle_are_left_whole():

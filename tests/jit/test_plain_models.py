@@ -1,11 +1,13 @@
 """``predict`` runs the Python of a model of built-in layers once for each shape."""
 
+import functools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import flux
-from flux.jit import replaying
+from flux.jit import plain_models, replaying
 from flux.jit.plan_cache import cache_of
 
 
@@ -23,6 +25,7 @@ def calls(native, monkeypatch):
         return call(layer, x)
 
     monkeypatch.setattr(flux.Dense, "__call__", counted)
+    monkeypatch.setattr(plain_models, "_is_patched", lambda kind: False)  # or it would be seen
     return found
 
 
@@ -55,7 +58,7 @@ def test_a_call_that_reads_a_value_is_not_replayed(native):
     model, x = flux.Chain(flux.MultiHeadAttention(4, nheads=1)), flux.randn32(2, 3, 4)
 
     def call(lengths):
-        return flux.jit.plain_models.call_model(
+        return plain_models.call_model(
             cache_of(model, "test"), with_lengths, model, (x, np.array(lengths))
         )
 
@@ -75,6 +78,39 @@ def test_a_function_of_the_users_runs_on_every_call(calls):
     for _ in range(3):
         flux.predict(model, flux.randn32(5, 3))
     assert len(seen) == len(calls) == 3
+
+
+@pytest.mark.parametrize("decorate", [lambda f: f, flux.checkpoint])
+def test_a_function_that_wraps_an_activation_is_the_users(decorate, native):
+    @functools.wraps(flux.relu)
+    def act(x):
+        return flux.relu(x) * scale
+
+    model, x, scale = flux.Dense(flux.ones32(3, 4), act=decorate(act)), flux.ones32(5, 3), 1.0
+    assert_array_equal(flux.predict(model, x), 3)
+    scale = 2.0
+    assert_array_equal(flux.predict(model, x), 6)
+    assert not flux.RNNCell(3, 4, decorate(act))._is_pure()
+
+
+def test_a_patched_method_runs_on_every_call(native, monkeypatch):
+    model, x, call = flux.Dense(flux.ones32(3, 4)), flux.ones32(5, 3), flux.Dense.__call__
+    assert_array_equal(flux.predict(model, x), 3)
+    factors = iter([2.0, 3.0])
+    with monkeypatch.context() as patch:
+        patched = functools.wraps(call)(lambda layer, x: next(factors) * call(layer, x))
+        patch.setattr(flux.Dense, "__call__", patched)
+        assert_array_equal(flux.predict(model, x), 6)
+        assert_array_equal(flux.predict(model, x), 9)
+    assert_array_equal(flux.predict(model, x), 3)
+    assert plain_models.PlainModel.of(model)
+
+
+def test_no_class_of_the_librarys_looks_patched():
+    kinds = [getattr(module, name) for module in (flux, flux.models) for name in module.__all__]
+    layers = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, flux.Layer)]
+    bases = {base for kind in layers for base in kind.__mro__ if base.__module__[:5] == "flux."}
+    assert flux.models.BERT in bases and not [*filter(plain_models._is_patched, bases)]
 
 
 def test_only_so_many_shapes_are_kept(calls, monkeypatch):

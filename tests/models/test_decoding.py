@@ -31,6 +31,7 @@ def check_steps(model, count, gaps=None, capacity=64, between=lambda step: None)
 def test_a_token_is_one_plan_that_copies_no_cache_and_runs_no_layer(builds, monkeypatch):
     model, calls, embed = llama(), [], Llama.embed
     monkeypatch.setattr(Llama, "embed", lambda *args: calls.append(1) or embed(*args))
+    monkeypatch.setattr("flux.jit.plain_models._is_patched", lambda kind: False)
     check_steps(model, 12)
     assert len(builds) == 3  # a block of the prompt, its head, and a token
     assert len(calls) == 12 + 3  # all the eager steps, the prompt at two lengths, and a token
@@ -82,6 +83,18 @@ def test_a_change_to_the_model_between_tokens_is_seen(native):
     noise = iter(range(100))
     assert PlainModel.of(model)
     check_steps(model, 9, between=lambda step: changes.get(step, lambda: None)())
+
+
+@pytest.mark.slow
+def test_a_method_that_is_patched_between_tokens_is_seen(native, monkeypatch):
+    logits, steps = Llama.logits, []
+
+    def between(step):
+        steps.append(step)
+        if step == 3:
+            monkeypatch.setattr(Llama, "logits", lambda *args: logits(*args) + float(steps[-1]))
+
+    check_steps(llama(), 6, between=between)
 
 
 def test_a_model_that_may_have_effects_is_not_plain():

@@ -226,9 +226,18 @@ FAST_PATH(refuse_overlaps, "refuse_overlaps") {
 
 FAST_PATH(is_inert, "is_inert") {
     PyFunctionObject *f = PyFunction_Check(args[0]) ? (PyFunctionObject *)args[0] : NULL;
-    if (!f || !f->func_module || !PyUnicode_Check(f->func_module)) return NULL;
-    const int is_ours = PyUnicode_Tailmatch(f->func_module, NAME(flux.), 0, PY_SSIZE_T_MAX, -1) > 0;
-    return PyBool_FromLong(is_ours && !PyUnicode_Compare(f->func_qualname, f->func_name));
+    if (!f) return NULL;
+    if (PyUnicode_Compare(f->func_qualname, f->func_name)) Py_RETURN_FALSE;
+    for (int depth = 0; depth < 20; depth++) {
+        Object home = find(f->func_globals, NAME(__name__));
+        if (!home || !PyUnicode_Check(home)) return NULL;
+        if (PyUnicode_Tailmatch(home, NAME(flux.), 0, PY_SSIZE_T_MAX, -1) <= 0) Py_RETURN_FALSE;
+        Object wrapped = f->func_dict ? find(f->func_dict, NAME(__wrapped__)) : NULL;
+        if (!wrapped) Py_RETURN_TRUE;
+        if (!PyFunction_Check(wrapped)) return NULL;
+        f = (PyFunctionObject *)wrapped;
+    }
+    return NULL;
 }
 
 FAST_PATH(lent, "_lent") {

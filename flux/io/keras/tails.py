@@ -35,6 +35,7 @@ from flux.layers.preprocessing.augmentation import RandomErasing, RandomFlip, Ra
 from flux.layers.recurrent.cells import Cell, RNNCell
 from flux.layers.recurrent.sequences import Bidirectional, Recurrence
 from flux.layers.upsampling import Upsample
+from flux.system.origins import module_of
 from flux.tree.leaves import Array, Tree, describe
 from flux.tree.transaction import Trial
 
@@ -193,7 +194,7 @@ def _is_weightless(step: Any) -> bool:
 
 def _of_step(step: Any) -> Iterator[Step]:
     function = step.func if isinstance(step, partial) else step
-    home = str(getattr(function, "__module__", ""))
+    home = module_of(function)
     if isinstance(step, Step):
         yield step
     elif isinstance(function, np.ufunc) or home.startswith("flux.functional.activations"):

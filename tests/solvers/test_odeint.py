@@ -168,6 +168,122 @@ def test_a_state_that_has_settled_keeps_to_stable_steps():
     assert_allclose(flux.gradient(end, 1.0)[0], 0.1, rtol=1e-6)
 
 
+@on_numpy
+def test_a_spring_that_settles_far_from_zero_does_not_pass_for_stiff():
+    ys = flux.odeint(lambda t, y: [y[1], 3 * (1e5 - y[0]) - y[1]], [0, 0], [0, 60], max_steps=600)
+    assert_allclose(ys[-1], [1e5, 0], atol=1e-6)
+
+
+@pytest.mark.slow
+def test_the_rounding_in_a_settled_tangent_does_not_hold_the_steps_back(native):
+    def end(k):
+        def f(t, y):
+            return [y[1], -9810 - k * y[0] - y[1]]
+
+        return flux.odeint(f, [0, 0], [0, 1e4], method="stiff", max_steps=2000)[-1, 0]
+
+    assert_allclose(flux.gradient(end, 3.0)[0], 1090, rtol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rtol", [1e-3, 1e-6])
+def test_a_quick_decay_that_the_solution_does_not_show_keeps_its_gradient_stable(native, rtol):
+    def end(y0):
+        return np.sum(
+            flux.odeint(lambda t, y: [-y[0] / 10, 1e3 * (1 - y[1])], y0, [0, 10], rtol=rtol)[-1]
+        )
+
+    assert_allclose(flux.gradient(end, np.ones(2))[0], [1 / np.e, 0], atol=rtol)
+
+
+@on_numpy
+def test_an_implicit_solve_sets_out_from_an_infinite_jacobian():
+    ys = flux.odeint(lambda t, y: 1 - np.sqrt(y), 0, [0, 5], method="stiff")
+    assert_allclose(ys[-1], 0.93866465, rtol=1e-6)
+
+
+DOSES = {
+    "by the time": lambda t, clock: np.where(t < 1, 1, 0),
+    "steeply by the time": lambda t, clock: flux.sigmoid(1e4 * (1 - t)),
+    "by a clock": lambda t, clock: np.where(flux.detach(clock) < 1, 1, 0),
+    "steeply by a clock": lambda t, clock: flux.sigmoid(1e5 * (1 - clock)),
+}
+
+
+@on_numpy
+@pytest.mark.parametrize("method", ["tsit5", pytest.param("stiff", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", DOSES)
+def test_a_dose_that_ends_at_a_set_time_has_the_right_gradient(name, method):
+    def end(dose):
+        def f(t, y):
+            return [1, dose * DOSES[name](t, y[0]) - y[1] / 2]
+
+        return flux.odeint(f, [0, 0], [0, 3], method=method)[-1, 1]
+
+    assert_allclose(flux.gradient(end, 1.3)[0], 2 * (np.exp(-1) - np.exp(-1.5)), rtol=1e-3)
+
+
+@on_numpy
+@pytest.mark.parametrize(
+    "cut",
+    [flux.detach, flux.custom_gradient(lambda x: (x, lambda g: (0 * g,)))],
+    ids=["detach", "rule"],
+)
+def test_a_derivative_that_f_leaves_out_is_left_out_of_the_solution_s(cut):
+    def end(rate):
+        return flux.odeint(lambda t, y: -rate * cut(y), 1.0, [0, 2])[-1]
+
+    assert_allclose(flux.gradient(end, 1.0)[0], np.exp(-2) - 1, rtol=1e-5)
+
+
+MOVING_JUMPS = {
+    "at a tracked time": lambda t, y, p: [y[1], np.where(t < p, 1, 0)],
+    "faint": lambda t, y, p: [y[1], 1e-3 * (t > p) - y[0]],
+    "friction": lambda t, y, p: [y[1], -9 * y[0] - p * np.sign(y[1])],
+    "stairs": lambda t, y, p: [p + np.floor(y[0]), 0],
+}
+
+
+@on_numpy
+@pytest.mark.parametrize("f", MOVING_JUMPS.values(), ids=MOVING_JUMPS)
+def test_a_jump_that_can_shift_is_solved_but_refused_a_gradient(f):
+    def end(p):
+        return flux.odeint(f, [1, 0], [0, 1.5], p, rtol=1e-4)[-1, 0]
+
+    assert np.isfinite(end(0.7))
+    with pytest.raises(flux.SolverError, match=r"f jumps just after t = \d"):
+        flux.gradient(end, 0.7)
+
+
+NO_JUMPS = {
+    "a corner": lambda t, y, p: [y[1], -9 * y[0] - np.where(y[0] > 0, p * y[0], 0)],
+    "drag": lambda t, y, p: [y[1], -9 * y[0] - p * np.sign(y[1]) * y[1] ** 2],
+    "a seam": lambda t, y, p: [y[1], -9 * p * np.where(abs(y[0]) < 0.01, y[0], np.sin(y[0]))],
+    "from rest": lambda t, y, p: [y[1], 1 - p * np.sign(y[1])],
+}
+
+
+@on_numpy
+@pytest.mark.parametrize("f", NO_JUMPS.values(), ids=NO_JUMPS)
+def test_a_switch_that_makes_no_jump_has_a_gradient(f):
+    def end(p):
+        return solve_ivp(f, [0, 1.5], [1, 0], args=(p,), rtol=1e-10, atol=1e-12).y[0, -1]
+
+    (found,) = flux.gradient(lambda p: flux.odeint(f, [1, 0], [0, 1.5], p)[-1, 0], 0.7)
+    assert_allclose(found, (end(0.7001) - end(0.6999)) / 2e-4, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_compiled_solves_under_vmap_name_the_example_that_meets_a_jump(native):
+    def end(p):
+        return flux.odeint(MOVING_JUMPS["at a tracked time"], [1, 0], [0, 2], p)[-1, 0]
+
+    slopes = flux.compile(partial(flux.gradient, lambda p: np.sum(flux.vmap(end)(p))))
+    assert slopes(np.array([3.0, 4.0]))[0].tolist() == [0, 0]
+    with pytest.raises(flux.SolverError, match="in example 1"):
+        slopes(np.array([3.0, 1.0]))
+
+
 def forced(solve, y0, ts, rate):
     return np.sum(np.sin(solve(lambda t, y, rate: rate * t * y, y0, ts, rate)))
 

@@ -54,6 +54,10 @@ def interpolated(part: Array, before: Array, after: Array, bulge: Sequence[Array
     return (1 - part) * before + part * (after + (1 - part) * (a + part * (b + part * c)))
 
 
+def finite(x: Array) -> Array:
+    return where(np.isfinite(x), x, 0)
+
+
 def _combined(weights: Sequence[float], slopes: Sequence[Array]) -> Array:
     return total(k if w == 1 else w * k for w, k in zip(weights, slopes, strict=True))
 
@@ -139,7 +143,9 @@ def _rodas5p(f: Field, t: Array, y: Array, h: Array, extras: Sequence[Array]) ->
     dt, size = cast(h, y.dtype), math.prod(y.shape)
     identity = cast(on_diagonal(y, size), y.dtype)
     (slope,), (drift,) = with_tangents(lambda x: [f(*x)], [t, y], {0: np.ones_like(t)})
-    inverse = _GAMMA * np.linalg.inv(identity - _GAMMA * dt * _jacobian(f, t, y, identity))
+    # At a square root of zero they are infinite. Without them the step is explicit, and short.
+    drift, jacobian = None if drift is None else finite(drift), finite(_jacobian(f, t, y, identity))
+    inverse = _GAMMA * np.linalg.inv(identity - _GAMMA * dt * jacobian)
 
     def solved(slope: Array, weight: float) -> Array:
         slope = slope + weight * dt * drift if weight and drift is not None else slope

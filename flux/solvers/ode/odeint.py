@@ -57,7 +57,8 @@ def odeint(
     else:
         longest, most = float(dt or math.inf), require_count("max_steps", max_steps)
         limits = *_tolerances(rtol, atol, packing), most, longest
-        tracked = tuple(i for i, x in enumerate([y, *fixed]) if is_differentiated(x))
+        moves = [is_differentiated(y) or is_differentiated(ts), *map(is_differentiated, fixed)]
+        tracked = tuple(i for i, each in enumerate(moves) if each)
         (ys,) = staged(
             solve_adaptively, (ADAPTIVE[method], field, tracked), [y, ts, *limits, *fixed]
         )

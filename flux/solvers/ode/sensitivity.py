@@ -13,8 +13,8 @@ from flux.core.primitive import Operands
 from flux.loops.body import Body
 from flux.loops.custom import rough_tangents
 from flux.ops.elementwise import cast, stop_gradient, where
-from flux.solvers.equations import scattered
-from flux.solvers.ode.methods import Field, Method, Stepped
+from flux.solvers.equations import epsilon, scattered
+from flux.solvers.ode.methods import Field, Method, Stepped, finite
 from flux.tracker.forward import with_tangents
 from flux.tree.leaves import Array
 
@@ -34,7 +34,7 @@ class Sensitivity:
     ) -> None:
         """``tracked`` counts the state and then ``fixed``. A ``small`` state is as good as zero."""
         self.body, self.fixed, self.tracked, self.small = body, fixed, tracked, small
-        self.rtol = np.minimum(_LOOSER * rtol, rtol**0.5)
+        self.rtol, self.looser = rtol, np.minimum(_LOOSER * rtol, rtol**0.5)
         self.directions = {
             i: stop_gradient((np.abs(x) + 1) * scattered(x, i))
             for i, x in enumerate(fixed, 1)
@@ -68,10 +68,17 @@ class Sensitivity:
         mistake, *after = (_finite(x, y) for x in changes[: 1 + len(tangents)])
         size = np.maximum(np.abs(y), np.abs(new)) + self.small
         own = np.maximum(np.abs(tangents[0]), np.abs(after[0]))
-        noise = float(np.finfo(y.dtype).eps) ** 0.75 * size * (1 + np.mean(own / size))
-        return Stepped(new, error, rest), after, _finite(mistake / (self.rtol * own + noise), y)
+        share = np.mean(own / size)  # the tangent's size as a share of the state's
+        floor = epsilon(y) ** 0.75 * size * (1 + share) + self.rtol * self.small * share
+        # What rests meets no corner, and nothing but its tangent shows how long a step may be.
+        rtol = where(np.abs(new - y) > self.rtol * size, self.looser, self.rtol)
+        return (
+            Stepped(new, error, rest),
+            after,
+            _finite(mistake / (cast(rtol, y.dtype) * own + floor), y),
+        )
 
 
 def _finite(x: Array | None, like: Array) -> Array:
     """A tangent may overflow, or be infinite at a square root of zero. Then it starts afresh."""
-    return np.zeros_like(like) if x is None else where(np.isfinite(x), x, 0)
+    return np.zeros_like(like) if x is None else finite(x)

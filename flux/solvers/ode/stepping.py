@@ -12,7 +12,8 @@ from flux.loops.conditional import repeat
 from flux.loops.primitive import loop
 from flux.ops.checks import INDEX, Require
 from flux.ops.elementwise import cast, stop_gradient, where
-from flux.solvers.equations import scattered
+from flux.solvers.ode.jumps import Jumps
+from flux.solvers.ode.lead import Lead
 from flux.solvers.ode.methods import Method, Stepped, interpolated, rk4
 from flux.solvers.ode.sensitivity import Sensitivity, field_of
 from flux.tree.leaves import Array
@@ -20,8 +21,6 @@ from flux.tree.leaves import Array
 _SAFETY, _LEAST_GROWTH = 0.55, 0.2
 """Steps aim at a twentieth of the tolerance. With the usual 0.9, those into a tight turn are
 rejected or barely pass, which costs nearly as much and leaves many times the error."""
-_STABLE = 2.5
-"""A step times the quickest rate of decay. At 3.5, errors would begin to grow."""
 _ORDER = 5
 """Of the error in one step, as a power of its length."""
 
@@ -56,7 +55,17 @@ _overflowed = _Reached(
     "odeint diverged after some t, where the state was last finite. rk4 does not control its "
     "error, so pass a smaller dt, or use method='tsit5'.",
 )
-_TOO_MANY_STEPS = "odeint took max_steps steps and only reached some t. "
+_no_moving_jump = _Reached(
+    SolverError,
+    "f jumps just after some t, at a moment that depends on y or on a tracked value, and the "
+    "derivative of odeint would leave out the shift of that moment. Smooth the jump, as with "
+    "flux.sigmoid, or make one solve on each side of it. If the moment cannot shift, put "
+    "flux.detach around what the condition reads.",
+)
+_TOO_MANY_STEPS = (
+    "odeint took max_steps steps and only reached some t. Under a gradient they must also follow "
+    "the derivative, which may need more than the solution does. "
+)
 _too_many = {
     True: _Reached(
         SolverError,
@@ -89,18 +98,17 @@ class _State(NamedTuple):
     h: Array
     """The length of the step to try next, which has no sign."""
     steps: Array
-    probe: Array
-    rate: Array
-    """With ``probe``, for an explicit method: the Jacobian's largest eigenvalue and its vector."""
+    is_pinned: Array
+    """Whether ``t`` has no derivative, so that the steps stay put as ``y`` is changed."""
     tangents: Sequence[Array]
     """Of a solve that is differentiated."""
     extras: Sequence[Array]
     """The method's. If it has any, the time and the state before the last step follow."""
 
     def holding(self, carries: Operands) -> "_State":
-        t, y, h, steps, probe, rate, *rest = carries
+        t, y, h, steps, is_pinned, *rest = carries
         count = len(self.tangents)
-        return _State(t, y, h, steps, probe, rate, rest[:count], rest[count:])
+        return _State(t, y, h, steps, is_pinned, rest[:count], rest[count:])
 
     @property
     def carries(self) -> list[Array]:
@@ -155,16 +163,16 @@ class _Adaptive:
         self.rtol, self.atol = rtol, atol + float(np.finfo(y0.dtype).tiny)
         self.small = self.atol / (rtol + 1e-6)
         self.sensitivity = Sensitivity(field, fixed, tracked, rtol + 1e-12, self.small)
+        self.jumps = Jumps(field, y0, fixed, tracked)
+        self.lead = Lead(field, self.f, (rtol + 1e-12) ** (1 / _ORDER - 1))
         self.sign, self.start, self.end = _direction(ts), *map(stop_gradient, (ts[0], ts[-1]))
         t0, slope = ts[0], self.f(ts[0], y0)
         h = stop_gradient(self._first_step(t0, y0, slope))
         self.origin, self.span = stop_gradient(y0), stop_gradient(np.abs(self.end - t0))
-        self.scatter = scattered(y0)
         zeros = np.zeros_like(y0)
         extras = [slope, slope, zeros, zeros, t0, y0] if method.is_explicit else []
         tangents = self.sensitivity.first(method, t0, y0) if tracked else []
-        steps, rate = np.zeros((), INDEX), np.zeros((), y0.dtype)
-        self.first = _State(t0, y0, h, steps, self.scatter, rate, tangents, extras)
+        self.first = _State(t0, y0, h, np.zeros((), INDEX), np.array(False), tangents, extras)
 
     def advance(self, carries: list[Array], row: list[Array]) -> tuple[list[Array], list[Array]]:
         """Step on to the next of the times. The first carry is whether all were reached."""
@@ -192,12 +200,8 @@ class _Adaptive:
     def _stepped(self, state: _State, target: Array) -> _State:
         """Try a step towards ``target``, and take it if it is good enough."""
         bound = self.end if self.method.is_explicit else target
-        t, y, wanted, steps, probe, rate, tangents, extras = state
-        if self.method.is_explicit:
-            probe, rate = self._probed(state)
-        # Between a position and its speed the rates alternate, and only their mean tells.
-        mean = where(steps > 0, np.sqrt(rate * state.rate), rate)
-        wanted = stop_gradient(np.minimum(wanted, np.maximum(self._longest(y, mean), _shortest(t))))
+        t, y, wanted, steps, is_pinned, tangents, extras = state
+        wanted = stop_gradient(np.minimum(wanted, np.maximum(self._longest(y), _shortest(t))))
         gap = bound - t
         lands = np.abs(gap) <= wanted
         h = where(lands, gap, t + self.sign * wanted - t)
@@ -205,7 +209,9 @@ class _Adaptive:
         scale = self.atol + self.rtol * np.maximum(np.abs(y), np.abs(trial.y))
         error = _mean_square((trial.error + (trial.y - trial.y)) / scale)  # NaN unless finite
         error = np.maximum(error, tangents_error)
-        is_good = error <= 1
+        # Before a step that is pinned, one of no length takes back the lead of the others.
+        pins = self.lead.pins(t, y, h, trial.y, scale) & (h != 0)
+        is_good = (error <= 1) & (is_pinned | ~pins)
         tangents = [
             stop_gradient(where(is_good, *each)) for each in zip(after, tangents, strict=True)
         ]
@@ -214,21 +220,24 @@ class _Adaptive:
         lands = stop_gradient(lands & is_good)
         taken = stop_gradient(where(is_good, h, 0))
         later = where(lands, bound, t + taken)
-        lead = self._lead(y, where(is_good, (trial.y - y) / scale, 0), scale)
-        taken = where(lands, gap, taken - taken * lead)
+        lead = self.lead.steps_ahead(y, where(is_good, (trial.y - y) / scale, 0), scale)
+        taken = where(lands, gap, taken - where(pins, t - stop_gradient(t), taken * lead))
         twin = self.method.step(self.f, t, y, taken, extras)
         new = _AsIf()(where(is_good, trial.y, y), twin.y)
         if extras:
             slope, *bulge = trial.extras
             extras = [*map(_AsIf(), [where(is_good, slope, extras[0]), *bulge], twin.extras), t, y]
 
+        if tangents and self.jumps.switches:
+            self._refuse_jump(t, y, later, new)
+
         # In float32 the power is quick, and exact enough.
         growth = _SAFETY * np.exp(np.log(cast(error, np.float32)) / (-2 * _ORDER))
         growth = where(growth > _LEAST_GROWTH, growth, _LEAST_GROWTH)
         h = np.minimum(np.abs(h), wanted) * np.minimum(growth, self.method.most_growth)
-        h = where(lands, np.maximum(h, wanted), h)
+        h = where(lands, np.maximum(h, wanted), where((error <= 1) & ~is_good, wanted, h))
         t = _AsIf()(later, t + taken)
-        return _State(t, new, stop_gradient(h), steps + 1, probe, rate, tangents, extras)
+        return _State(t, new, stop_gradient(h), steps + 1, pins, tangents, extras)
 
     def _tried(self, state: _State, h: Array, target: Array) -> tuple[Stepped, Operands, Array]:
         """Return a step, the tangents after it, and the mean square of their scaled error."""
@@ -236,47 +245,23 @@ class _Adaptive:
         if not tangents:
             return self.method.step(self.f, t, y, h, extras), [], 0.0
         trial, after, error = self.sensitivity.stepped(self.method, t, y, h, extras, tangents)
-        # No step is short enough for a tangent that sets out from zero with a jolt.
-        harmless = self.rtol * np.abs(target - self.start) + 4 * _shortest(t)
+        # No step is short enough for a tangent that sets out from zero with a jolt. Steps that go
+        # unchecked may be unstable, so they are too short to finish a solve.
+        share = np.minimum(self.rtol, 0.1 / self.max_steps)
+        harmless = share * np.abs(target - self.start) + 4 * _shortest(t)
         return trial, after, where(np.abs(h) > harmless, _mean_square(error), 0)
 
-    def _longest(self, y: Array, rate: Array) -> Array:
-        """Return the longest step that is stable, or a shorter one if ``y`` has yet to move.
+    def _refuse_jump(self, t: Array, y: Array, later: Array, new: Array) -> None:
+        usual = (np.abs(y) + self.small) / cast(self.span, y.dtype)
+        place = self.jumps.place((t, y), (later, new), usual)
+        # A solve may set out from a switch, as from rest under friction.
+        _no_moving_jump((place < 0) | ((place == 0) & (t == self.start)), t)
 
-        At rest the error is zero whatever the step, but that of the derivatives is not, and a step
-        that kept growing would also miss a push that comes later.
-        """
+    def _longest(self, y: Array) -> Array:
+        """Return the longest step. At rest one would keep growing, and miss a later push."""
         is_resting = _mean_square((y - self.origin) / (self.atol + self.rtol * np.abs(y))) < 1
-        accurate = 4 * (self.rtol + 1e-12) ** (1 / _ORDER) / np.maximum(rate, 16 / self.span)
-        longest = np.minimum(_STABLE / rate, where(is_resting, accurate, np.inf))
-        return np.minimum(longest, self.dt)
-
-    def _lead(self, y: Array, move: Array, scale: Array) -> Array:
-        """Return zero, with the derivative of how many steps ``y`` is ahead along its path.
-
-        If the next step is that much shorter, a sudden jump takes its short steps along when it
-        comes earlier. On fixed steps the jump's derivative is so large that their error swamps
-        what is left after it. ``move`` is this step's, in units of ``scale``.
-        """
-        usual = (self.rtol + 1e-12) ** (1 / _ORDER - 1)  # and a far smaller move shows no path
-        pull = where(move != 0, move / scale, 0) / (np.sum(move * move) + usual**2)
-        return np.sum(stop_gradient(pull) * (y - stop_gradient(y)))
-
-    def _probed(self, state: _State) -> tuple[Array, Array]:
-        """Take a step of the power iteration on the Jacobian. Return its new vector and rate.
-
-        Control of the error can balance a solution on unstable steps, but not its derivatives. So
-        the steps must keep to the quickest rate, which the solution itself need not show.
-        """
-        t, y, slope = state.t, state.y, state.extras[0]
-        size = np.abs(y) + np.abs(cast(state.h, y.dtype) * slope) + self.small
-        direction = state.probe + 0.01 * self.scatter  # so that no part is ever lost from sight
-        nudge = float(np.finfo(y.dtype).eps) ** 0.5 * size
-        response = (self.f(t, y + nudge * direction) - slope) / nudge
-        length = _norm(response)
-        is_sound = (length > 0) & (length < np.inf)
-        probe = where(is_sound, response / length, self.scatter)
-        return stop_gradient(probe), stop_gradient(where(is_sound, length / _norm(direction), 0))
+        resting = (self.rtol + 1e-12) ** (1 / _ORDER) / 4 * self.span
+        return np.minimum(where(is_resting, resting, np.inf), self.dt)
 
     def _first_step(self, t: Array, y: Array, slope: Array) -> Array:
         """As in Hairer, Nørsett and Wanner, "Solving Ordinary Differential Equations I"."""

@@ -210,7 +210,7 @@ class _Adaptive:
         error = _mean_square((trial.error + (trial.y - trial.y)) / scale)  # NaN unless finite
         error = np.maximum(error, tangents_error)
         # Before a step that is pinned, one of no length takes back the lead of the others.
-        pins = self.lead.pins(t, y, h, trial.y, scale) & (h != 0)
+        pins = stop_gradient(self.lead.pins(t, y, h, trial.y, scale) & (h != 0))
         is_good = (error <= 1) & (is_pinned | ~pins)
         tangents = [
             stop_gradient(where(is_good, *each)) for each in zip(after, tangents, strict=True)

@@ -72,11 +72,8 @@ class Sensitivity:
         floor = epsilon(y) ** 0.75 * size * (1 + share) + self.rtol * self.small * share
         # What rests meets no corner, and nothing but its tangent shows how long a step may be.
         rtol = where(np.abs(new - y) > self.rtol * size, self.looser, self.rtol)
-        return (
-            Stepped(new, error, rest),
-            after,
-            _finite(mistake / (cast(rtol, y.dtype) * own + floor), y),
-        )
+        allowed = cast(rtol, y.dtype) * own + floor
+        return Stepped(new, error, rest), after, finite(mistake / allowed)
 
 
 def _finite(x: Array | None, like: Array) -> Array:

@@ -73,6 +73,12 @@ def test_solutions_and_gradients_agree_with_scipy(native, f, y0, ts, p, method):
         assert_allclose(grad[i], (above - below) / (2 * step[i]), rtol=1e-5)
 
 
+def driven_van_der_pol(t, y, p):
+    """By a second one, which the parameter does not reach."""
+    (speed, push), driver = van_der_pol(t, y[:2], p), van_der_pol(t, y[2:], [700])
+    return [speed, push + y[2] / 5, *driver]
+
+
 def kepler(t, y, p):
     pull = p[0] * (y[0] ** 2 + y[1] ** 2) ** -1.5
     return [y[2], y[3], -pull * y[0], -pull * y[1]]
@@ -183,6 +189,17 @@ def test_the_rounding_in_a_settled_tangent_does_not_hold_the_steps_back(native):
         return flux.odeint(f, [0, 0], [0, 1e4], method="stiff", max_steps=2000)[-1, 0]
 
     assert_allclose(flux.gradient(end, 3.0)[0], 1090, rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_part_that_no_parameter_reaches_does_not_spoil_the_gradient_of_a_sharp_turn(native):
+    def end(p, **tight):
+        ts = np.linspace(0, 2000, 5)
+        ys = flux.odeint(driven_van_der_pol, [2, 0, 2, 0], ts, p, method="stiff", **tight)
+        return np.sum(ys[:, 0] ** 2)
+
+    tight, p = partial(end, rtol=1e-11, atol=1e-13), np.array([1000.0])
+    assert_allclose(flux.gradient(end, p)[0], (tight(p + 0.01) - tight(p - 0.01)) / 0.02, rtol=1e-4)
 
 
 @pytest.mark.slow

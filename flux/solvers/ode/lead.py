@@ -7,6 +7,8 @@ along. What comes at a set time, such as the end of a dose, must not be passed t
 there is **pinned**: its time has no derivative.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from flux.loops.body import Body
@@ -15,10 +17,18 @@ from flux.ops.elementwise import stop_gradient, where
 from flux.solvers.ode.methods import Field
 from flux.tree.leaves import Array
 
-_FORCED = 0.01
-"""Of a step's change of slope. If the time alone makes so much of it, the step is pinned."""
-_SLIGHT = 0.03
-"""Of the usual move. A step that moves less was cut short by something other than the path."""
+_FORCED, _FELT = 0.01, 0.001
+"""A step is pinned if the clocks alone make the first share of its change of slope, or move it by
+the second share of the tolerance, as at the foot of a steep ramp."""
+
+
+class Start(NamedTuple):
+    """Of a step."""
+
+    t: Array
+    y: Array
+    slope: Array
+    tangent: Array | None
 
 
 class Lead:
@@ -37,17 +47,17 @@ class Lead:
         pull = where(move != 0, move / scale, 0) / (np.sum(move * move) + self.usual_move**2)
         return np.sum(stop_gradient(pull) * (y - stop_gradient(y)))
 
-    def pins(self, t: Array, y: Array, h: Array, new: Array, scale: Array) -> Array:
-        """Tell whether the step from ``y`` to ``new`` must be pinned."""
+    def pins(self, start: Start, h: Array, new: Array, scale: Array) -> Array:
+        """Tell whether the step to ``new`` must be pinned."""
+        t, y, slope, tangent = start
+        if self.is_barred or (tangent is None and not self.reads_time):
+            return np.array(self.is_barred)
+        # What nothing tracked reaches is a clock, as the time is.
+        is_clock = np.array(False) if tangent is None else tangent == 0
 
-        def square(x: Array) -> Array:
-            return np.sum(np.square(x / scale))
+        def change(state: Array) -> Array:
+            scaled = where(is_clock, 0, (self.f(t + h, state) - slope) / scale)
+            return np.sqrt(np.sum(scaled * scaled))
 
-        if self.is_barred:
-            return np.array(True)
-        is_slight = square(new - y) < (_SLIGHT * self.usual_move) ** 2
-        if not self.reads_time:
-            return is_slight
-        slope = self.f(t, y)
-        by_time, whole = (square(self.f(t + h, x) - slope) for x in (y, new))
-        return is_slight | (by_time > _FORCED**2 * whole)
+        by_clocks = change(where(is_clock, new, y))
+        return (by_clocks > _FORCED * change(new)) | (np.abs(h) * by_clocks > _FELT)

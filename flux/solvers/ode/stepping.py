@@ -13,14 +13,17 @@ from flux.loops.primitive import loop
 from flux.ops.checks import INDEX, Require
 from flux.ops.elementwise import cast, stop_gradient, where
 from flux.solvers.ode.jumps import Jumps
-from flux.solvers.ode.lead import Lead
+from flux.solvers.ode.lead import Lead, Start
 from flux.solvers.ode.methods import Method, Stepped, interpolated, rk4
 from flux.solvers.ode.sensitivity import Sensitivity, field_of
 from flux.tree.leaves import Array
 
-_SAFETY, _LEAST_GROWTH = 0.55, 0.2
-"""Steps aim at a twentieth of the tolerance. With the usual 0.9, those into a tight turn are
-rejected or barely pass, which costs nearly as much and leaves many times the error."""
+_AIM = 0.05
+"""Of the tolerance. With the usual 0.6, steps into a tight turn are rejected or barely pass, which
+costs nearly as much and leaves many times the error."""
+_LEAST_GROWTH = 0.2
+_SWING, _LEAST_EXCESS = 1.5, -2.0
+"""Logarithms of an error over the aim: one that starts the damping, and the least that it heeds."""
 _ORDER = 5
 """Of the error in one step, as a power of its length."""
 
@@ -98,6 +101,8 @@ class _State(NamedTuple):
     h: Array
     """The length of the step to try next, which has no sign."""
     steps: Array
+    excess: Array
+    """The logarithm of the last good step's error, over the aim. Infinite until steps swing."""
     is_pinned: Array
     """Whether ``t`` has no derivative, so that the steps stay put as ``y`` is changed."""
     tangents: Sequence[Array]
@@ -106,9 +111,9 @@ class _State(NamedTuple):
     """The method's. If it has any, the time and the state before the last step follow."""
 
     def holding(self, carries: Operands) -> "_State":
-        t, y, h, steps, is_pinned, *rest = carries
+        t, y, h, steps, excess, is_pinned, *rest = carries
         count = len(self.tangents)
-        return _State(t, y, h, steps, is_pinned, rest[:count], rest[count:])
+        return _State(t, y, h, steps, excess, is_pinned, rest[:count], rest[count:])
 
     @property
     def carries(self) -> list[Array]:
@@ -172,7 +177,8 @@ class _Adaptive:
         zeros = np.zeros_like(y0)
         extras = [slope, slope, zeros, zeros, t0, y0] if method.is_explicit else []
         tangents = self.sensitivity.first(method, t0, y0) if tracked else []
-        self.first = _State(t0, y0, h, np.zeros((), INDEX), np.array(False), tangents, extras)
+        steps, excess = np.zeros((), INDEX), np.array(np.inf, np.float32)
+        self.first = _State(t0, y0, h, steps, excess, np.array(False), tangents, extras)
 
     def advance(self, carries: list[Array], row: list[Array]) -> tuple[list[Array], list[Array]]:
         """Step on to the next of the times. The first carry is whether all were reached."""
@@ -200,7 +206,7 @@ class _Adaptive:
     def _stepped(self, state: _State, target: Array) -> _State:
         """Try a step towards ``target``, and take it if it is good enough."""
         bound = self.end if self.method.is_explicit else target
-        t, y, wanted, steps, is_pinned, tangents, extras = state
+        t, y, wanted, steps, before, is_pinned, tangents, extras = state
         wanted = stop_gradient(np.minimum(wanted, np.maximum(self._longest(y), _shortest(t))))
         gap = bound - t
         lands = np.abs(gap) <= wanted
@@ -210,7 +216,10 @@ class _Adaptive:
         error = _mean_square((trial.error + (trial.y - trial.y)) / scale)  # NaN unless finite
         error = np.maximum(error, tangents_error)
         # Before a step that is pinned, one of no length takes back the lead of the others.
-        pins = stop_gradient(self.lead.pins(t, y, h, trial.y, scale) & (h != 0))
+        start = Start(
+            t, y, extras[0] if extras else self.f(t, y), tangents[0] if tangents else None
+        )
+        pins = stop_gradient(self.lead.pins(start, h, trial.y, scale) & (h != 0))
         is_good = (error <= 1) & (is_pinned | ~pins)
         tangents = [
             stop_gradient(where(is_good, *each)) for each in zip(after, tangents, strict=True)
@@ -231,13 +240,11 @@ class _Adaptive:
         if tangents and self.jumps.switches:
             self._refuse_jump(t, y, later, new)
 
-        # In float32 the power is quick, and exact enough.
-        growth = _SAFETY * np.exp(np.log(cast(error, np.float32)) / (-2 * _ORDER))
-        growth = where(growth > _LEAST_GROWTH, growth, _LEAST_GROWTH)
+        growth, excess = _growth(error, before if self.method.is_explicit else self.first.excess)
         h = np.minimum(np.abs(h), wanted) * np.minimum(growth, self.method.most_growth)
         h = where(lands, np.maximum(h, wanted), where((error <= 1) & ~is_good, wanted, h))
         t = _AsIf()(later, t + taken)
-        return _State(t, new, stop_gradient(h), steps + 1, pins, tangents, extras)
+        return _State(t, new, stop_gradient(h), steps + 1, excess, pins, tangents, extras)
 
     def _tried(self, state: _State, h: Array, target: Array) -> tuple[Stepped, Operands, Array]:
         """Return a step, the tangents after it, and the mean square of their scaled error."""
@@ -273,6 +280,20 @@ class _Adaptive:
         h = np.minimum(100 * probe, (0.01 / bend) ** (1 / _ORDER))
         h = where(h > 0, h, where(probe > 0, probe, 1e-6))
         return np.maximum(h, _shortest(t))
+
+
+def _growth(error: Array, before: Array) -> tuple[Array, Array]:
+    """Return the next step's length over this one's, and the ``excess`` that it is to remember.
+
+    Where stability limits them, steps that heed only the last error swing from too long to too
+    short. Once they have swung, Gustafsson's weights on the last two damp their growth.
+    """
+    excess = np.log(cast(error, np.float32) / _AIM**2) / 2  # in float32 it is quick, and will do
+    growth = np.exp(np.maximum(excess, 0.7 * excess - 0.4 * before) / -_ORDER)
+    is_damped = (before < np.inf) | (excess > _SWING)
+    kept = where(is_damped, np.maximum(excess, _LEAST_EXCESS), before)
+    growth = where(growth > _LEAST_GROWTH, growth, _LEAST_GROWTH)
+    return growth, stop_gradient(where(error <= 1, kept, 0))
 
 
 def _direction(ts: Array) -> Array:

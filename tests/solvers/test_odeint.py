@@ -241,6 +241,17 @@ def test_a_dose_that_ends_at_a_set_time_has_the_right_gradient(name, method):
 
 
 @on_numpy
+def test_a_dose_that_no_parameter_reaches_gets_no_gradient():
+    def dosed(rate):
+        def f(t, y):
+            return [np.where(t < 1, 1, 0), -rate * y[1]]
+
+        return flux.odeint(f, [0, 5], [0, 3])[-1, 0]
+
+    assert_allclose(flux.gradient(dosed, 0.3)[0], 0, atol=1e-5)
+
+
+@on_numpy
 @pytest.mark.parametrize(
     "cut",
     [flux.detach, flux.custom_gradient(lambda x: (x, lambda g: (0 * g,)))],

@@ -56,8 +56,7 @@ class Lead:
         is_clock = np.array(False) if tangent is None else tangent == 0
 
         def change(state: Array) -> Array:
-            scaled = where(is_clock, 0, (self.f(t + h, state) - slope) / scale)
-            return np.sqrt(np.sum(scaled * scaled))
+            return np.sqrt(np.sum(np.square((self.f(t + h, state) - slope) / scale)))
 
         by_clocks = change(where(is_clock, new, y))
         return (by_clocks > _FORCED * change(new)) | (np.abs(h) * by_clocks > _FELT)
